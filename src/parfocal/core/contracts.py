@@ -1,0 +1,140 @@
+"""What a task, the executor and the loop know of each other.
+
+A task owns the mathematics and never asks how it is laid out. The executor owns the layout and names no task.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, Self, TypeVar
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+TRAINED = "raw"
+"""The name of the weights that the optimizer moves, beside those of the followers."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive samples of one update, or of one pass over a data set."""
+
+    images: tuple[Tensor, ...]
+    """uint8, (samples, channels, height, width), one tensor per view. Empty on later pipeline stages."""
+    labels: Tensor
+    """int64, (samples,)."""
+    indices: Tensor
+    """int64, (samples,): which images of the data set these are. Stays on the CPU."""
+    step: int = 0
+    first_row: int = 0
+    """The place of the first sample among the `batch_size` samples of the update."""
+    skipped: tuple[str, ...] = ()
+    """Images that could not be read."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def local(self, rows: range) -> slice:
+        """Where the update's `rows` lie in this batch's tensors."""
+        return slice(rows.start - self.first_row, rows.stop - self.first_row)
+
+    def pin_memory(self) -> Self:
+        return replace(self, images=tuple(view.pin_memory() for view in self.images), labels=self.labels.pin_memory())
+
+    def to(self, device: torch.device) -> Self:
+        images = tuple(view.to(device, non_blocking=True) for view in self.images)
+        return replace(self, images=images, labels=self.labels.to(device, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of a network in an update. Its input stacks `views` views of the samples, view after view."""
+
+    weights: str = TRAINED
+    views: int = 1
+    first_view: int = 0
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A copy of the trained network that moves toward it after each update: a weight average, or a teacher."""
+
+    decay: Callable[[int], float]
+    """The share of its own weights that the follower keeps at a step."""
+    buffers: Literal["average", "copy"] = "average"
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over samples, so that they add up over micro-batches and processes. The executor divides once."""
+
+    total: Tensor
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Scalars among them are logged, as means per sample."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The result of evaluating one set of weights on one data set."""
+
+    metrics: dict[str, float]
+    samples: int
+    loss: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Images(Protocol):
+    """An indexed set of images."""
+
+    def __len__(self) -> int: ...
+    def name(self, index: int) -> str: ...
+    def label(self, index: int) -> int: ...
+    def open(self, index: int) -> Image: ...
+
+
+class Runner(Protocol):
+    """Runs a network in evaluation mode, wherever it lives: on any layout, or in an ONNX file."""
+
+    def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
+        """Float outputs with their batch, on the CPU. Each readable image appears once, on exactly one process."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in the order of their ranks."""
+
+
+class Task(ABC):
+    """The mathematics of training."""
+
+    network: nn.Module
+    """The trained network. The executor takes it over, and may cut or shard it in place."""
+    followers: Mapping[str, Follower]
+    passes: Sequence[Pass] = (Pass(),)
+    candidates: Sequence[str]
+    """The weights that may be deployed. Without validation the last of them is."""
+    metric: str
+    """The metric that picks the best weights. Higher is better."""
+    sample_group: int = 1
+    """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
+
+    @abstractmethod
+    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+        """Zeros shaped as `inputs` would be."""
+
+    @abstractmethod
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+        """The input of each pass, for these rows of the update. Decisions follow from `batch.step` alone."""
+
+    @abstractmethod
+    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+        """The loss of these rows from the output of each pass. It changes no state and reads no image."""
+
+    @abstractmethod
+    def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
+        """Score the runner's weights. Every process calls this, and gets the same answer."""
+
+    @abstractmethod
+    def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
+        """Work on `network` before update 0, and say whether there was any. Never called on a resume."""

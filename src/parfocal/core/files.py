@@ -1,0 +1,92 @@
+"""Reading text as people save it, and writing files that are either whole or absent."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from parfocal.core.errors import BadInputError, RunFailedError
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8 or UTF-16, with or without a mark, else Windows-1252. Lines end in a line feed."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}.") from error
+    encodings = ["utf-8-sig", "cp1252"]
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text.rstrip("\0"):
+            return text.rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    raise BadInputError(f"{path} is not a text file.")
+
+
+def read_versioned_json(text: str, origin: object, newest: int) -> dict[str, Any]:
+    """Parse a stored JSON object, and refuse one that a later release wrote."""
+    try:
+        stored = json.loads(text)
+    except ValueError as error:
+        raise BadInputError(f"{origin} is damaged: {error}.") from error
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise BadInputError(f"{origin} was not written by Parfocal: it has no format version.")
+    if stored["version"] > newest:
+        raise BadInputError(
+            f"{origin} has format version {stored['version']}, and this release reads up to {newest}. Upgrade Parfocal."
+        )
+    return stored
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file, or a folder's entries, survive a power cut."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` only if the block ends without an error."""
+    temporary = path.with_name(f".{path.stem}.partial{path.suffix}")
+    try:
+        temporary.unlink(missing_ok=True)
+        yield temporary
+        if temporary.exists():
+            flush_to_disk(temporary)
+        temporary.replace(path)
+    except OSError as error:
+        raise RunFailedError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def check_writable(path: Path, what: str) -> None:
+    """Refuse an output path before any work is spent on it."""
+    existing = next(parent for parent in path.absolute().parents if parent.exists())
+    if not existing.is_dir():
+        raise BadInputError(f"Cannot write {what} to {path}: {existing} is a file.")
+    if not os.access(path if path.is_dir() else existing, os.W_OK):
+        raise BadInputError(f"Cannot write {what} to {path}: the folder is read-only.")

@@ -1,0 +1,28 @@
+"""Messages for people. They go to standard error through the `parfocal` logger."""
+
+import logging
+import re
+import sys
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey or choke on: file and class names come from anywhere."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        try:
+            # Looked up each time, since a progress bar replaces the stream while it is shown.
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except OSError:  # a closed terminal must not end a run
+            return
+
+
+log = logging.getLogger("parfocal")
+log.addHandler(_StandardError())
+log.setLevel(logging.INFO)
+log.propagate = False

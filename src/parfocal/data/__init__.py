@@ -1,0 +1,1 @@
+"""Sources of images, decoding, transforms, and the stream of samples that training reads."""

@@ -1,0 +1,134 @@
+"""The transform of one training image. It draws from the global generators, which the loader seeds per sample."""
+
+import math
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+from timm.data import auto_augment
+from torchvision import transforms
+
+from parfocal.core.callables import import_callable
+from parfocal.core.errors import BadInputError, first_line, suggestion
+from parfocal.data.cropping import CenterCrop, PaddedCrop, ResizedCrop
+from parfocal.data.preprocessing import Pixels, Preprocessing
+from parfocal.recipe.data import Augment, CustomTransform, Erase
+
+Step = Callable[[Image.Image], Image.Image]
+
+_POLICIES = {"randaugment": "rand-m9-mstd0.5-inc1", "autoaugment": "original", "trivialaugment": ""}
+_ERASE_TRIES = 10
+
+
+class Augmentation:
+    """Crop, flip, colour jitter, policy, the user's own transforms, erasing: in this order."""
+
+    def __init__(self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool) -> None:
+        self._preprocessing, self._erase = preprocessing, augment.erase
+        center = CenterCrop(preprocessing, scaled_decode)
+        crops: dict[str, Step] = {
+            "resized": ResizedCrop(preprocessing, augment.crop_area, augment.crop_ratio, scaled_decode),
+            "padded": PaddedCrop(center, augment.padding),
+            "center": center,
+        }
+        self._steps = [crops[augment.crop]]
+        if augment.flip:
+            self._steps.append(_Sometimes(augment.flip, _Flip(Image.Transpose.FLIP_LEFT_RIGHT)))
+        if augment.vertical_flip:
+            self._steps.append(_Sometimes(augment.vertical_flip, _Flip(Image.Transpose.FLIP_TOP_BOTTOM)))
+        strengths = augment.color_jitter.model_dump(exclude={"probability"})
+        if any(strengths.values()):
+            self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))
+        if augment.policy is not None:
+            self._steps.append(_policy(augment.policy, preprocessing))
+        self._steps += [_Custom(custom) for custom in augment.custom]
+
+    def __call__(self, image: Image.Image) -> tuple[Pixels]:
+        for step in self._steps:
+            image = step(image)
+        pixels = self._preprocessing.pixels(image)
+        if random.random() < self._erase.probability:
+            pixels = _erased(pixels, self._erase, self._preprocessing)
+        return (pixels,)
+
+
+@dataclass(frozen=True)
+class _Sometimes:
+    probability: float
+    step: Step
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        return self.step(picture) if random.random() < self.probability else picture
+
+
+@dataclass(frozen=True)
+class _Flip:
+    direction: Image.Transpose
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        return picture.transpose(self.direction)
+
+
+class _Custom:
+    """A user's transform. Its faults are the recipe's, and must not pass for unreadable images."""
+
+    def __init__(self, custom: CustomTransform) -> None:
+        self._subject = f"augment.custom: {custom.name}"
+        factory = import_callable(custom.name, "augment.custom")
+        try:
+            self._step = factory(**custom.args)
+        except Exception as error:
+            raise BadInputError(f"{self._subject} cannot be made from its args: {first_line(error)}") from error
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        try:
+            result = self._step(picture)
+        except Exception as error:
+            raise BadInputError(f"{self._subject} failed: {type(error).__name__}: {first_line(error)}") from error
+        if not isinstance(result, Image.Image) or result.size != picture.size:
+            raise BadInputError(f"{self._subject} must return a Pillow image of the size it got, {picture.size}.")
+        return result if result.mode == picture.mode else result.convert(picture.mode)
+
+
+def _policy(name: str, preprocessing: Preprocessing) -> Step:
+    mean = preprocessing.mean[:: -1 if preprocessing.channel_order == "bgr" else 1]
+    fill = tuple(min(255, max(0, round(255 * value))) for value in mean)
+    config = _POLICIES.get(name.lower(), name)
+    if not config:
+        mode = transforms.InterpolationMode.BILINEAR
+        return transforms.TrivialAugmentWide(interpolation=mode, fill=list(fill))  # type: ignore[no-any-return]
+    settings = {
+        "translate_const": int(0.45 * min(preprocessing.size)),
+        "img_mean": fill,
+        # Pillow's affine transforms have no Lanczos filter.
+        "interpolation": Image.Resampling.BICUBIC if preprocessing.interpolation == "lanczos" else preprocessing.filter,
+    }
+    is_random = re.match(r"rand(-|$)", config) is not None
+    make = auto_augment.rand_augment_transform if is_random else auto_augment.auto_augment_transform
+    try:
+        return make(config, settings)  # type: ignore[no-any-return]
+    except (AssertionError, ValueError) as error:
+        raise BadInputError(
+            f"augment.policy: {name!r} is unknown.{suggestion(name, _POLICIES)} Choose {', '.join(_POLICIES)}, "
+            "or a timm policy string such as rand-m9-mstd0.5-inc1."
+        ) from error
+
+
+def _erased(pixels: Pixels, erase: Erase, preprocessing: Preprocessing) -> Pixels:
+    height, width, channels = pixels.shape
+    for _ in range(_ERASE_TRIES):
+        area = height * width * random.uniform(*erase.area)
+        aspect = math.exp(random.uniform(math.log(erase.ratio[0]), math.log(erase.ratio[1])))
+        box_height, box_width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if box_height < height and box_width < width:
+            top, left = random.randint(0, height - box_height), random.randint(0, width - box_width)
+            fill = np.array(preprocessing.mean)
+            if erase.fill == "noise":
+                fill = fill + np.random.standard_normal((box_height, box_width, channels)) * preprocessing.std
+            pixels = pixels.copy()
+            pixels[top : top + box_height, left : left + box_width] = np.rint(fill * 255).clip(0, 255)
+            break
+    return pixels

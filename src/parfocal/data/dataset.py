@@ -1,0 +1,117 @@
+"""A labelled set of images, held in arrays so that forked loader workers share it."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+import numpy.typing as npt
+from PIL import Image
+
+from parfocal.core.errors import BadInputError, some_of, suggestion
+
+Indices = npt.NDArray[np.int64]
+
+
+class Store(Protocol):
+    """Where images are kept."""
+
+    def name(self, index: int) -> str: ...
+    def open(self, index: int) -> Image.Image: ...
+    def identity(self) -> bytes:
+        """What tells these images from others, wherever they have been moved."""
+
+
+class Files:
+    """Image files, by their paths from one root."""
+
+    def __init__(self, root: Path, paths: Iterable[str]) -> None:
+        encoded = [os.fsencode(path) for path in paths]
+        self._root, self._text = root, b"".join(encoded)
+        self._offsets = np.cumsum([0, *map(len, encoded)])
+
+    def name(self, index: int) -> str:
+        return str(self._root / os.fsdecode(self._text[self._offsets[index] : self._offsets[index + 1]]))
+
+    def open(self, index: int) -> Image.Image:
+        return Image.open(self.name(index))
+
+    def identity(self) -> bytes:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """Decoded images: (count, height, width) for grey, (count, height, width, 3) for colour."""
+
+    origin: Path
+    pixels: npt.NDArray[np.uint8]
+
+    def name(self, index: int) -> str:
+        return f"{self.origin}#{index}"
+
+    def open(self, index: int) -> Image.Image:
+        return Image.fromarray(self.pixels[index])
+
+    def identity(self) -> bytes:
+        return hashlib.sha256(np.ascontiguousarray(self.pixels).data).digest()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    origin: str
+    """What to call it in a message."""
+    store: Store
+    rows: Indices
+    """The place in the store of each sample."""
+    labels: Indices
+    classes: tuple[str, ...]
+
+    @classmethod
+    def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:
+        """From the class name of each image. Classes are sorted: as numbers if they all are, else as text."""
+        classes = sorted(set(names))
+        if all(name.isascii() and name.isdecimal() for name in classes):
+            classes.sort(key=int)
+        number = {name: label for label, name in enumerate(classes)}
+        labels = np.fromiter((number[name] for name in names), np.int64, len(names))
+        return cls(origin, store, np.arange(len(names)), labels, tuple(classes))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.store.name(self.rows[index])
+
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
+
+    def open(self, index: int) -> Image.Image:
+        return self.store.open(self.rows[index])
+
+    def class_counts(self) -> Indices:
+        return np.bincount(self.labels, minlength=len(self.classes))
+
+    def subset(self, indices: Indices) -> Self:
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def relabelled(self, classes: Sequence[str], owner: str) -> Self:
+        """The same samples, numbered as in `classes`. Labels are matched by name, so a missing class shifts none."""
+        number = {name: label for label, name in enumerate(classes)}
+        present = [self.classes[label] for label in np.unique(self.labels)]
+        if unknown := [name for name in present if name not in number]:
+            raise BadInputError(
+                f"{self.origin} has classes that {owner} lacks: {some_of([repr(name) for name in unknown])}."
+                f"{suggestion(unknown[0], classes)} Rename or remove them; the classes are {some_of(classes)}."
+            )
+        renumbering = np.array([number.get(name, -1) for name in self.classes], np.int64)
+        return replace(self, labels=renumbering[self.labels], classes=tuple(classes))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.store.identity())
+        for part in (self.rows, self.labels):
+            digest.update(part.astype("<i8").tobytes())
+        return digest.hexdigest()[:32]

@@ -1,0 +1,35 @@
+"""The layouts in which people keep images."""
+
+from pathlib import Path
+
+from parfocal.core.errors import BadInputError, suggestion
+from parfocal.data.dataset import Dataset
+from parfocal.data.decoding import IMAGE_SUFFIXES
+from parfocal.data.sources import cifar, folders, idx, lists
+
+
+def find_splits(path: Path) -> tuple[Path, Path | None]:
+    """The training split at `path`, and the validation split that comes with it, if any."""
+    if path.is_dir():
+        for find in (idx.find_splits, cifar.find_splits, folders.find_splits):
+            if (found := find(path)) is not None:
+                return found
+    return path, None
+
+
+def open_dataset(path: Path, list_root: Path | None = None) -> Dataset:
+    """One split, in whichever layout it has."""
+    if not path.exists():
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise BadInputError(f"{path} does not exist.{suggestion(path.name, neighbours)}")
+    if cifar.holds_split(path):
+        return cifar.read_split(path)
+    if path.is_dir():
+        return folders.read_class_folders(path)
+    if idx.holds_images(path):
+        return idx.read_split(path)
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        raise BadInputError(f"{path} is a single image. Name a folder that holds one folder of images per class.")
+    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
+        raise BadInputError(f"{path} is an archive. Unpack it, and name the folder.")
+    return lists.read_list(path, list_root or path.parent)

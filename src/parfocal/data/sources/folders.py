@@ -1,0 +1,66 @@
+"""Folders of images: one per class, or just a tree of files."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.messages import log
+from parfocal.data.dataset import Dataset, Files
+from parfocal.data.decoding import IMAGE_SUFFIXES
+
+_VALIDATION_NAMES = ("val", "valid", "validation")
+_SPLIT_NAMES = ("train", "test", *_VALIDATION_NAMES)
+
+
+def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
+    """`train/` and its sibling, unless `train` is just a class of vehicle."""
+    children = {entry.name.lower(): Path(entry.path) for entry in _entries(folder) if entry.is_dir()}
+    if "train" not in children:
+        return None
+    has_classes = any(entry.is_dir() for entry in _entries(children["train"]))
+    if not has_classes and not all(name in _SPLIT_NAMES for name in children):
+        return None
+    return children["train"], next((children[name] for name in _VALIDATION_NAMES if name in children), None)
+
+
+def image_files(folder: Path) -> Iterator[str]:
+    """Paths relative to the folder, sorted. Links are followed, but not round a loop."""
+    return _walk(folder, "", frozenset())
+
+
+def read_class_folders(folder: Path) -> Dataset:
+    found = list(image_files(folder))
+    paths = [path for path in found if "/" in path]
+    if not paths:
+        what = f"{len(found):,} images, but none in a class folder" if found else "no images"
+        raise BadInputError(f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.")
+    if loose := [path for path in found if "/" not in path]:
+        log.warning(f"Images in {folder} that are in no class folder are left out: {some_of(loose, 3)}.")
+    names = [class_name(path.partition("/")[0]) for path in paths]
+    return Dataset.from_names(str(folder), Files(folder, paths), names)
+
+
+def class_name(text: str) -> str:
+    """One spelling for accents, which macOS stores decomposed; and valid text whatever the file system holds."""
+    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    except OSError as error:
+        raise BadInputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    if (real := folder.resolve()) in above:
+        return
+    for entry in _entries(folder):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        elif entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+            yield prefix + entry.name

@@ -1,0 +1,80 @@
+"""List files: one `path label` per line."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.files import read_text
+from parfocal.data.dataset import Dataset, Files
+from parfocal.data.decoding import IMAGE_SUFFIXES
+from parfocal.data.sources.folders import class_name
+
+_SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
+_END_OF_PATH = re.compile(rf"(?:{_SUFFIX})[\"']?(?=\s)", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"(\d+)\.0+")
+
+
+def read_list(path: Path, root: Path) -> Dataset:
+    find = _file_finder(root)
+    paths, names = [], []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not (line := line.strip()):
+            continue
+        readings = list(_readings(line))
+        if found := next(((file, label) for written, label in readings if (file := find(written))), None):
+            paths.append(found[0])
+            names.append(class_name(whole[1] if (whole := _WHOLE_NUMBER.fullmatch(found[1])) else found[1]))
+        elif line.startswith("#"):
+            continue
+        elif not readings or find(line):
+            raise BadInputError(f"{path}:{number}: expected `path label`, with a space or tab between: {line[:100]!r}.")
+        else:
+            raise BadInputError(
+                f"{path}:{number}: there is no image {readings[0][0][:200]!r} in {root}. "
+                "Each line is `path label`; if the paths start from another folder, set data.root."
+            )
+    if not paths:
+        raise BadInputError(f"{path} lists no images. Each line is `path label`.")
+    return Dataset.from_names(str(path), Files(root, paths), names)
+
+
+def _readings(line: str) -> Iterator[tuple[str, str]]:
+    """Ways to cut a line into path and label, likeliest first. Both may hold spaces."""
+    cuts = [found.end() for found in _END_OF_PATH.finditer(line)] + [line.rfind("\t"), line.rfind(" ")]
+    for cut in cuts:
+        written, label = (_unquoted(part.strip()) for part in (line[:cut], line[cut:]))
+        if cut > 0 and written and label and "\t" not in label:
+            yield written, " ".join(label.split())
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _file_finder(root: Path) -> Callable[[str], str | None]:
+    """Finds a file as it is really spelled. One listing per folder is far quicker than asking for each file."""
+
+    @functools.cache
+    def listing(folder: str) -> frozenset[str]:
+        try:
+            with os.scandir(root / folder) as entries:
+                return frozenset(entry.name for entry in entries if not entry.is_dir())
+        except (OSError, ValueError):
+            return frozenset()
+
+    def spellings(written: str) -> Iterator[str]:
+        yield written
+        yield from (unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
+
+    def find(written: str) -> str | None:
+        for spelling in spellings(written):
+            folder, name = os.path.split(spelling)
+            if name in listing(folder):
+                return spelling
+        return None
+
+    return find

@@ -1,0 +1,79 @@
+"""The training set and the validation sets of a recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
+from parfocal.core.seeding import numpy_random
+from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.sources import find_splits, open_dataset
+from parfocal.data.sources.synthetic import synthetic_dataset
+from parfocal.recipe.data import SYNTHETIC, Data
+
+DEFAULT_HOLD_OUT = 0.1
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Dataset
+    val: dict[str, Dataset]
+    """The first picks the best model."""
+
+
+def locate_splits(data: Data) -> dict[str, object]:
+    """`data.train` and `data.val`, with the splits found inside the folder that the user named."""
+    if data.train is None:
+        raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")
+    train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
+    if data.val != "auto":
+        return {"train": str(train), "val": data.val}
+    return {"train": str(train), "val": DEFAULT_HOLD_OUT if val is None else str(val)}
+
+
+def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
+    """Open data whose splits have been located."""
+    train = _open(str(data.train), data, size)
+    if isinstance(data.val, float):
+        rank = rank_within_class(train.labels, seed, "hold-out")
+        counts = train.class_counts()
+        # At least one image of each class is held out, and at least one is kept.
+        held = rank < np.clip(np.rint(counts * data.val), data.val > 0, counts - 1)[train.labels]
+        if data.val and not held.any():
+            log.warning("Each class has one image, so none can be held out, and there is no validation.")
+        val = {"val": train.subset(np.flatnonzero(held))} if held.any() else {}
+        return Splits(train.subset(np.flatnonzero(~held)), val)
+    opened = open_validation(data, size)
+    return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
+
+
+def open_validation(data: Data, size: tuple[int, int]) -> dict[str, Dataset]:
+    """The sets that `data.val` names by path. A folder with splits inside stands for its validation split."""
+    opened = {}
+    for name, where in (data.val if isinstance(data.val, dict) else {"val": str(data.val)}).items():
+        train, val = find_splits(Path(where))
+        opened[name] = _open(str(val or train), data, size)
+    return opened
+
+
+def stratified_sample(dataset: Dataset, limit: int, seed: int) -> Dataset:
+    """About `limit` samples, with each class in its proportion and none left out."""
+    quota = np.maximum(1, dataset.class_counts() * limit // len(dataset))
+    return dataset.subset(np.flatnonzero(rank_within_class(dataset.labels, seed, "sample") < quota[dataset.labels]))
+
+
+def rank_within_class(labels: Indices, seed: int, purpose: str) -> Indices:
+    """Number the samples of each class from 0, in a seeded random order."""
+    order = np.lexsort((numpy_random(seed, purpose).permutation(len(labels)), labels))
+    counts = np.bincount(labels)
+    rank = np.empty(len(labels), np.int64)
+    rank[order] = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
+    return rank
+
+
+def _open(where: str, data: Data, size: tuple[int, int]) -> Dataset:
+    if where == SYNTHETIC:
+        return synthetic_dataset(data.synthetic, size)
+    return open_dataset(Path(where), Path(data.root) if data.root else None)

@@ -1,0 +1,1 @@
+"""Building networks by name, loading their weights, and the networks that timm lacks."""

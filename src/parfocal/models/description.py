@@ -1,0 +1,65 @@
+"""What a trained network needs beside its weights. `model.safetensors` and every export carry it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.files import read_versioned_json, replacing
+from parfocal.data.preprocessing import Preprocessing
+from parfocal.recipe.loading import is_run
+
+METADATA_KEY = "parfocal"
+DESCRIPTION_VERSION = 1
+RUN_WEIGHTS = "model.safetensors"
+
+
+class Description(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: int = DESCRIPTION_VERSION
+    task: Literal["classify"] = "classify"
+    classes: tuple[str, ...]
+    activation: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns the logits into scores."""
+    preprocessing: Preprocessing
+    network: str
+    network_args: dict[str, JsonValue]
+
+    @classmethod
+    def from_json(cls, text: str, origin: object) -> Self:
+        try:
+            return cls.model_validate(read_versioned_json(text, f"The description in {origin}", DESCRIPTION_VERSION))
+        except ValidationError as error:
+            raise BadInputError(f"The description in {origin} is damaged: {first_line(error)}") from error
+
+
+def run_weights(folder: Path) -> Path:
+    """The network to deploy of a run folder."""
+    if (folder / RUN_WEIGHTS).is_file():
+        return folder / RUN_WEIGHTS
+    if is_run(folder):
+        raise BadInputError(f"The run {folder} has no model yet. Go on with: parfocal train {folder} --resume")
+    raise BadInputError(f"{folder} is not a run folder: it has no {RUN_WEIGHTS}.")
+
+
+def read_description(path: Path) -> Description | None:
+    """The description in a safetensors file, if Parfocal wrote it."""
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(METADATA_KEY)
+    except (SafetensorError, OSError) as error:
+        raise BadInputError(f"{path} is damaged, or not a safetensors file: {first_line(error)}") from error
+    return None if text is None else Description.from_json(text, path)
+
+
+def write_weights(path: Path, weights: Mapping[str, Tensor], description: Description) -> None:
+    # Cloned, because safetensors refuses tied weights. Written by us, so that the file obeys the umask.
+    tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(tensors, metadata={METADATA_KEY: description.model_dump_json()}))

@@ -1,0 +1,40 @@
+"""Parts of a network that training leaves alone."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.patterns import select
+
+_FROZEN = "parfocal_frozen_statistics"
+
+
+def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
+    tensors = [name for name, _ in (*network.named_parameters(), *network.named_buffers())]
+    frozen = select(patterns, tensors, "model.freeze")
+    for name, parameter in network.named_parameters():
+        if name in frozen:
+            parameter.requires_grad_(False)
+    for name, module in network.named_modules():
+        if isinstance(module, _BatchNorm):
+            own = [f"{name}.{part}" for part, _ in module.named_parameters(recurse=False)]
+            if f"{name}.running_mean" in frozen or (own and frozen.issuperset(own)):
+                setattr(module, _FROZEN, True)
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise BadInputError("model.freeze covers every parameter, so there is nothing to train.")
+
+
+def set_training(network: nn.Module, training: bool) -> None:
+    """`network.train(training)`, except that a frozen BatchNorm keeps using its stored statistics."""
+    network.train(training)
+    for module in network.modules():
+        if getattr(module, _FROZEN, False):
+            module.training = False
+
+
+def batch_norms(network: nn.Module) -> dict[str, _BatchNorm]:
+    """The layers that take statistics from the batch in training."""
+    modules = network.named_modules()
+    return {name: m for name, m in modules if isinstance(m, _BatchNorm) and not getattr(m, _FROZEN, False)}

@@ -1,0 +1,52 @@
+"""A classifier's head, and the embeddings that go into it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
+    """The modules that turn embeddings into logits: timm's classifier, else the last layer of the right width."""
+    modules = dict(network.named_modules())
+    if callable(get_classifier := getattr(network, "get_classifier", None)):
+        found = get_classifier()
+        heads = found if isinstance(found, tuple) else (found,)
+    else:
+        heads = tuple(module for module in modules.values() if is_linear(module) and len(module.weight) == classes)[-1:]
+    return {name: module for name, module in modules.items() if any(module is head for head in heads)}
+
+
+def is_linear(module: Any) -> bool:
+    return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1))
+
+
+class WithEmbeddings(nn.Module):
+    """The classifier as it is deployed: images to (logits, embeddings)."""
+
+    def __init__(self, network: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.network = network
+        self._head_name = next(iter(head_modules(network, classes)), None)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        network: Any = self.network
+        if type(network).__module__.startswith(("timm.", "parfocal.")) and hasattr(network, "forward_head"):
+            features = network.forward_features(images)
+            return network.forward_head(features), _pooled(network.forward_head(features, pre_logits=True))
+        if self._head_name is None:
+            logits = network(images)
+            return logits, logits.clone()
+        seen: list[Tensor] = []
+        with network.get_submodule(self._head_name).register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            logits = network(images)
+        return logits, _pooled(seen[-1] if seen else logits.clone())
+
+
+class Embeddings(WithEmbeddings):
+    def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(images)[1]
+
+
+def _pooled(features: Tensor) -> Tensor:
+    return torch.flatten(features.mean((2, 3)) if features.ndim == 4 else features, 1)

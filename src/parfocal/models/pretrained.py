@@ -1,0 +1,141 @@
+"""Where pretrained weights come from, and what is known of them before they are fetched."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.models import PretrainedCfg
+
+from parfocal.core.errors import BadInputError, suggestion
+from parfocal.models.building import timm_config
+from parfocal.models.description import read_description, run_weights
+from parfocal.models.weight_files import download_from_hub, download_url, is_safetensors
+
+_HUB = re.compile(r"hf[-_]hub:(.*)")
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    origin: str | bool
+    """How a resolved recipe names these weights."""
+    fetch: Callable[[], Path]
+    is_local: bool = False
+    network: str | None = None
+    """The network that they belong to, where they say so."""
+    network_args: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    """The keys of `data` that they were trained with."""
+    classes: tuple[str, ...] | None = None
+    """The classes of their head, if it is a run's."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """timm's record of them, if they are a hub's."""
+
+
+def is_hub_name(text: str) -> bool:
+    return _HUB.fullmatch(text) is not None
+
+
+def data_defaults(config: PretrainedCfg | None) -> dict[str, Any]:
+    """The keys of `data` that a timm model asks for. A user's callable gets timm's usual ones."""
+    config = config or PretrainedCfg()
+    channels, height, width = config.input_size
+    return {
+        "size": height if height == width else [height, width],
+        "channels": channels,
+        "channel_order": "rgb",
+        "mean": list(config.mean),
+        "std": list(config.std),
+        "interpolation": config.interpolation,
+        "resize": "squash" if config.crop_mode == "squash" else "shortest",
+        "crop_fraction": min(1.0, config.crop_pct),
+    }
+
+
+def own_weights(name: str) -> Pretrained | None:
+    """The weights that timm lists for this model, if any."""
+    config = timm_config(name)
+    if config is None or not (config.hf_hub_id or config.url):
+        return None
+    known = Pretrained(True, partial(download_url, str(config.url)), data=data_defaults(config), config=config.to_dict())
+    if not config.hf_hub_id:
+        return known
+    named = config.hf_hub_filename
+    files = (*_safetensors_twin(named), named) if named else _HUB_FILES
+    is_timms = config.hf_hub_id.startswith("timm/") and not named
+    fetch = partial(download_from_hub, config.hf_hub_id, files)
+    return replace(known, origin=f"hf-hub:{config.hf_hub_id}" if is_timms else True, fetch=fetch)
+
+
+def named_weights(where: str) -> Pretrained:
+    """Weights named as a hub model, a URL, a run folder or a file."""
+    if hub := _HUB.fullmatch(where):
+        return _from_hub(hub[1])
+    if re.match(r"https?://", where):
+        return Pretrained(where, partial(download_url, where))
+    path = Path(where)
+    if not path.exists():
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise BadInputError(
+            f"model.pretrained: {where} does not exist.{suggestion(path.name, neighbours)} "
+            "Give a weights file, a run folder, a URL, or hf-hub:OWNER/NAME."
+        )
+    file = run_weights(path) if path.is_dir() else path
+    weights = Pretrained(where, lambda: file, is_local=True)
+    if not is_safetensors(file) or (description := read_description(file)) is None:
+        return weights
+    return replace(
+        weights,
+        network=description.network,
+        network_args=description.network_args,
+        data=description.preprocessing.as_recipe_keys(),
+        classes=description.classes,
+    )
+
+
+def hub_class_names(config: dict[str, Any]) -> list[tuple[str, ...]]:
+    """The ways to name a hub model's classes: first for people, then as data sets name their folders."""
+    numbers = tuple(str(label) for label in range(config["num_classes"]))
+    if (names := config.get("label_names")) and len(names) == len(numbers):
+        return [tuple(map(str, names.values() if isinstance(names, dict) else names)), numbers]
+    if (subset := infer_imagenet_subset(config)) is None:
+        return [numbers]
+    info = ImageNetInfo(subset)
+    described = tuple(info.index_to_description(label) for label in range(len(numbers)))
+    return [described, tuple(info.label_names()), numbers]
+
+
+def _from_hub(repository: str) -> Pretrained:
+    owner, _, name = repository.partition("/")
+    if owner == "timm" and name in timm.list_pretrained() and (own := own_weights(name)) and own.origin is not True:
+        return replace(own, network=name.partition(".")[0])
+    try:
+        stored = json.loads(download_from_hub(repository, ["config.json"]).read_text(encoding="utf-8"))
+        architecture = stored["architecture"]
+    except (KeyError, ValueError) as error:
+        raise BadInputError(f"hf-hub:{repository} is not a timm model: its config.json names no architecture.") from error
+    config = PretrainedCfg().to_dict() | stored.get("pretrained_cfg", stored)
+    config |= {key: stored[key] for key in ("num_classes", "label_names") if key in stored}
+    if not timm.is_model(architecture):  # also keeps a hub from naming code to import
+        raise BadInputError(f"hf-hub:{repository} is a {architecture!r}, which the installed timm does not have.")
+    known = PretrainedCfg(**{key: value for key, value in config.items() if hasattr(PretrainedCfg(), key)})
+    return Pretrained(
+        f"hf-hub:{repository}",
+        partial(download_from_hub, repository, _HUB_FILES),
+        network=architecture,
+        network_args={key: value for key, value in (stored.get("model_args") or {}).items() if key != "num_classes"},
+        data=data_defaults(known),
+        config=config,
+    )
+
+
+def _safetensors_twin(filename: str) -> list[str]:
+    if not filename.endswith(".bin"):
+        return []
+    return [filename.replace("pytorch_model", "model").removesuffix(".bin") + ".safetensors"]

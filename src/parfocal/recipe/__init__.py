@@ -1,0 +1,1 @@
+"""Recipes: the typed schema, loading, inheritance, overrides and durations."""

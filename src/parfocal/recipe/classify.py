@@ -1,0 +1,40 @@
+"""The section `classify`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, model_validator
+
+from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Positive, Section, Several
+
+
+class LossTerm(Section):
+    name: Literal["cross_entropy", "sigmoid"] | Code = "cross_entropy"
+    """Softmax or sigmoid cross-entropy, or `package.module:callable`: (logits, targets, **args) to a loss per sample."""
+    weight: Positive = 1.0
+    """Its weight in the sum of losses."""
+    smoothing: Momentum | None = None
+    """Its label smoothing v. Default: `classify.label_smoothing`."""
+    smoothing_mode: Literal["spread", "floor", "symmetric"] = "spread"
+    """A target y becomes y(1 − v) + v/classes, y(1 − v) + v, or y(1 − 2v) + v."""
+    over_classes: Literal["sum", "mean"] = "sum"
+    """Whether a sigmoid loss is summed or averaged over classes."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of your own loss."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class Classify(Section):
+    loss: Annotated[Several[LossTerm], Field(min_length=1)] = (LossTerm(),)
+    """A loss, or a list of them to sum."""
+    label_smoothing: Momentum = 0.1
+    """The share of each label that is spread over all classes."""
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | tuple[NonNegative, ...] | None = None
+    """`balanced` (inverse to class size), class names mapped to weights (others get 1), or one weight per class."""
+    fit_head: Auto | bool = "auto"
+    """Fit the head on frozen features before update 0. `auto`: for a pretrained network with a new, linear head."""
+    fit_head_samples: Count = 5000
+    """The most training images that the head is fitted on, though never fewer than one per class."""

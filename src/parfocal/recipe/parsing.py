@@ -1,0 +1,146 @@
+"""YAML, JSON and TOML text to plain trees, remembering the line of each key."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, time
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.files import read_text
+
+Key = tuple[str, ...]
+RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+MOST_VALUES = 200_000
+"""With aliases expanded: a few nested aliases could otherwise fill the memory."""
+DEEPEST = 32
+
+
+@dataclass(frozen=True)
+class Document:
+    tree: dict[str, Any]
+    lines: dict[Key, int]
+
+
+def read_document(path: Path) -> Document:
+    text = read_text(path)
+    try:
+        if path.suffix.lower() in (".json", ".toml"):
+            is_json = path.suffix.lower() == ".json"
+            tree = _plain(json.loads(text, object_pairs_hook=_unique_keys) if is_json else tomllib.loads(text))
+            lines = dict(_searched_lines(tree, text, (), 0))
+        else:
+            tree, lines = _yaml_with_lines(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or first_line(error)
+        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise BadInputError(f"{path}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {problem}.{fix}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise BadInputError(f"{path}: cannot be read: {first_line(error)}.") from error
+    if not isinstance(tree, dict | None):
+        raise BadInputError(f"{path}: a recipe is a mapping of keys to values, such as `train: {{epochs: 5}}`.")
+    return Document(tree or {}, lines)
+
+
+def parse_value(text: str) -> Any:
+    """The YAML value of an override. Text that is no YAML, such as the pattern `*.bias`, stays text."""
+    bracketed = text.lstrip().startswith(("[", "{"))
+    try:
+        value, _ = _yaml_with_lines(text)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        if bracketed:
+            problem = getattr(error, "problem", None) or first_line(error)
+            raise ValueError(f"not valid YAML ({problem}); put quotes around items that start with *") from error
+        return text
+    return value
+
+
+def to_yaml(tree: dict[str, Any]) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.representer.add_representer(_Inline, _represent_inline)
+    text = StringIO()
+    yaml.dump(_with_inline_lists(tree), text)
+    return text.getvalue()
+
+
+class _Inline(list[Any]):
+    """A list of scalars, written on one line."""
+
+
+def _represent_inline(representer: Any, items: _Inline) -> Any:
+    return representer.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+def _with_inline_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_inline_lists(item) for key, item in value.items()}
+    if isinstance(value, list):
+        nested = any(isinstance(item, dict | list) for item in value)
+        return [_with_inline_lists(item) for item in value] if nested else _Inline(value)
+    return value
+
+
+def _yaml_with_lines(text: str) -> tuple[Any, dict[Key, int]]:
+    lines: dict[Key, int] = {}
+    for count, (key, line) in enumerate(_node_lines(YAML(typ="safe", pure=True).compose(text), ())):
+        if count > MOST_VALUES:
+            raise ValueError(f"it holds more than {MOST_VALUES:,} values once its aliases are expanded")
+        lines[key] = line
+    return _plain(YAML(typ="safe", pure=True).load(text)), lines
+
+
+def _node_lines(node: Node | None, key: Key) -> Iterator[tuple[Key, int]]:
+    _check_depth(len(key))
+    if isinstance(node, MappingNode):
+        children = [(str(name.value), name, value) for name, value in node.value]
+    elif isinstance(node, SequenceNode):
+        children = [(str(place), item, item) for place, item in enumerate(node.value)]
+    else:
+        return
+    for name, marked, value in children:
+        yield (*key, name), marked.start_mark.line + 1
+        yield from _node_lines(value, (*key, name))
+
+
+def _searched_lines(tree: Any, text: str, key: Key, start: int) -> Iterator[tuple[Key, int]]:
+    """The JSON and TOML parsers keep no positions, so look for each key after its parent."""
+    for name, value in tree.items() if isinstance(tree, dict) else ():
+        if found := re.compile(rf"(?<![\w-]){re.escape(name)}[\"']?\s*[:=.\]]").search(text, start):
+            yield (*key, name), text.count("\n", 0, found.start()) + 1
+            yield from _searched_lines(value, text, (*key, name), found.end())
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Keys and dates as text: a class may be called 3, and a folder 2024-05-01."""
+    _check_depth(depth)
+    if isinstance(value, dict):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, depth + 1) for item in value]
+    return value.isoformat() if isinstance(value, date | time) else value
+
+
+def _check_depth(depth: int) -> None:
+    if depth > DEEPEST:
+        raise ValueError(f"it is nested more than {DEEPEST} levels deep")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice")
+        mapping[key] = value
+    return mapping

@@ -1,0 +1,151 @@
+"""The recipe, and its sections that belong to no one part of the engine."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from parfocal.core.callables import names_code
+from parfocal.recipe.classify import Classify
+from parfocal.recipe.data import Augment, Data
+from parfocal.recipe.execution import Execution
+from parfocal.recipe.fields import (
+    Auto,
+    Count,
+    Duration,
+    Interval,
+    Natural,
+    NonNegative,
+    Patterns,
+    Positive,
+    Section,
+    Several,
+    Text,
+)
+from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
+
+RECIPE_VERSION = 1
+DEFAULT_EPOCHS = 10
+
+
+class Model(Section):
+    name: Text = "auto"
+    """Any timm model, `cnn_mini`, or `package.module:callable`. `auto` is the network that `pretrained` names, else
+    `resnet18`."""
+    pretrained: bool | Text = "auto"
+    """`auto` (if the model has weights), true, false, a weights file, a run folder, a URL, or `hf-hub:OWNER/NAME`."""
+    prefix: str = ""
+    """Load only the weights whose names start with this, and take it off."""
+    new_head: Auto | bool = "auto"
+    """Start the head anew. `auto` keeps a pretrained head only if its classes fit the data."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of the constructor, which also gets the class count, and the size where it needs one."""
+    freeze: Patterns = ()
+    """Parameters that are not trained. A frozen BatchNorm keeps its statistics too."""
+
+
+class EarlyStopping(Section):
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a gain. A bare number for `early_stopping` sets it."""
+    min_gain: NonNegative = 0.0
+    """What a gain must exceed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_patience(cls, value: Any) -> Any:
+        return {"patience": value} if value is None or type(value) is int else value
+
+
+class Train(Section):
+    epochs: Positive | None = None
+    """The length of the run in epochs, which may be a fraction. Default: 10."""
+    steps: Natural | None = None
+    """Or its length in updates. An override of one replaces the other."""
+    batch_size: Count = 64
+    """Samples per optimizer update, over all devices and micro-batches."""
+    norm_batch: Auto | Count = "auto"
+    """Samples that share BatchNorm statistics. `auto` is the largest divisor of the batch from 8 to 32, else all."""
+    epoch_size: Positive | None = None
+    """What counts as an epoch: up to 1, a fraction of the data; above, a number of samples. Default: all of it."""
+    epoch_rounding: Literal["ceil", "floor"] = "ceil"
+    """How an epoch is rounded to whole updates. No sample is dropped either way."""
+    stop_at: Duration | None = None
+    """End the run here without changing its schedules. `--resume` can go on from there."""
+    early_stopping: EarlyStopping = EarlyStopping()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("give `epochs` or `steps`, not both")
+        if self.norm_batch != "auto" and self.batch_size % self.norm_batch:
+            nearest = max(1, round(self.batch_size / self.norm_batch)) * self.norm_batch
+            raise ValueError(
+                f"norm_batch ({self.norm_batch}) must divide batch_size ({self.batch_size}); "
+                f"try train.batch_size={nearest} or train.norm_batch=auto"
+            )
+        return self
+
+
+class Evaluate(Section):
+    every: Duration = "1 epoch"
+    """The time between evaluations; 0 evaluates only at the end."""
+    at_start: Auto | bool = "auto"
+    """Evaluate before update 0. `auto`: if the head was fitted."""
+    top_k: Several[Count] = (1, 5)
+    """The top-k accuracies to report. Top-1 always is."""
+    metric: Text = "top1"
+    """The metric that picks the best weights: one of the top-k accuracies, or `mean_recall`."""
+
+
+class Checkpoint(Section):
+    every: Interval = "10 min"
+    """The time between checkpoints: updates, `2 epochs` or `10 min`. There is always one at the end."""
+    keep: Count | Literal["all"] = 2
+    """How many of the newest to keep."""
+
+
+class Log(Section):
+    every: Duration = 10
+    """The time between lines of `metrics.jsonl`. Each holds the means since the one before."""
+    tensorboard: bool = True
+    """Write TensorBoard events too."""
+
+
+class Recipe(Section):
+    """A Parfocal recipe. Every key has a default."""
+
+    version: Annotated[int, Field(ge=1, le=RECIPE_VERSION)] = RECIPE_VERSION
+    """The recipe format."""
+    task: Literal["classify"] = "classify"
+    """What to train."""
+    seed: Natural = 0
+    """Every random choice follows from it."""
+    model: Model = Model()
+    data: Data = Data()
+    augment: Augment = Augment()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    weight_decay_schedule: WeightDecaySchedule = WeightDecaySchedule()
+    ema: Ema = Ema()
+    evaluate: Evaluate = Evaluate()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    execution: Execution = Execution()
+    classify: Classify = Classify()
+
+    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+        """A validated copy with some keys of some sections replaced."""
+        tree = self.as_tree()
+        return Recipe.model_validate(tree | {name: tree[name] | keys for name, keys in sections.items()})
+
+    def as_tree(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def named_code(self) -> dict[str, str]:
+        """Each key that names a `package.module:callable`, with its value."""
+        named = {
+            "model.name": self.model.name,
+            **{f"augment.custom.{place}.name": custom.name for place, custom in enumerate(self.augment.custom)},
+            **{f"classify.loss.{place}.name": term.name for place, term in enumerate(self.classify.loss)},
+        }
+        return {key: value for key, value in named.items() if names_code(value)}

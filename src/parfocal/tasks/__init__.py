@@ -1,0 +1,1 @@
+"""Tasks: the mathematics of each kind of training, with its losses and metrics."""

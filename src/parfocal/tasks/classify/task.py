@@ -1,0 +1,104 @@
+"""The classification task."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.core.contracts import TRAINED, Batch, Follower, Images, Loss, Runner, Scores, Task
+from parfocal.core.errors import BadInputError, suggestion
+from parfocal.data.dataset import Dataset
+from parfocal.data.preprocessing import Normalizer, Preprocessing
+from parfocal.data.splits import stratified_sample
+from parfocal.models.heads import Embeddings, head_modules
+from parfocal.recipe.classify import Classify
+from parfocal.recipe.fields import decided
+from parfocal.recipe.optimization import Ema
+from parfocal.recipe.schema import Recipe
+from parfocal.tasks.classify.head_fitting import fit_linear_head
+from parfocal.tasks.classify.losses import ClassificationLoss
+from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
+from parfocal.tasks.classify.mixing import Mixer
+
+AVERAGED = "ema"
+
+
+def activation_of(settings: Classify) -> str:
+    return "sigmoid" if all(term.name == "sigmoid" for term in settings.loss) else "softmax"
+
+
+class Classification(Task):
+    def __init__(self, recipe: Recipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing) -> None:
+        self._recipe, self._train, self._shape = recipe, train, preprocessing.shape
+        self._normalize = Normalizer(preprocessing)
+        self._loss = ClassificationLoss(recipe.classify, train.classes, train.class_counts())
+        self._scoring = ClassifierScoring(train.classes, recipe.evaluate.top_k, activation_of(recipe.classify))
+        norm_batch: int = decided(recipe.train.norm_batch)
+        self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch_size, norm_batch, preprocessing.size)
+
+        self.network = network
+        average = Follower(partial(_average_decay, recipe.ema), recipe.ema.buffers)
+        self.followers = {AVERAGED: average} if recipe.ema.decay else {}
+        self.candidates = (TRAINED, *self.followers)
+        self.sample_group = norm_batch if self._mixer.is_on else 1
+        self.metric = recipe.evaluate.metric
+        if self.metric not in (known := [*metric_names(recipe.evaluate.top_k), "mean_recall"]):
+            raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
+
+    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+        return (torch.zeros(samples, *self._shape),)
+
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+        images = self._normalize(batch.images[0][batch.local(rows)])
+        if mix := self._mixer.plan(batch.step):
+            images = mix.images(images, self._normalize(batch.images[0][mix.partner_rows(batch, rows)]))
+        return (images,)
+
+    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+        (logits,) = outputs
+        labels = batch.labels[batch.local(rows)]
+        shares = [(labels, 1.0)]
+        if mix := self._mixer.plan(batch.step):
+            shares = [(labels, mix.own_share), (batch.labels[mix.partner_rows(batch, rows)], 1 - mix.own_share)]
+        targets = torch.zeros_like(logits)
+        for some_labels, share in shares:
+            targets += torch.zeros_like(logits).scatter_(1, some_labels[:, None], share)
+        # A mixed image counts for each of its labels by that label's share.
+        ranks = [(label_ranks(logits.detach(), some_labels), share) for some_labels, share in shares]
+        accuracies = {
+            name: torch.stack([(rank < k).sum() * share for rank, share in ranks]).sum()
+            for name, k in metric_names(self._recipe.evaluate.top_k).items()
+        }
+        return Loss(self._loss(logits, targets).sum(), accuracies)
+
+    def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
+        return self._scoring(runner, images, title)
+
+    def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
+        settings, classes = self._recipe.classify, len(self._train.classes)
+        if not settings.fit_head:
+            return False
+        sample = stratified_sample(self._train, settings.fit_head_samples, self._recipe.seed)
+        runner = runner_for(Embeddings(self.network, classes))
+        own = [(features, batch.indices) for features, batch in runner.outputs(sample, "fitting the head")]
+        if not (parts := [part for theirs in runner.gather(own) for part in theirs]):
+            raise BadInputError(f"None of the images in {self._train.origin} could be read.")
+        indices, order = torch.cat([indices for _, indices in parts]).sort()
+        features = torch.cat([features for features, _ in parts])[order]
+        labels = torch.from_numpy(sample.labels)[indices]
+        heads: list[Any] = list(head_modules(self.network, classes).values())
+        has_bias = heads[0].bias is not None
+        fitted = fit_linear_head(features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias)
+        weight, bias = runner.gather(fitted)[0]  # one process's answer for all, as hosts may round differently
+        with torch.no_grad():
+            for head in heads:
+                head.weight.copy_(weight.view(head.weight.shape))
+                if has_bias:
+                    head.bias.copy_(bias)
+        return True
+
+
+def _average_decay(ema: Ema, step: int) -> float:
+    return min(ema.decay, (1 + step) / (10 + step)) if ema.warmup else ema.decay
