@@ -1,0 +1,48 @@
+"""Train vision models from one recipe. Each command is a function here, and returns a result object."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from parfocal.core.errors import BadInputError, Interrupted, ParfocalError, RunFailedError
+from parfocal.version import __version__
+
+if TYPE_CHECKING:
+    from parfocal.api.demonstrating import demo
+    from parfocal.api.evaluating import eval
+    from parfocal.api.exporting import export
+    from parfocal.api.predicting import embed, predict
+    from parfocal.api.training import train
+
+# Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
+_MODULE_OF = {
+    "demo": "demonstrating",
+    "embed": "predicting",
+    "eval": "evaluating",
+    "export": "exporting",
+    "predict": "predicting",
+    "train": "training",
+}
+
+__all__ = [
+    "BadInputError",
+    "Interrupted",
+    "ParfocalError",
+    "RunFailedError",
+    "__version__",
+    "demo",
+    "embed",
+    "eval",
+    "export",
+    "predict",
+    "train",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'parfocal' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"parfocal.api.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -57,6 +57,10 @@ class Pass:
     views: int = 1
     first_view: int = 0
 
+    @property
+    def is_trained(self) -> bool:
+        return self.weights == TRAINED
+
 
 @dataclass(frozen=True)
 class Follower:

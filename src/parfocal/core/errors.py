@@ -3,6 +3,7 @@
 import difflib
 import signal
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class ParfocalError(Exception):
@@ -21,12 +22,16 @@ class RunFailedError(ParfocalError):
     """The work ran and failed: it diverged, ran out of room, or did not pass a verification."""
 
 
+class LostPeerError(RunFailedError):
+    """This rank only noticed that another has gone."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, after saving a checkpoint."""
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
-        self.exit_code = 128 + signal_number
+        self.exit_code = 128 + int(signal_number)
 
 
 def suggestion(word: str, known: Iterable[str], count: int = 1) -> str:
@@ -34,6 +39,15 @@ def suggestion(word: str, known: Iterable[str], count: int = 1) -> str:
     by_folded = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold(), by_folded, n=count, cutoff=0.6)
     return f" Did you mean {' or '.join(repr(by_folded[name]) for name in close)}?" if close else ""
+
+
+def similar_path(path: Path, others: Iterable[str] = ()) -> str:
+    """A `suggestion` for a path that does not exist, from its neighbours and from `others`."""
+    try:
+        neighbours = [entry.name for entry in path.parent.iterdir()]
+    except OSError:
+        neighbours = []
+    return suggestion(path.name, [*neighbours, *others])
 
 
 def some_of(names: Sequence[object], limit: int = 5) -> str:

@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -26,3 +28,14 @@ log = logging.getLogger("parfocal")
 log.addHandler(_StandardError())
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+@contextmanager
+def quiet(when: bool = True) -> Iterator[None]:
+    """Hold back notes and warnings that another process gives too."""
+    level = log.level
+    log.setLevel(max(level, logging.ERROR) if when else level)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

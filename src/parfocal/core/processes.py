@@ -5,12 +5,16 @@ import os
 import platform
 import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_keeps_freed_memory = False
 
 
 def usable_cores() -> int:
@@ -23,10 +27,26 @@ def usable_cores() -> int:
         return cores
 
 
-def die_with_parent() -> None:
-    """Have Linux end this process when its parent ends, even by SIGKILL."""
+def die_with_parent(parent: int | None = None) -> None:
+    """Have Linux end this process when its parent ends, even by SIGKILL. `parent` is who that was at the start."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if parent is not None and os.getppid() != parent:
+            os._exit(1)
+
+
+@contextmanager
+def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
+    """Call `handle` with the signal's number on Ctrl-C or SIGTERM. Only the main thread can hear them."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {number: signal.signal(number, lambda heard, _: handle(heard)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def keep_freed_memory() -> None:
@@ -34,7 +54,13 @@ def keep_freed_memory() -> None:
 
     This lasts for the whole process, so only the command calls it. The user's own `MALLOC_` settings win.
     """
+    global _keeps_freed_memory
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _keeps_freed_memory = True
+
+
+def keeps_freed_memory() -> bool:
+    return _keeps_freed_memory

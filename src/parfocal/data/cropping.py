@@ -47,7 +47,12 @@ class ResizedCrop:
             width, height = picture.size
             left, top, box_width, box_height = random_box(width, height, self.area, ratio)
         x, y = picture.width / width, picture.height / height
-        box = (left * x, top * y, min((left + box_width) * x, picture.width), min((top + box_height) * y, picture.height))
+        box = (
+            left * x,
+            top * y,
+            min((left + box_width) * x, picture.width),
+            min((top + box_height) * y, picture.height),
+        )
         return picture.resize((to_width, to_height), self.preprocessing.filter, box)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in ("jpg jpeg jpe jfif mpo png apng bmp dib gif webp avif tif tiff pbm pgm ppm pnm jp2 heic heif").split()
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".gif", ".webp", ".avif"}
+    | {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".heic", ".heif"}
 )
 BACKGROUND = (255, 255, 255)
 """What shows through transparent pixels."""

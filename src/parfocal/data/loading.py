@@ -32,7 +32,7 @@ class Loader:
             workers = min(4, cores // 4) if device.type == "cpu" else min(12, max(1, cores - 1))
         return cls(workers, pinned=device.type in ("cuda", "xpu"))
 
-    def load(self, batches: Batches, numbers: range) -> Generator[Batch, None, None]:
+    def load(self, batches: Batches, numbers: range) -> Generator[Batch]:
         """Those batches, in order. No other is touched, so a resume decodes nothing that it skips."""
         workers = min(self.workers, len(numbers))
         if not workers:
@@ -57,7 +57,7 @@ class Loader:
                     batch = next(iterator)
                 except RuntimeError as error:
                     raise RunFailedError(
-                        f"A loader worker failed: {first_line(error)} If memory or /dev/shm ran out, lower data.workers."
+                        f"A loader worker failed: {first_line(error)} If memory ran out, lower data.workers."
                     ) from error
                 if isinstance(batch, ParfocalError):
                     raise batch

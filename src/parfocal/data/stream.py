@@ -106,7 +106,8 @@ def _collate(
     indices = [index for index, _ in samples]
     # Stacked as (N, H, W, C) and only viewed as (N, C, H, W): that is channels-last, with no copy.
     views = tuple(
-        torch.from_numpy(np.stack(view)).permute(0, 3, 1, 2) for view in zip(*(views for _, views in samples), strict=True)
+        torch.from_numpy(np.stack(view)).permute(0, 3, 1, 2)
+        for view in zip(*(views for _, views in samples), strict=True)
     )
     labels = torch.tensor([images.label(index) for index in indices], dtype=torch.int64)
     return Batch(views, labels, torch.tensor(indices, dtype=torch.int64), step, first_row, tuple(skipped))

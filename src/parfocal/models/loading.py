@@ -53,7 +53,9 @@ def _converted_by_timm(tensors: dict[str, Tensor], network: nn.Module) -> dict[s
 def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module) -> Tensor:
     is_grey_or_colour_conv = tensor.ndim == wanted.ndim == 4 and {tensor.shape[1], wanted.shape[1]} == {1, 3}
     if is_grey_or_colour_conv:
-        return adapt_input_conv(3, tensor.repeat(1, 3, 1, 1) / 3) if wanted.shape[1] == 3 else adapt_input_conv(1, tensor)
+        return (
+            adapt_input_conv(3, tensor.repeat(1, 3, 1, 1) / 3) if wanted.shape[1] == 3 else adapt_input_conv(1, tensor)
+        )
     if "pos_embed" in name and tensor.ndim == wanted.ndim == 3:
         grid = getattr(getattr(network, "patch_embed", None), "grid_size", None) or [math.isqrt(wanted.shape[1])] * 2
         extra_tokens = wanted.shape[1] - math.prod(grid)

@@ -12,7 +12,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import PretrainedCfg
 
-from parfocal.core.errors import BadInputError, suggestion
+from parfocal.core.errors import BadInputError, similar_path
 from parfocal.models.building import timm_config
 from parfocal.models.description import read_description, run_weights
 from parfocal.models.weight_files import download_from_hub, download_url, is_safetensors
@@ -63,7 +63,9 @@ def own_weights(name: str) -> Pretrained | None:
     config = timm_config(name)
     if config is None or not (config.hf_hub_id or config.url):
         return None
-    known = Pretrained(True, partial(download_url, str(config.url)), data=data_defaults(config), config=config.to_dict())
+    known = Pretrained(
+        True, partial(download_url, str(config.url)), data=data_defaults(config), config=config.to_dict()
+    )
     if not config.hf_hub_id:
         return known
     named = config.hf_hub_filename
@@ -81,9 +83,8 @@ def named_weights(where: str) -> Pretrained:
         return Pretrained(where, partial(download_url, where))
     path = Path(where)
     if not path.exists():
-        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         raise BadInputError(
-            f"model.pretrained: {where} does not exist.{suggestion(path.name, neighbours)} "
+            f"model.pretrained: {where} does not exist.{similar_path(path)} "
             "Give a weights file, a run folder, a URL, or hf-hub:OWNER/NAME."
         )
     file = run_weights(path) if path.is_dir() else path
@@ -119,7 +120,9 @@ def _from_hub(repository: str) -> Pretrained:
         stored = json.loads(download_from_hub(repository, ["config.json"]).read_text(encoding="utf-8"))
         architecture = stored["architecture"]
     except (KeyError, ValueError) as error:
-        raise BadInputError(f"hf-hub:{repository} is not a timm model: its config.json names no architecture.") from error
+        raise BadInputError(
+            f"hf-hub:{repository} is not a timm model: its config.json names no architecture."
+        ) from error
     config = PretrainedCfg().to_dict() | stored.get("pretrained_cfg", stored)
     config |= {key: stored[key] for key in ("num_classes", "label_names") if key in stored}
     if not timm.is_model(architecture):  # also keeps a hub from naming code to import

@@ -15,8 +15,6 @@ from parfocal.core.seeding import borrowed_globals
 from parfocal.models.freezing import set_training
 from parfocal.models.random_layers import draws_at_random
 
-SURVEY_SAMPLES = 2
-
 
 @dataclass
 class Survey:
@@ -28,6 +26,8 @@ class Survey:
     """Per image, in fp32: what each module itself keeps for the backward pass."""
     input_bytes: Counter[str] = field(default_factory=Counter)
     """Per image: the size of each module's input."""
+    macs: Counter[str] = field(default_factory=Counter)
+    """Per image: the multiply-adds of each linear or convolutional layer."""
     unused: set[str] = field(default_factory=set)
     """Trainable parameters that the output does not depend on."""
 
@@ -46,8 +46,10 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
         survey.calls[name] += 1
         survey.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // len(images)
 
-    def leave(*_: object) -> None:
-        inside.pop()
+    def leave(module: nn.Module, _: object, output: Any) -> None:
+        name = inside.pop()
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d):
+            survey.macs[name] += output.numel() * module.weight.shape[1:].numel() // len(images)
 
     def keep(tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in seen:
@@ -69,14 +71,18 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
             with NoteDraws(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
                 output = network(images)
         except Exception as error:
-            raise BadInputError(f"The network fails in training mode, in {inside[-1]!r}: {first_line(error)}") from error
+            raise BadInputError(
+                f"The network fails in training mode, in {inside[-1]!r}: {first_line(error)}"
+            ) from error
     if not isinstance(output, Tensor):
         raise BadInputError(
             f"In training mode the network returns a {type(output).__name__}, not one tensor. "
             "Turn off auxiliary outputs in model.args."
         )
     used = _leaves(output)
-    survey.unused = {name for name, weight in network.named_parameters() if weight.requires_grad and id(weight) not in used}
+    survey.unused = {
+        name for name, weight in network.named_parameters() if weight.requires_grad and id(weight) not in used
+    }
     return survey
 
 

@@ -9,7 +9,7 @@ from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Pos
 
 class LossTerm(Section):
     name: Literal["cross_entropy", "sigmoid"] | Code = "cross_entropy"
-    """Softmax or sigmoid cross-entropy, or `package.module:callable`: (logits, targets, **args) to a loss per sample."""
+    """Softmax or sigmoid cross-entropy, or `package.module:callable`: (logits, targets, **args) to one per sample."""
     weight: Positive = 1.0
     """Its weight in the sum of losses."""
     smoothing: Momentum | None = None

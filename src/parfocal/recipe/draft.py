@@ -25,11 +25,6 @@ _NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_
 _LENGTH_KEYS = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
 
-def is_override(argument: str) -> bool:
-    """Whether a command-line argument is `KEY=VALUE`, and not a file with an equals sign in its name."""
-    return _OVERRIDE.fullmatch(argument) is not None and not os.path.lexists(argument)
-
-
 @dataclass
 class Draft:
     tree: dict[str, Any] = field(default_factory=dict)

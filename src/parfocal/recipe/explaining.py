@@ -77,7 +77,7 @@ def _describe(key: Key, details: list[ErrorDetails], tree: Mapping[str, Any]) ->
     if first["type"] == "missing" and len(first["loc"]) == len(key):
         return f"{dotted} is required."
     if key == ("version",) and first["type"] == "less_than_equal":
-        return f"this recipe has version {tree['version']}, and this release reads up to {RECIPE_VERSION}. Upgrade Parfocal."
+        return f"the recipe has version {tree['version']}; this release reads up to {RECIPE_VERSION}. Upgrade Parfocal."
     # An alternative of the right kind that failed a check says more than those of the wrong kind.
     telling = [detail for detail in details if not detail["type"].endswith(_WRONG_KIND)] or details
     value = telling[0]["input"]

@@ -12,6 +12,7 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "Clip": [_NUMBER, _NULL],
     "Ema": [_NUMBER, {"type": "boolean"}, _NULL],
     "EarlyStopping": [_NUMBER, _NULL],
+    "LossScale": [_NUMBER, {"const": "dynamic"}],
     "CustomTransform": [_TEXT],
     "LossTerm": [_TEXT],
     "Schedule": _SCHEDULE_IN_SHORT,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from parfocal.core.errors import BadInputError, suggestion
+from parfocal.core.errors import BadInputError, similar_path
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
@@ -107,8 +107,4 @@ class _Loader:
 
 
 def _likely_source(path: Path) -> str:
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    return (
-        suggestion(path.name, [*neighbours, *bundled_recipes()])
-        or f" The bundled recipes are: {', '.join(bundled_recipes())}."
-    )
+    return similar_path(path, bundled_recipes()) or f" The bundled recipes are: {', '.join(bundled_recipes())}."

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from parfocal.core.errors import BadInputError, suggestion
+from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
 from parfocal.data.sources import cifar, folders, idx, lists
@@ -20,8 +20,7 @@ def find_splits(path: Path) -> tuple[Path, Path | None]:
 def open_dataset(path: Path, list_root: Path | None = None) -> Dataset:
     """One split, in whichever layout it has."""
     if not path.exists():
-        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise BadInputError(f"{path} does not exist.{suggestion(path.name, neighbours)}")
+        raise BadInputError(f"{path} does not exist.{similar_path(path)}")
     if cifar.holds_split(path):
         return cifar.read_split(path)
     if path.is_dir():

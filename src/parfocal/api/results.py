@@ -1,0 +1,87 @@
+"""What the commands return. With `--json`, the command line prints the same fields."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run: Path
+    steps: int
+    metrics: dict[str, float]
+    """Those of `model.safetensors` on the validation data. Further sets appear as `set/metric`."""
+    skipped: list[str]
+    """Images that could not be read."""
+    status: str
+    """`finished`, or `stopped` by `train.stop_at`."""
+    best_step: int
+    weights: str
+    """Whether `model.safetensors` holds the `raw` or the `ema` weights."""
+
+
+@dataclass(frozen=True)
+class DryRunResult:
+    recipe: dict[str, Any]
+    steps: int
+    parameters: int
+    macs: int
+    """Multiply-adds of one image's forward pass."""
+    classes: int
+    class_names: list[str]
+    samples: dict[str, int]
+    layout: str
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    metrics: dict[str, float]
+    samples: int
+    """Images scored in the first set."""
+    skipped: list[str]
+    loss: float | None
+    per_class: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    path: str
+    label: str
+    score: float
+    top: dict[str, float]
+    """The likeliest classes with their scores, best first."""
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    predictions: list[Prediction]
+    skipped: list[str]
+
+
+@dataclass(frozen=True)
+class EmbedResult:
+    path: Path | None
+    samples: int
+    dimensions: int
+    skipped: list[str]
+    paths: list[str] = field(repr=False)
+    embeddings: npt.NDArray[np.float32] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    opset: int | None
+    """None for a `.pt2` file."""
+    max_abs_error: float
+    """Against PyTorch, over both outputs at batch 1, 2 and 7."""
+
+
+@dataclass(frozen=True)
+class DemoResult(TrainResult):
+    export: ExportResult
+    sample: Path
+    """A held-out image to try `predict` on."""

@@ -1,0 +1,86 @@
+"""`train`."""
+
+import os
+from pathlib import Path
+from typing import Literal, overload
+
+from parfocal.api.results import DryRunResult, TrainResult
+from parfocal.engine.assembly import assemble
+from parfocal.engine.run_folder import RunFolder
+from parfocal.engine.training import TrainingJob
+from parfocal.execution.devices import find_device
+from parfocal.execution.launching import run_job
+from parfocal.execution.team import Team
+from parfocal.models.counting import count_macs, count_parameters
+from parfocal.recipe.draft import Overrides
+from parfocal.recipe.loading import Source, is_run, load_recipe, source_name
+from parfocal.recipe.schema import Recipe
+
+RUNS = Path("runs")
+Output = str | os.PathLike[str] | None
+
+
+@overload
+def train(
+    source: Source,
+    overrides: Overrides = (),
+    *,
+    output: Output = None,
+    resume: bool = False,
+    dry_run: Literal[False] = False,
+    trust_code: bool = False,
+) -> TrainResult: ...
+@overload
+def train(
+    source: Source,
+    overrides: Overrides = (),
+    *,
+    output: Output = None,
+    resume: bool = False,
+    dry_run: Literal[True],
+    trust_code: bool = False,
+) -> DryRunResult: ...
+def train(
+    source: Source,
+    overrides: Overrides = (),
+    *,
+    output: Output = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    trust_code: bool = False,
+) -> TrainResult | DryRunResult:
+    """Train a model into the run folder `output`, by default `runs/` and the source's name.
+
+    `source` is a data folder, a recipe file, a bundled recipe's name, a run folder, or a recipe as a mapping.
+    `overrides` are `KEY=VALUE` texts, or dotted keys mapped to values. With `resume`, the run in `output` goes on if
+    there is one. With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
+    """
+    recipe = load_recipe(source, overrides, trust_code=trust_code)
+    if dry_run:
+        return _dry_run(recipe, trust_code)
+    if output is None:
+        continues_source = resume and isinstance(source, str | os.PathLike) and is_run(Path(source))
+        output = str(source) if continues_source else RUNS / source_name(source)
+    folder = Path(output).expanduser()
+    job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)
+    record = run_job(job, recipe.execution, job.check)
+    assert record.model is not None
+    model = record.model
+    return TrainResult(folder, record.steps, model.metrics, record.skipped, record.status, model.step, model.weights)
+
+
+def _dry_run(recipe: Recipe, trust_code: bool) -> DryRunResult:
+    processes = recipe.execution.processes
+    team = Team(find_device(recipe.execution.device, processes), size=processes, host_size=processes)
+    assembly = assemble(recipe, trust_code=trust_code, download=False)
+    network, splits = assembly.task.network, assembly.splits
+    return DryRunResult(
+        recipe=assembly.recipe.as_tree(),
+        steps=assembly.clock.total,
+        parameters=count_parameters(network),
+        macs=count_macs(network, assembly.description.preprocessing.shape),
+        classes=len(splits.train.classes),
+        class_names=list(splits.train.classes),
+        samples={"train": len(splits.train)} | {name: len(images) for name, images in splits.val.items()},
+        layout=str(assembly.layout(team)),
+    )

@@ -1,0 +1,36 @@
+"""An exported file, run in ONNX Runtime."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.processes import usable_cores
+from parfocal.models.description import METADATA_KEY, Description
+
+INPUT = "images"
+OUTPUTS = ("logits", "embeddings")
+
+
+class OnnxModel:
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = min(usable_cores(), torch.get_num_threads())
+        options.log_severity_level = 3
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the decoder needs the cores too
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise BadInputError(f"{path} is not a model that ONNX Runtime can load: {first_line(error)}") from error
+        text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+        if text is None:
+            raise BadInputError(f"{path} was not exported by Parfocal: it does not hold its classes and preprocessing.")
+        self.description = Description.from_json(text, path)
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = self._session.run(list(OUTPUTS), {INPUT: np.ascontiguousarray(images.numpy())})
+        return tuple(map(torch.from_numpy, outputs))

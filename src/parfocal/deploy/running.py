@@ -1,0 +1,75 @@
+"""Running a found model over images."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.data.dataset import Dataset, Files
+from parfocal.data.loading import Loader
+from parfocal.data.sources.folders import image_files
+from parfocal.deploy.onnx_model import OUTPUTS, OnnxModel
+from parfocal.deploy.opening import ModelSource
+from parfocal.execution.inference import BatchRunner, Feed
+from parfocal.execution.placement import to_channels_last
+from parfocal.execution.precision import Precision
+from parfocal.execution.team import Team
+from parfocal.recipe.execution import Execution
+
+_PIXELS_AT_ONCE = {"cpu": 16 * 224 * 224, "accelerator": 128 * 224 * 224}
+_MOST_IMAGES_AT_ONCE = 256
+
+
+def execution_of(source: ModelSource) -> Execution:
+    execution = source.settings.execution
+    if not source.is_onnx:
+        return execution
+    if execution.device not in ("auto", "cpu"):
+        raise BadInputError(
+            f"An ONNX file is run on the CPU. For execution.device={execution.device}, name the run folder."
+        )
+    return execution.model_copy(update={"device": "cpu"})
+
+
+def model_runner(source: ModelSource, output: str, team: Team) -> BatchRunner:
+    """A runner of the model's `logits` or `embeddings`. Unless asked otherwise it computes in fp32, as exports do."""
+    execution, preprocessing, place = source.settings.execution, source.description.preprocessing, OUTPUTS.index(output)
+    model: Callable[[Tensor], Sequence[Tensor]]
+    if source.is_onnx:
+        model = OnnxModel(source.file)
+    else:
+        model = source.load_network().to(team.device)
+        to_channels_last(model)
+    precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
+
+    def forward(images: Tensor) -> Tensor:
+        with precision.autocast(team.device):
+            return model(images)[place]
+
+    pixels = _PIXELS_AT_ONCE["cpu" if team.device.type == "cpu" else "accelerator"]
+    fitting = min(_MOST_IMAGES_AT_ONCE, max(1, pixels // (preprocessing.size[0] * preprocessing.size[1])))
+    loader = Loader.for_device(source.settings.data.workers, team.device, team.host_size)
+    feed = Feed(
+        preprocessing, preprocessing, loader, fitting if execution.micro_batch == "auto" else execution.micro_batch
+    )
+    return BatchRunner.of_whole(forward, feed, team)
+
+
+def unlabelled_images(places: Iterable[str | os.PathLike[str]]) -> Dataset:
+    """The files named, and every image in the folders named, under the paths that the user gave."""
+    paths: list[str] = []
+    for path in (Path(place).expanduser() for place in places):
+        if path.is_dir():
+            if not (found := [str(path / name) for name in image_files(path)]):
+                raise BadInputError(f"{path} holds no images.")
+            paths += found
+        elif path.exists():
+            paths.append(str(path))
+        else:
+            raise BadInputError(f"{path} does not exist.{similar_path(path)}")
+    if not paths:
+        raise BadInputError("Name at least one image, or a folder of them.")
+    return Dataset("the images", Files(Path(), paths), np.arange(len(paths)), np.zeros(len(paths), np.int64), ("",))

@@ -1,0 +1,1 @@
+"""Assembling a run, the loop, checkpoints, evaluation and the run folder."""

@@ -1,0 +1,95 @@
+"""`run.json`: what a run is, where it stands, and what it was made with."""
+
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.files import read_text, read_versioned_json, write_json
+from parfocal.core.processes import usable_cores
+from parfocal.data.preprocessing import Preprocessing
+from parfocal.data.splits import Splits
+from parfocal.execution.devices import device_name
+from parfocal.execution.team import Team
+from parfocal.version import __version__
+
+RUN_VERSION = 1
+Status = Literal["running", "interrupted", "failed", "stopped", "finished"]
+
+
+class Deployed(BaseModel):
+    """Which weights `model.safetensors` holds, and how they scored."""
+
+    step: int
+    weights: str
+    chosen_by: str | None = None
+    """The validation metric that they were best at; None for the last weights of a run without validation."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    loss: float | None = None
+    per_class: dict[str, dict[str, float]] = Field(default_factory=dict)
+
+
+class SplitRecord(BaseModel):
+    samples: int
+    fingerprint: str
+
+
+class RunRecord(BaseModel):
+    version: int = RUN_VERSION
+    status: Status = "running"
+    steps: int = 0
+    total_steps: int
+    model: Deployed | None = None
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    data: dict[str, SplitRecord]
+    skipped: list[str] = Field(default_factory=list)
+    environment: dict[str, Any]
+    requested: dict[str, Any]
+    """The recipe before its `auto`s were resolved, so that a resume can tell the same request from another."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_versioned_json(read_text(path), path, RUN_VERSION))
+        except ValidationError as error:
+            raise BadInputError(f"{path} is damaged: {first_line(error)}") from error
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump())
+
+
+def describe_splits(splits: Splits) -> dict[str, SplitRecord]:
+    named = {"data.train": splits.train} | {f"data.val.{name}": images for name, images in splits.val.items()}
+    return {key: SplitRecord(samples=len(images), fingerprint=images.fingerprint()) for key, images in named.items()}
+
+
+def describe_environment(team: Team) -> dict[str, Any]:
+    packages = {name: metadata.version(name) for name in ("torch", "torchvision", "timm", "numpy", "pillow")}
+    return {
+        "packages": {"parfocal": __version__, "python": platform.python_version(), **packages},
+        "hardware": {
+            "system": f"{platform.system()} {platform.machine()}",
+            "cores": usable_cores(),
+            "device": device_name(team.device),
+            "processes": team.size,
+        },
+        "git": _git_state(),
+    }
+
+
+def _git_state() -> dict[str, object] | None:
+    """The commit of the user's working folder, if it has one."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], capture_output=True, check=True, timeout=10).stdout.decode().strip()
+
+    try:
+        commit = git("rev-parse", "HEAD")
+        return {"commit": commit, "dirty": bool(git("--no-optional-locks", "status", "--porcelain", "-uno"))}
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

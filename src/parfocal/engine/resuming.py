@@ -1,0 +1,124 @@
+"""Whether a request goes on with a stored run, and with what recipe."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
+from parfocal.data.splits import locate_splits
+from parfocal.engine.assembly import Assembly, assemble_resolved
+from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
+from parfocal.engine.record import RunRecord, describe_splits
+from parfocal.engine.run_folder import RunFolder
+from parfocal.recipe.explaining import section_at
+from parfocal.recipe.loading import is_run, load_recipe
+from parfocal.recipe.schema import DEFAULT_EPOCHS, Recipe
+
+NEUTRAL_KEYS = ("execution", "checkpoint", "log", "data.workers", "train.stop_at")
+_CHECKED_BY_EFFECT = ("data.train", "data.val", "data.root", "train.epochs", "train.steps")
+"""Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    recipe: Recipe
+    record: RunRecord
+    checkpoint: Checkpoint
+
+
+def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
+    """The run to go on with, or None if there is nothing to continue and starting loses nothing."""
+    folder.check_usable(resume=resume)
+    if not is_run(folder.path):
+        return None
+    record, checkpoint = RunRecord.read(folder.record), newest_checkpoint(folder)
+    if checkpoint is None:
+        if record.status in ("stopped", "finished", "interrupted"):
+            raise BadInputError(
+                f"The checkpoints of {folder.path} are gone, so it cannot go on, and starting over would overwrite it. "
+                f"To train on from its model, start a new run with model.pretrained={folder.path}."
+            )
+        return None
+    # Only read here: code that it names is imported only if the request names the same.
+    return StoredRun(load_recipe(folder.recipe, trust_code=True), record, checkpoint)
+
+
+def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
+    resolved = dict(_flat(stored.recipe.as_tree()))
+    first_request = dict(_flat(Recipe.model_validate(stored.record.requested).as_tree()))
+    changes = [
+        f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
+        for key, value in _flat(requested.as_tree())
+        if not _is_among(key, NEUTRAL_KEYS + _CHECKED_BY_EFFECT) and value not in (resolved[key], first_request[key])
+    ]
+    if changes:
+        raise BadInputError(
+            f"--resume cannot change what is computed: {some_of(changes)}. Put that back, or start a new run with -o."
+        )
+    for key, reference in stored.recipe.named_code().items():
+        if requested.named_code().get(key) != reference:
+            raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
+    tree, train = requested.as_tree(), requested.train
+    epochs = DEFAULT_EPOCHS if train.epochs is None and train.steps is None else train.epochs
+    recipe = stored.recipe.changed(
+        **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
+        data={"workers": requested.data.workers, "root": requested.data.root} | locate_splits(requested.data),
+        train={"stop_at": train.stop_at, "epochs": epochs, "steps": train.steps},
+    )
+    assembly = assemble_resolved(recipe)
+    _check_data(assembly, stored.record)
+    _check_length(assembly, stored.record)
+    return assembly
+
+
+def _check_data(assembly: Assembly, record: RunRecord) -> None:
+    now, classes = describe_splits(assembly.splits), assembly.splits.train.classes
+    if classes != record.classes:
+        differing = sorted(set(classes) ^ set(record.classes))
+        change = f"the classes of data.train have changed ({some_of(differing) or 'their order'})"
+    elif changed := [key for key in dict.fromkeys([*record.data, *now]) if now.get(key) != record.data.get(key)]:
+        counts = {
+            key: [splits[key].samples if key in splits else 0 for splits in (record.data, now)] for key in changed
+        }
+        change = "; ".join(
+            key.removesuffix(".val" if key == "data.val.val" else "")
+            + (f" had {before:,} images and now has {after:,}" if before != after else " has other files or labels")
+            for key, (before, after) in counts.items()
+        )
+    else:
+        return
+    raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
+
+
+def _check_length(assembly: Assembly, record: RunRecord) -> None:
+    key = "train.epochs" if assembly.recipe.train.steps is None else "train.steps"
+    before, now = record.total_steps, assembly.clock.total
+    if now < before:
+        raise BadInputError(
+            f"--resume cannot shorten a run: {key} gives {now:,} updates, and it had {before:,}. "
+            "To end it early, set train.stop_at."
+        )
+    if now > before:
+        log.warning(
+            f"{key} makes the run longer, from {before:,} to {now:,} updates. Its schedules are stretched, "
+            "so it will differ from a run that was this long from the start."
+        )
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and section_at((*prefix.split(".")[:-1], name)):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _is_among(key: str, keys: tuple[str, ...]) -> bool:
+    return any(is_inside(key, other) for other in keys)
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value)

@@ -1,0 +1,154 @@
+"""A run in progress: what the loop's steps do to the executor and to the run folder."""
+
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from functools import partial
+
+from parfocal.core.contracts import Batch, Scores
+from parfocal.core.errors import ParfocalError, some_of
+from parfocal.core.messages import log
+from parfocal.engine.assembly import Assembly
+from parfocal.engine.cadence import Cadence
+from parfocal.engine.checkpoints import Checkpoint, CheckpointWriter
+from parfocal.engine.metrics_log import MetricsLog
+from parfocal.engine.pace import Pace
+from parfocal.engine.record import RunRecord, Status
+from parfocal.engine.run_folder import RunFolder, place_copy
+from parfocal.engine.selection import Standing, candidate
+from parfocal.execution import state
+from parfocal.execution.executor import Executor
+from parfocal.execution.inference import Feed
+from parfocal.models.description import write_weights
+
+_SECONDS_FOR_LAST_SAVE = 10
+
+
+class Run:
+    """Every process has one and calls the same methods; only the main one writes, and only it has a `metrics_log`."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        executor: Executor,
+        feed: Feed,
+        folder: RunFolder,
+        record: RunRecord,
+        metrics_log: MetricsLog | None,
+    ) -> None:
+        self._assembly, self._executor, self._feed, self._folder = assembly, executor, feed, folder
+        self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
+        self.team, self.cadence = executor.world.team, Cadence.of(assembly.recipe, assembly.clock)
+        self.step, self.note = 0, ""
+        self.saved_at: int | None = None
+        self._standing, self._pace = Standing(), Pace()
+        self._checkpoints = CheckpointWriter(folder, self.team, assembly.recipe.checkpoint.keep)
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._standing.has_given_up(self._recipe.train.early_stopping)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state.load_state(self._executor, checkpoint.values["executor"], checkpoint.shapes(), checkpoint.fill)
+        self.step = self.saved_at = checkpoint.step
+        self._standing = Standing.model_validate(checkpoint.values["standing"])
+        self._feed.skipped.update(checkpoint.values["skipped"])
+        if self.team.is_main and self._standing.best is not None:
+            place_copy(checkpoint.weights, self._folder.weights)
+        self._write_record("running")
+
+    def batches(self, steps: range) -> Generator[Batch]:
+        return self._pace.timed(self._executor.batches(partial(self._assembly.load, self._feed.loader), steps))
+
+    def update(self, batch: Batch) -> None:
+        self._executor.update(batch)
+        self.step += 1
+        if new := sorted(set(batch.skipped) - self._feed.skipped):
+            log.warning(f"Cannot read {some_of(new)}; other images take their place.")
+            self._feed.skipped.update(new)
+
+    def log(self) -> None:
+        reading, pace = self._executor.read(), self._pace.take(self._recipe.train.batch_size)
+        figures = {
+            "epoch": self.step / self._assembly.clock.epoch,
+            **reading.means,
+            "lr": self._assembly.optimization.lr(self.step - 1),
+            **pace,
+        }
+        if is_scaled := self._executor.world.layout.precision.name == "fp16":
+            figures["loss_scale"] = self._executor.scaler.scale
+        if reading.skipped:
+            figures["skipped_updates"] = reading.skipped
+            if not is_scaled:
+                log.warning(f"Before update {self.step}, {reading.skipped} were not finite, and were skipped.")
+        if self._metrics_log is not None:
+            self._metrics_log.update(self.step, figures)
+        loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
+        self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
+
+    def evaluate(self) -> None:
+        """Score each candidate, and deploy the best if it beats all before it."""
+        task = self._assembly.task
+        with self._pace.paused():
+            candidates = [candidate(self.step, name, task.metric, self._scores(name)) for name in task.candidates]
+            if best := self._standing.consider(candidates, self._recipe.train.early_stopping):
+                weights = state.gathered(self._executor, state.network_tensors(self._executor, best.weights))
+                if self.team.is_main:
+                    write_weights(self._folder.weights, weights, self._assembly.description)
+                self._write_record("running")
+
+    def save(self) -> None:
+        # While updates are failing, the last good checkpoint must not make way for this state.
+        if self.saved_at != self.step and self._executor.is_healthy():
+            with self._pace.paused():
+                values = {
+                    "executor": state.state_values(self._executor),
+                    "standing": self._standing.model_dump(),
+                    "skipped": self._all_skipped(),
+                }
+                self._checkpoints.save(self.step, state.state_tensors(self._executor), values)
+            self.saved_at, self.cadence.last_save = self.step, time.monotonic()
+
+    def finish(self) -> None:
+        is_over = self.step >= self.cadence.total or self.has_given_up
+        self._executor.check_health(failures_allowed=0)
+        self.save()
+        # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.
+        if self._standing.evaluated_at != self.step:
+            self.evaluate()
+        if self.has_given_up and is_over:
+            log.info(f"Stopped early: {self._standing.without_gain} evaluations in a row brought no gain.")
+        self.end("finished" if is_over else "stopped")
+
+    def end(self, status: Status) -> None:
+        self._checkpoints.wait()
+        self.record.skipped = self._all_skipped()
+        self._write_record(status)
+
+    def abandon(self) -> None:
+        """After a failure, when the other processes may be gone: keep what there is, and ask them nothing."""
+        with suppress(Exception):
+            self._checkpoints.wait(patience=_SECONDS_FOR_LAST_SAVE if self.team.size > 1 else None)
+        with suppress(ParfocalError):
+            self._write_record("failed")
+
+    def _scores(self, weights: str) -> dict[str, Scores]:
+        scores = {}
+        for name, images in self._assembly.splits.val.items():
+            runner = self._executor.runner(weights, self._feed)
+            scores[name] = result = self._assembly.task.evaluate(runner, images, "evaluating")
+            figures = "  ".join(f"{metric} {value:.2%}" for metric, value in result.metrics.items())
+            left_out = f"  ({len(images) - result.samples} unreadable)" if result.samples < len(images) else ""
+            loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
+            log.info(f"update {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}")
+            if self._metrics_log is not None:
+                self._metrics_log.evaluation(self.step, name, weights, result)
+        return scores
+
+    def _all_skipped(self) -> list[str]:
+        return sorted(set().union(*self.team.gather(self._feed.skipped)))
+
+    def _write_record(self, status: Status) -> None:
+        self.record.status, self.record.steps, self.record.model = status, self.step, self._standing.best
+        if self.team.is_main:
+            self.record.write(self._folder.record)

@@ -1,0 +1,126 @@
+"""One process's part in a training job, from the request to the finished run."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+from parfocal.core.errors import some_of
+from parfocal.core.messages import log
+from parfocal.data.augmentation import Augmentation
+from parfocal.data.loading import Loader
+from parfocal.engine.assembly import Assembly, assemble
+from parfocal.engine.loop import run_loop
+from parfocal.engine.metrics_log import MetricsLog
+from parfocal.engine.record import RunRecord, describe_environment, describe_splits
+from parfocal.engine.resuming import StoredRun, assemble_continuation, find_stored_run
+from parfocal.engine.run import Run
+from parfocal.engine.run_folder import RunFolder
+from parfocal.execution.devices import device_name
+from parfocal.execution.executor import Executor
+from parfocal.execution.inference import BatchRunner, Feed
+from parfocal.execution.layout import Layout
+from parfocal.execution.team import Team
+from parfocal.execution.world import World
+from parfocal.models.counting import count_parameters
+from parfocal.recipe.data import Augment
+from parfocal.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    requested: Recipe
+    folder: RunFolder
+    resume: bool
+    trust_code: bool
+
+    def check(self, team: Team) -> None:
+        self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(team)
+
+    def __call__(self, team: Team) -> RunRecord:
+        with ExitStack() as stack:
+            # An existing run is locked before it is read; a new folder is made only once all is known to be good.
+            existed = team.from_main(lambda: self._lock_existing(stack))
+            stored = team.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
+            assembly = self._assemble(stored)
+            layout = assembly.layout(team)
+            record = self._record(assembly, stored, team)
+            team.from_main(lambda: self._claim(stack, record, assembly.recipe, locked=existed))
+            _introduce(assembly, layout, team, stored)
+            metrics_log = None
+            if team.is_main:
+                step = stored.checkpoint.step if stored else None
+                metrics_log = MetricsLog(self.folder, step, tensorboard=assembly.recipe.log.tensorboard)
+                stack.enter_context(closing(metrics_log))
+            preprocessing = assembly.description.preprocessing
+            loader = Loader.for_device(assembly.recipe.data.workers, team.device, team.host_size)
+            feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch)
+            was_prepared = stored is None and _prepare(assembly, feed, team)
+            world = World(team, layout)
+            executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
+            run = Run(assembly, executor, feed, self.folder, record, metrics_log)
+            try:
+                if stored is not None:
+                    run.restore(stored.checkpoint)
+                elif assembly.recipe.evaluate.at_start:
+                    run.evaluate()
+                if was_prepared:
+                    run.save()
+                run_loop(run)
+            except Exception:
+                run.abandon()
+                raise
+            if record.skipped:
+                log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
+            return record
+
+    def _assemble(self, stored: StoredRun | None) -> Assembly:
+        if stored is None:
+            return assemble(self.requested, trust_code=self.trust_code)
+        return assemble_continuation(self.requested, stored)
+
+    def _lock_existing(self, stack: ExitStack) -> bool:
+        self.folder.check_usable(resume=self.resume)
+        if exists := self.folder.record.exists():
+            stack.enter_context(self.folder.locked())
+        return exists
+
+    def _claim(self, stack: ExitStack, record: RunRecord, recipe: Recipe, *, locked: bool) -> None:
+        if not locked:
+            stack.enter_context(self.folder.locked())
+            self.folder.check_usable(resume=False)  # another process may have come and gone meanwhile
+        if record.model is None:
+            self.folder.weights.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
+        self.folder.write_start(record, recipe)
+
+    def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:
+        if stored is not None:
+            return stored.record.model_copy(update={"total_steps": assembly.clock.total})
+        return RunRecord(
+            total_steps=assembly.clock.total,
+            classes=assembly.description.classes,
+            preprocessing=assembly.description.preprocessing,
+            data=describe_splits(assembly.splits),
+            environment=describe_environment(team) if team.is_main else {},
+            requested=self.requested.as_tree(),
+        )
+
+
+def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
+    """The task's work before update 0, on the whole network in fp32, with the images shared among all processes."""
+    unaugmented = Augmentation(Augment(crop="center", flip=0), feed.preprocessing, assembly.recipe.data.scaled_decode)
+    feed = replace(feed, transform=unaugmented)
+    worked = assembly.task.prepare(lambda network: BatchRunner.of_whole(network, feed, team))
+    assembly.task.network.cpu()
+    return worked
+
+
+def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun | None) -> None:
+    recipe, splits = assembly.recipe, assembly.splits
+    validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
+    held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
+    log.info(
+        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters), {len(splits.train.classes):,} "
+        f"classes, {len(splits.train):,} training and {validation} validation images{held_out}.\n"
+        f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
+    )
+    if stored is not None:
+        log.info(f"Resuming from update {stored.checkpoint.step:,}.")

@@ -1,0 +1,183 @@
+"""The one executor: it makes a task's updates on any layout."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parfocal.core.contracts import TRAINED, Batch, Task
+from parfocal.core.errors import RunFailedError, first_line
+from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.execution.cutting import Values
+from parfocal.execution.divergence import first_non_finite
+from parfocal.execution.flows import Flow, InTurn, Pipelined, Work
+from parfocal.execution.following import Following
+from parfocal.execution.inference import BatchRunner, Feed
+from parfocal.execution.loss_scaling import LossScaler
+from parfocal.execution.norm_groups import RunningStatistics
+from parfocal.execution.placement import Placed
+from parfocal.execution.stepping import Stepper
+from parfocal.execution.tally import Reading, Tally, UpdateSums
+from parfocal.execution.world import World
+from parfocal.models.noise import sample_keys
+from parfocal.models.survey import Survey, buffers_kept
+from parfocal.optim.optimizers import Optimization
+
+FAILURES_TO_DIVERGE = 10
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An update whose gradients are on the parameters, and which has changed nothing yet."""
+
+    batch: Batch
+    sums: dict[str, Tensor]
+
+
+class Executor:
+    def __init__(self, task: Task, survey: Survey, optimization: Optimization, world: World, seed: int) -> None:
+        self.world, self._layout, self._task, self._seed = world, world.layout, task, seed
+        copies = {name: Placed(copy.deepcopy(task.network), survey, world, trained=False) for name in task.followers}
+        trained = Placed(task.network, survey, world, trained=True)
+        self.placed = {TRAINED: trained, **copies}
+        self.stepper = Stepper(optimization, trained.weights, world)
+        self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
+        self.tally = Tally(world.device)
+        self.reads_each_update = world.device.type == "cpu" or self._layout.precision.name == "fp16"
+        """Elsewhere a read would stall the device, so the device itself holds back an update that is not finite."""
+        self._followers = [Following(task.followers[n], copies[n], trained, self.stepper.masters) for n in copies]
+        self._statistics = RunningStatistics(task.network, world)
+        self._sums = UpdateSums(world)
+        self._flow: Flow = InTurn(trained.entry, world)
+        if world.pipeline is not None:
+            self._flow = Pipelined(trained.entry, world, [one.is_trained for one in task.passes])
+        self._latest: Batch | None = None
+
+    def batches(self, load: Callable[[range, range], Generator[Batch]], steps: range) -> Generator[Batch]:
+        """This process's batches, from `load(rows, steps)`. Its rows are widened to whole groups of the task."""
+        own, group = self._layout.rows(self.world.replica), self._task.sample_group
+        rows = range(own.start // group * group, -(-own.stop // group) * group)
+        if self.world.is_first:
+            return load(rows, steps)
+        blank = torch.zeros(len(rows), dtype=torch.int64)
+        return (Batch((), blank, blank, step, rows.start) for step in steps)
+
+    def update(self, batch: Batch) -> None:
+        self.apply(self.backward(batch))
+
+    def backward(self, batch: Batch) -> Pending:
+        batch = self._with_labels(batch.to(self.world.device))
+        work = Work(partial(self._inputs, batch), partial(self._forward, batch.step), partial(self._loss, batch))
+        # DDP regroups its buckets after its first pass, which changes the order in which three or more replicas
+        # are summed. A pass that is thrown away makes a resumed run round as the undisturbed one does.
+        settles_buckets = self._latest is None and self._layout.replicas > 2 and self._layout.shards == 1
+        if self._latest is None:
+            with buffers_kept(self._task.network), borrowed_globals():
+                self._flow.prepare(work)
+        self._latest = batch
+        for _ in range(1 + settles_buckets):
+            self.stepper.discard_gradients()
+            self._sums.clear()
+            with self._memory_explained(), self._unkeyed_draws(batch.step), self._statistics.collecting():
+                self._flow.run(work)
+        return Pending(batch, self._sums.reduced())
+
+    def apply(self, pending: Pending) -> None:
+        step, loss_is_finite = pending.batch.step, pending.sums["loss"].isfinite()
+        norm, factors = self.stepper.measure(self.scaler.scale)
+        finite = norm.isfinite() & loss_is_finite
+        means = {name: total / self._layout.batch_size for name, total in pending.sums.items() if total.ndim == 0}
+        self.tally.add(means | {"grad_norm": norm}, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
+        applies = bool(finite) if self.reads_each_update else True
+        if applies:
+            self.stepper.step(step, factors, None if self.reads_each_update else finite)
+            self._statistics.commit(finite)
+            for follower in self._followers:
+                follower.move(step)
+        self.stepper.discard_gradients()
+        if not applies:
+            self.check_health()
+        self.scaler.record(overflowed=not applies)
+
+    def read(self) -> Reading:
+        """What the updates since the last call have reported. This waits for the device."""
+        self.check_health()
+        return self.tally.take()
+
+    def is_healthy(self) -> bool:
+        return not self.tally.failing
+
+    def check_health(self, failures_allowed: int = FAILURES_TO_DIVERGE - 1) -> None:
+        if (failures := int(self.tally.failing)) > failures_allowed and (batch := self._latest) is not None:
+            where = first_non_finite(
+                self._task.network, self.stepper.weights, self.world.team, lambda: self.backward(batch).sums["loss"]
+            )
+            fix = "Lower optimizer.lr, lengthen schedule.warmup or set optimizer.clip"
+            if self._layout.precision.name == "fp16":
+                fix += "; or try execution.precision=bf16, or another execution.loss_scale"
+            raise RunFailedError(
+                f"Training diverged: the last {failures} updates, up to update {batch.step + 1}, were not finite. "
+                f"{where} {fix}. The last good checkpoint is kept."
+            )
+
+    def runner(self, weights: str, feed: Feed) -> BatchRunner:
+        placed = self.placed[weights]
+        return BatchRunner(placed.infer, feed, self.world.team, self.world, placed.evaluating)
+
+    def _inputs(self, batch: Batch, rows: range) -> list[Values]:
+        return [(tensor,) for tensor in self._task.inputs(batch, rows)]
+
+    def _forward(self, step: int, inputs: list[Values], rows: range) -> list[Values]:
+        first = step * self._layout.batch_size
+        outputs = []
+        for one, values in zip(self._task.passes, inputs, strict=True):
+            placed, keys = self.placed[one.weights], None
+            if one.is_trained and placed.draws:
+                views = range(one.first_view, one.first_view + one.views)
+                keys = sample_keys(self._seed, range(first + rows.start, first + rows.stop), views)
+                keys = keys.to(self.world.device, non_blocking=True)
+            outputs.append(placed.run(values, len(rows) * one.views, keys) if one.is_trained else placed.infer(values))
+        return outputs
+
+    def _loss(self, batch: Batch, outputs: list[Values], rows: range) -> Tensor:
+        wide = [output.to(torch.promote_types(output.dtype, torch.float32)) for (output,) in outputs]
+        loss = self._task.loss(wide, batch, rows)
+        self._sums.add({"loss": loss.total, **loss.statistics})
+        # DDP and FSDP take the mean over replicas, which completes the division by the whole batch.
+        return loss.total * (self.scaler.scale / self._layout.share)
+
+    def _with_labels(self, batch: Batch) -> Batch:
+        """Only the first stage reads images, so only it knows which were replaced, and with what label."""
+        world = self.world
+        if world.pipeline is None:
+            return batch
+        labels = batch.labels.clone()
+        dist.broadcast(labels, world.rank_of_stage(0), group=world.pipeline)
+        return replace(batch, labels=labels)
+
+    @contextmanager
+    def _unkeyed_draws(self, step: int) -> Iterator[None]:
+        """A draw that sample keys do not cover at least repeats after a resume on the same layout."""
+        seed = derive_seed(self._seed, "unkeyed", step, self.world.team.rank)
+        if self.world.device.type in ("cuda", "xpu", "mps"):
+            getattr(torch, self.world.device.type).manual_seed(seed)
+        with borrowed_globals(seed):
+            yield
+
+    @contextmanager
+    def _memory_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
+                raise
+            raise RunFailedError(
+                f"The device ran out of memory with micro-batches of {self._layout.micro_batch}. Lower "
+                "execution.micro_batch or set execution.recompute=true, and add --resume; neither changes the result. "
+                f"({first_line(error.__cause__ or error)})"
+            ) from error

@@ -1,0 +1,82 @@
+"""Running a network over a set of images, each exactly once, on any layout."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.core.contracts import Batch, Images
+from parfocal.core.progress import Progress
+from parfocal.data.loading import Loader
+from parfocal.data.preprocessing import Normalizer, Preprocessing
+from parfocal.data.stream import EvaluationBatches, Transform
+from parfocal.execution.cutting import Values
+from parfocal.execution.handover import receive, send
+from parfocal.execution.team import Team
+from parfocal.execution.world import World
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How images reach a network outside training."""
+
+    preprocessing: Preprocessing
+    transform: Transform
+    loader: Loader
+    batch_size: int
+    skipped: set[str] = field(default_factory=set)
+    """Collects the images that this process could not read."""
+
+
+@dataclass(frozen=True)
+class BatchRunner:
+    """The `Runner` of the contracts. Without a `world`, each process has the whole network."""
+
+    forward: Callable[[Values], Values]
+    feed: Feed
+    team: Team
+    world: World | None = None
+    mode: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @classmethod
+    def of_whole(cls, network: Callable[[Tensor], Tensor], feed: Feed, team: Team) -> "BatchRunner":
+        if isinstance(network, nn.Module):
+            network.eval().to(team.device)
+        return cls(torch.no_grad()(lambda values: (network(*values),)), feed, team)
+
+    def gather(self, value: T) -> list[T]:
+        return self.team.gather(value)
+
+    def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
+        world = self.world
+        replica, replicas = (world.replica, world.layout.replicas) if world else (self.team.rank, self.team.size)
+        batches = EvaluationBatches(
+            images, self.feed.transform, range(replica, len(images), replicas), self.feed.batch_size
+        )
+        # Shards gather their weights together, so all take as many turns as the one with the most images.
+        turns = range(-(-len(images) // (replicas * self.feed.batch_size)))
+        is_first = world is None or world.is_first
+        arrivals = self._loaded(batches, turns) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
+        with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
+            for turn, (values, batch) in enumerate(arrivals):
+                values = self.forward(values)
+                if world is not None and not world.is_last:
+                    send(world, values, batch)
+                elif len(batch):
+                    yield values[0].float().cpu(), batch
+                per_turn = replicas * self.feed.batch_size
+                progress.advance(min(per_turn, len(images) - turn * per_turn))
+
+    def _loaded(self, batches: EvaluationBatches, turns: range) -> Generator[tuple[Values, Batch]]:
+        normalize = Normalizer(self.feed.preprocessing)
+        blank = torch.zeros(1, *self.feed.preprocessing.shape, dtype=torch.uint8)
+        with closing(self.feed.loader.load(batches, turns)) as loaded:
+            for batch in loaded:
+                self.feed.skipped.update(batch.skipped)
+                pixels = (batch.images[0] if len(batch) else blank).to(self.team.device, non_blocking=True)
+                yield (normalize(pixels),), replace(batch, images=())

@@ -1,0 +1,151 @@
+"""One network on this process: cut, cast, recomputed, compiled and sharded, in that order, with its names intact."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from parfocal.core.patterns import outermost
+from parfocal.execution.cutting import Root, Values, cut_network
+from parfocal.execution.norm_groups import NormGroups
+from parfocal.execution.world import World
+from parfocal.models.freezing import set_training
+from parfocal.models.random_layers import RandomLayers
+from parfocal.models.survey import Survey
+
+
+class Placed:
+    """Takes a whole network on the CPU, and keeps this process's part of it on the device."""
+
+    def __init__(self, network: nn.Module, survey: Survey, world: World, *, trained: bool) -> None:
+        layout = world.layout
+        self.network, self._world, self._root = network, world, Root(network)
+        self._random = RandomLayers(network, survey.random_layers)
+        self._norms = NormGroups(network, layout.norm_batch, world.norm_group)
+        self.draws = bool(survey.drawing)
+        self._pieces = cut_network(self._root, layout.cuts) if layout.cuts else None
+        if self._pieces is not None:
+            self._pieces.keep_only(self._root, layout.pieces(world.stage))
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad_(trained and parameter.requires_grad and name not in survey.unused)
+        layout.precision.apply(network, world.device, trained=trained)
+        self._root.to(world.device)
+        if layout.shards == 1:  # FSDP takes only contiguous weights
+            to_channels_last(network)
+        self._compile_and_recompute(layout.recomputed if trained else ())
+        self.entry = self._distribute(trained)
+        """Calls to the network go through this, as `entry(work=...)`."""
+        self.weights: dict[str, Tensor] = dict(network.named_parameters())
+        """As they are stored between passes: under FSDP, this process's shards."""
+        set_training(network, trained)
+
+    def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
+        """This process's pieces of one pass over `rows` rows. Call it within `entry`."""
+        layout = self._world.layout
+        with self._passing(rows, keys), layout.precision.autocast(self._world.device):
+            if self._pieces is None:
+                return (self.network(*values),)
+            return self._pieces.run(self._root, layout.pieces(self._world.stage), values)
+
+    def infer(self, values: Values) -> Values:
+        """The same without gradients or randomness, and past DDP, whose replicas may have unequal work here."""
+        with torch.no_grad():
+            return self._root(work=lambda: self.run(values, 1, None))  # type: ignore[no-any-return]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        training = self.network.training
+        set_training(self.network, False)
+        try:
+            yield
+        finally:
+            set_training(self.network, training)
+            self.reshard()
+
+    def reshard(self) -> None:
+        """Free the gathered weights that a forward pass without a backward pass leaves behind."""
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    @contextmanager
+    def _passing(self, rows: int, keys: Tensor | None, calls: Mapping[str, int] | None = None) -> Iterator[None]:
+        self._rows = rows
+        self._norms.set_rows(rows)
+        with self._random.keyed(keys, calls):
+            yield
+
+    def replay(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, bound to the present pass: by the time it is recomputed, another may have begun."""
+        rows, keys, calls = self._rows, self._random.keys, self._random.calls.copy()
+        has_run = False
+
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return function(*args, **kwargs)
+            with self._passing(rows, keys, calls):
+                return function(*args, **kwargs)
+
+        return bound
+
+    def _compile_and_recompute(self, recomputed: tuple[str, ...]) -> None:
+        layout = self._world.layout
+        if layout.settings.compile:
+            # Block by block where something must happen between the blocks, outside the compiler's sight.
+            in_blocks = layout.cuts or layout.recomputed or layout.shards > 1
+            units = outermost({*layout.blocks, *layout.recomputed}) if in_blocks else {""}
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 8 * len(units))
+            for module in map(self.network.get_submodule, units):
+                module.forward = torch.compile(module.forward)
+        for module in map(self.network.get_submodule, recomputed):
+            module.forward = _Recomputed(self, module.forward)
+
+    def _distribute(self, trained: bool) -> nn.Module:
+        world, precision = self._world, self._world.layout.precision
+        if world.shard_mesh is not None:
+            # FSDP wants one type in each unit, so modules stored in another are units of their own.
+            usual = precision.weight_dtype if trained else torch.float32
+            odd = [m for m in self.network.modules() if any(p.dtype != usual for p in m.parameters(recurse=False))]
+            blocks = [self.network.get_submodule(name) for name in world.layout.blocks]
+            units = [m for m in reversed(list(self.network.modules())) if m in {*odd, *blocks} and list(m.parameters())]
+            policy = MixedPrecisionPolicy(reduce_dtype=precision.gradient_dtype, cast_forward_inputs=False)
+            for unit in units:
+                fully_shard(unit, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=world.pipeline is None)
+            fully_shard(self._root, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=False)
+            return self._root
+        trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        for parameter in trainable:
+            if parameter.dtype != precision.gradient_dtype:
+                parameter.grad_dtype = precision.gradient_dtype
+        if world.replicas is None or not trainable:
+            return self._root
+        return DistributedDataParallel(
+            self._root, process_group=world.replicas, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+
+
+def to_channels_last(network: nn.Module) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter) and module.weight.ndim == 4:
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(frozen=True, eq=False)
+class _Recomputed:
+    placed: Placed
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        # Stopping early could leave a BatchNorm with some of its groups counted twice and others once.
+        with set_checkpoint_early_stop(False):
+            return checkpoint(self.placed.replay(self.forward), *args, use_reentrant=False, **kwargs)

@@ -1,0 +1,24 @@
+"""Tensors that FSDP may have sharded."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole_copy(tensor: Tensor) -> Tensor:
+    """All of it, on the CPU. Every process that holds a shard must ask."""
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy of this process's part on the CPU, which still knows its place in the whole."""
+    copy = local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+    # `from_local` would move the copy back to the mesh's device.
+    return DTensor(copy, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else copy

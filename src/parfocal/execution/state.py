@@ -1,0 +1,70 @@
+"""The executor's state under names and shapes that no layout changes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parfocal.core.contracts import TRAINED
+from parfocal.execution.executor import Executor
+from parfocal.execution.sharded import local, whole_copy
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def network_tensors(executor: Executor, weights: str) -> dict[str, Tensor]:
+    """This process's part of one network, with masters in the place of half weights."""
+    placed = executor.placed[weights]
+    placed.reshard()
+    masters = executor.stepper.masters if weights == TRAINED else {}
+    master_of = {id(placed.weights[name]): master for name, master in masters.items()}  # tied weights have two names
+    return {name: master_of.get(id(t), t).detach() for name, t in placed.network.state_dict(keep_vars=True).items()}
+
+
+def state_tensors(executor: Executor) -> dict[str, Tensor]:
+    """This process's part of every tensor that training needs to go on. They share memory with the live ones."""
+    tensors = {f"{w}/{name}": t for w in executor.placed for name, t in network_tensors(executor, w).items()}
+    for name, state in executor.stepper.state.items():
+        tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
+    return tensors
+
+
+def state_values(executor: Executor) -> dict[str, Any]:
+    """The rest of the state, which is the same on every process and fits in JSON."""
+    return {
+        "optimizer_steps": executor.stepper.steps_taken,
+        "loss_scale": executor.scaler.state(),
+        "unlogged": executor.tally.state(),
+    }
+
+
+def load_state(
+    executor: Executor, values: Mapping[str, Any], stored: Shapes, fill: Callable[[dict[str, Tensor]], None]
+) -> None:
+    """`stored` lists a checkpoint's tensors, and `fill` reads those that it is given in place."""
+    stepper = executor.stepper
+    for name, shape in stored.items():
+        kind, _, rest = name.partition("/")
+        parameter, _, key = rest.rpartition("/")
+        if kind == "optimizer" and parameter in stepper.state:
+            stepper.blank_state(parameter, key, shape)
+    with torch.no_grad():
+        fill(state_tensors(executor))
+        for name, master in stepper.masters.items():
+            local(stepper.weights[name]).copy_(local(master))
+    stepper.steps_taken = values["optimizer_steps"]
+    executor.scaler.load_state(values["loss_scale"])
+    executor.tally.load_state(values["unlogged"])
+
+
+def gathered(executor: Executor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole fp32 copies of every stage's tensors on the main process, and nothing on the others. All must call."""
+    world = executor.world
+    own = {}
+    for name, tensor in tensors.items():
+        if world.replica < world.layout.shards:  # the first copy's shards
+            whole = whole_copy(tensor)
+            if world.replica == 0:
+                own[name] = whole.float() if whole.is_floating_point() and whole.itemsize < 4 else whole
+    return {name: tensor for part in world.team.gather_on_main(own) for name, tensor in part.items()}
