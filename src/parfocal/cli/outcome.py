@@ -13,15 +13,15 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from parfocal.core.allocator import tune_allocator
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
 from parfocal.core.messages import printable
-from parfocal.core.processes import keep_freed_memory
 
 T = TypeVar("T")
 
 
 def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, debug: bool) -> None:
-    keep_freed_memory()
+    tune_allocator()
     try:
         with _output_to_standard_error():
             result = action()

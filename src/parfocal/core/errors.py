@@ -22,6 +22,14 @@ class RunFailedError(ParfocalError):
     """The work ran and failed: it diverged, ran out of room, or did not pass a verification."""
 
 
+class DivergedError(RunFailedError):
+    """The updates from `step` on were not finite."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class LostPeerError(RunFailedError):
     """This rank only noticed that another has gone."""
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import signal
 import sys
 import threading
@@ -13,8 +12,6 @@ from pathlib import Path
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_keeps_freed_memory = False
 
 
 def usable_cores() -> int:
@@ -47,20 +44,3 @@ def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def keep_freed_memory() -> None:
-    """Tell glibc to reuse large blocks, as faulting in fresh pages can take a third of a training step on a CPU.
-
-    This lasts for the whole process, so only the command calls it. The user's own `MALLOC_` settings win.
-    """
-    global _keeps_freed_memory
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        _keeps_freed_memory = True
-
-
-def keeps_freed_memory() -> bool:
-    return _keeps_freed_memory

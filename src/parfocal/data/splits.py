@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class Splits:
     """The first picks the best model."""
 
 
-def locate_splits(data: Data) -> dict[str, object]:
+def locate_splits(data: Data) -> dict[str, Any]:
     """`data.train` and `data.val`, with the splits found inside the folder that the user named."""
     if data.train is None:
         raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")

@@ -101,7 +101,7 @@ def _write_pt2(program: torch.export.ExportedProgram, description: Description, 
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path, extra_files={METADATA_KEY: description.model_dump_json()})
-    return torch.export.load(path).module()  # type: ignore[no-any-return]
+    return torch.export.load(path).module()
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ class Cadence:
         )
 
     def logs(self, step: int) -> bool:
-        return _falls_on(step, self.log_every) or step == self.stop
+        return _falls_on(step, self.log_every) or step in (1, self.stop)
 
     def evaluates(self, step: int) -> bool:
         return _falls_on(step, self.evaluate_every) or step == self.total

@@ -102,6 +102,17 @@ class CheckpointWriter:
         if pending is not None:
             pending.result(patience)
 
+    def confirm(self) -> None:
+        """Training has gone on well from the newest checkpoint, so the spare one that was kept for it can go."""
+        if self._team.is_main and (self._pending is None or self._pending.done()):
+            self._remove_oldest(spare=0)
+
+    def withdraw(self, step: int) -> None:
+        """Training diverged straight from this step. Its weights were finite, but already beyond saving."""
+        paths = _checkpoint_paths(self._folder)
+        if self._team.is_main and len(paths) > 1 and _step_of(paths[-1]) == step:
+            _remove(paths[-1])
+
     def _begin(self, partial: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -136,7 +147,10 @@ class CheckpointWriter:
                 _remove(path)
         partial.rename(self._folder.checkpoints / f"step-{step:08d}")
         flush_to_disk(self._folder.checkpoints)
-        for path in _checkpoint_paths(self._folder)[: -self._keep] if isinstance(self._keep, int) else ():
+        self._remove_oldest(spare=1)
+
+    def _remove_oldest(self, spare: int) -> None:
+        for path in _checkpoint_paths(self._folder)[: -self._keep - spare] if isinstance(self._keep, int) else ():
             _remove(path)
 
     def _failure(self, error: BaseException) -> RunFailedError:

@@ -27,9 +27,9 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
     """Decide the network, its starting weights, the preprocessing and the splits."""
     model, pretrained = _resolve_model(recipe.model, trust_code)
     defaults = data_defaults(timm_config(model["name"])) | (pretrained.data if pretrained else {})
-    data = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe.data)
+    data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe.data)
     train, size = recipe.train, data["size"]
-    is_small = max(size if isinstance(size, list | tuple) else [size]) <= _SMALL_IMAGE
+    is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
     divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
     resolved = recipe.changed(
         model=model,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from parfocal.core.contracts import Batch, Scores
-from parfocal.core.errors import ParfocalError, some_of
+from parfocal.core.errors import DivergedError, ParfocalError, some_of
 from parfocal.core.messages import log
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.cadence import Cadence
@@ -83,6 +83,8 @@ class Run:
                 log.warning(f"Before update {self.step}, {reading.skipped} were not finite, and were skipped.")
         if self._metrics_log is not None:
             self._metrics_log.update(self.step, figures)
+        if not reading.failing:
+            self._checkpoints.confirm()
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
         self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
 
@@ -122,13 +124,16 @@ class Run:
 
     def end(self, status: Status) -> None:
         self._checkpoints.wait()
+        self._checkpoints.confirm()
         self.record.skipped = self._all_skipped()
         self._write_record(status)
 
-    def abandon(self) -> None:
+    def abandon(self, error: Exception) -> None:
         """After a failure, when the other processes may be gone: keep what there is, and ask them nothing."""
         with suppress(Exception):
             self._checkpoints.wait(patience=_SECONDS_FOR_LAST_SAVE if self.team.size > 1 else None)
+            if isinstance(error, DivergedError):
+                self._checkpoints.withdraw(error.step)
         with suppress(ParfocalError):
             self._write_record("failed")
 

@@ -65,8 +65,8 @@ class TrainingJob:
                 if was_prepared:
                     run.save()
                 run_loop(run)
-            except Exception:
-                run.abandon()
+            except Exception as error:
+                run.abandon(error)
                 raise
             if record.skipped:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parfocal.core.contracts import TRAINED, Batch, Task
-from parfocal.core.errors import RunFailedError, first_line
+from parfocal.core.errors import DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.execution.cutting import Values
 from parfocal.execution.divergence import first_non_finite
@@ -120,9 +120,10 @@ class Executor:
             fix = "Lower optimizer.lr, lengthen schedule.warmup or set optimizer.clip"
             if self._layout.precision.name == "fp16":
                 fix += "; or try execution.precision=bf16, or another execution.loss_scale"
-            raise RunFailedError(
+            raise DivergedError(
                 f"Training diverged: the last {failures} updates, up to update {batch.step + 1}, were not finite. "
-                f"{where} {fix}. The last good checkpoint is kept."
+                f"{where} {fix}. The last good checkpoint is kept.",
+                step=batch.step + 1 - failures,
             )
 
     def runner(self, weights: str, feed: Feed) -> BatchRunner:

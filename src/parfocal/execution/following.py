@@ -20,7 +20,7 @@ class Following:
             for name, weight in leader.weights.items()
             if weight.requires_grad
         ]
-        self._copied = []
+        self._copied: list[tuple[Tensor, Tensor]] = []
         stored = leader.network.state_dict().keys()
         for name, buffer in leader.network.named_buffers():
             is_averaged = follower.buffers == "average" and name.endswith(("running_mean", "running_var"))

@@ -55,7 +55,6 @@ class _Order(Generic[T]):
     count: int
     device: str
     log_level: int
-    keeps_freed_memory: bool
 
 
 def launch(job: Job[T], count: int, device: str) -> T:
@@ -70,7 +69,7 @@ def launch(job: Job[T], count: int, device: str) -> T:
         "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
     }
     with tempfile.TemporaryDirectory(prefix="parfocal-") as folder:
-        order = _Order(job, count, device, log.level, processes.keeps_freed_memory())
+        order = _Order(job, count, device, log.level)
         Path(folder, "order").write_bytes(pickle.dumps(order))
         program = f"from {__name__} import supervise; supervise({folder!r}, {os.getpid()})"
         supervisor = subprocess.Popen([sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.DEVNULL)
@@ -120,8 +119,6 @@ def supervise(folder: str, parent: int) -> None:
 
 def _rank(order: _Order[Any], folder: str, rank: int, parent: int) -> None:
     processes.die_with_parent(parent)
-    if order.keeps_freed_memory:
-        processes.keep_freed_memory()
     log.setLevel(order.log_level)
     outcome: Any = None
     try:

@@ -23,6 +23,7 @@ class NormGroups:
     def __init__(self, network: nn.Module, norm_batch: int | None, across: Any) -> None:
         """`across` is the process group that holds one group of samples between them, if any."""
         self.norm_batch, self.across, self.groups = norm_batch, across, 1
+        norm: nn.Module
         for norm in batch_norms(network).values():
             norm.forward = _GroupedForward(self, norm, norm.forward)
 
@@ -115,7 +116,7 @@ class _SumOverGroup(torch.autograd.Function):
         return summed(tensor.clone(), group)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return summed(gradient.contiguous().clone(), context.group), None
 
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from parfocal.core.patterns import outermost
+from parfocal.execution import cpu_convolution
 from parfocal.execution.cutting import Root, Values, cut_network
 from parfocal.execution.norm_groups import NormGroups
 from parfocal.execution.world import World
@@ -38,6 +39,8 @@ class Placed:
         self._root.to(world.device)
         if layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
+        if layout.precision.name == "fp32" and not layout.settings.compile and cpu_convolution.gains_here(world.device):
+            cpu_convolution.use_patch_gradients(network)
         self._compile_and_recompute(layout.recomputed if trained else ())
         self.entry = self._distribute(trained)
         """Calls to the network go through this, as `entry(work=...)`."""

@@ -37,13 +37,13 @@ def _(keys: Tensor, salt: Tensor, count: int) -> Tensor:
 
 def keyed_coins(keys: Tensor, salt: Tensor, shape: tuple[int, ...], chance: float) -> Tensor:
     """bool: true with this chance. The first axis of `shape` is a multiple of the rows of `keys`."""
-    bits = keyed_bits(keys, salt, math.prod(shape) // keys.shape[0]).view(shape)
+    bits: Tensor = keyed_bits(keys, salt, math.prod(shape) // keys.shape[0]).view(shape)
     return bits >= -(2**31) if chance >= 1 else bits < min(round(chance * 2**32), 2**32 - 1) - 2**31
 
 
 def keyed_uniform(keys: Tensor, salt: Tensor, shape: tuple[int, ...]) -> Tensor:
     """float32, strictly between 0 and 1."""
-    bits = keyed_bits(keys, salt, math.prod(shape) // keys.shape[0]).view(shape)
+    bits: Tensor = keyed_bits(keys, salt, math.prod(shape) // keys.shape[0]).view(shape)
     return ((bits >> 9) + (2**22 + 0.5)).float() / 2**23
 
 

@@ -184,4 +184,5 @@ class _Answering(TorchFunctionMode):
 
 
 def _shape(sizes: tuple[Any, ...], size: Any) -> Sequence[int]:
-    return size if size is not None else sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes  # type: ignore[no-any-return]
+    """A shape may be given as numbers, as one sequence, or by keyword."""
+    return tuple(size if size is not None else sizes[0] if sizes and not isinstance(sizes[0], int) else sizes)

@@ -22,7 +22,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _PATH_KEYS = (("data", "train"), ("data", "val"), ("data", "root"), ("model", "pretrained"))
 _NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|")
-_LENGTH_KEYS = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
+_LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
 
 @dataclass

@@ -105,7 +105,7 @@ class Checkpoint(Section):
 
 class Log(Section):
     every: Duration = 10
-    """The time between lines of `metrics.jsonl`. Each holds the means since the one before."""
+    """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
     tensorboard: bool = True
     """Write TensorBoard events too."""
 

@@ -36,7 +36,7 @@ class ClassifierScoring:
         for logits, batch in runner.outputs(images, title):
             ranks = label_ranks(logits, batch.labels)
             sums.update({name: int((ranks < k).sum()) for name, k in metric_names(self.top_k).items()})
-            sums.update({"loss": self._plain_loss(logits.double(), batch.labels)})  # type: ignore[dict-item]
+            sums.update({"loss": self._plain_loss(logits.double(), batch.labels)})
             predicted = logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
             confusion.update(zip(batch.labels.tolist(), predicted.tolist(), strict=True))
         total_sums: Counter[str] = Counter()

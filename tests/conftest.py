@@ -1,0 +1,54 @@
+import logging
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and their child processes must round alike
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+from hypothesis import settings
+
+import parfocal
+from parfocal.core.messages import log
+
+from support import TINY_CNN, write_photos
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch-home"))
+
+
+@pytest.fixture
+def messages():
+    """What Parfocal says while the test runs."""
+    said = []
+    handler = logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    log.addHandler(handler)
+    yield said
+    log.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """train/ and val/ with three classes that a tiny network can learn. Do not change them."""
+    root = tmp_path_factory.mktemp("photos")
+    write_photos(root / "train", per_class=12)
+    write_photos(root / "val", per_class=5, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def run(photos, tmp_path_factory):
+    """A finished run on `photos`. Do not change it."""
+    overrides = TINY_CNN | {"train.epochs": 8, "optimizer.lr": 0.02, "data.crop_fraction": 0.8}
+    return parfocal.train(photos, overrides, output=tmp_path_factory.mktemp("runs") / "run")
+
+
+@pytest.fixture(scope="session")
+def exported(run, tmp_path_factory):
+    return parfocal.export(run.run, output=tmp_path_factory.mktemp("exports") / "model.onnx")

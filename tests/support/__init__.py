@@ -1,0 +1,133 @@
+"""Small data, small networks and short cuts that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from parfocal.data.loading import Loader
+from parfocal.engine.assembly import assemble
+from parfocal.execution.executor import Executor
+from parfocal.execution.team import Team
+from parfocal.execution.world import World
+from parfocal.recipe.loading import load_recipe
+
+PROJECT = Path(__file__).parents[2]
+COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 70), "red": (210, 50, 40)}
+
+_COMMON = {"model.pretrained": False, "train.batch_size": 8, "execution.device": "cpu", "log.tensorboard": False}
+TINY_CNN = _COMMON | {"model.name": "cnn_mini", "model.args": {"widths": [8, 8, 8]}, "data.size": 16}
+TINY_RESNET = _COMMON | {
+    "model.name": "resnet10t",
+    "model.args": {"channels": [8, 8, 16, 16], "drop_rate": 0.1, "drop_path_rate": 0.2, "zero_init_last": False},
+    "data.size": 40,
+}
+VIT_SHAPE = {"embed_dim": 24, "depth": 4, "num_heads": 2, "patch_size": 4}
+VIT_DROPOUT = dict.fromkeys(["drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"], 0.1)
+TINY_VIT = _COMMON | {"model.name": "vit_tiny_patch16_224", "model.args": VIT_SHAPE | VIT_DROPOUT, "data.size": 16}
+
+
+def write_photos(folder, per_class, seed=0, classes=COLOURS):
+    """Noisy tinted JPEGs of many shapes."""
+    random = np.random.RandomState(seed)
+    for name in classes:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            noise = random.normal(COLOURS.get(name, (128, 128, 128)), 50, (*random.randint(20, 70, 2), 3))
+            Image.fromarray(noise.clip(0, 255).astype(np.uint8)).save(folder / name / f"{number}.jpg")
+    return folder
+
+
+def as_arguments(overrides):
+    return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+
+
+def child_environment():
+    return os.environ | {"PYTHONPATH": str(PROJECT / "tests")}
+
+
+def start_command(*arguments, **options):
+    command = [sys.executable, "-m", "parfocal", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=child_environment(), **pipes, **options)
+
+
+def run_command(*arguments):
+    process = start_command(*arguments)
+    output, errors = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def logged(run, kind):
+    path = Path(run) / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+
+def last_state(run):
+    """Every tensor of the newest checkpoint, put together from its shards without Parfocal's help."""
+    from safetensors import safe_open
+
+    pieces = {}
+    for file in max(Path(run).glob("checkpoints/step-*")).glob("tensors/*.safetensors"):
+        with safe_open(file, "pt") as opened:
+            places = json.loads(opened.metadata()["DCP_SHARDING_INFO"])
+        for name, tensor in load_file(file).items():
+            pieces.setdefault(name, []).append((places[name]["saved_offsets"], tensor.clone()))
+    ordered = {
+        name: [tensor for _, tensor in sorted(parts, key=lambda part: part[0])] for name, parts in pieces.items()
+    }
+    return {name: parts[0] if len(parts) == 1 else torch.cat(parts) for name, parts in ordered.items()}
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def worst_error(actual, expected):
+    """The largest relative L2 error of any tensor, with a floor for tensors that are nearly zero."""
+    assert actual.keys() == expected.keys()
+    rms = torch.cat([tensor.double().flatten() for tensor in expected.values()]).square().mean().sqrt()
+    return max(
+        float((actual[name].double() - tensor).norm() / (tensor.double().norm() + 1e-3 * rms * tensor.numel() ** 0.5))
+        for name, tensor in expected.items()
+    )
+
+
+class Bench:
+    """An executor on synthetic images, to be stepped by hand."""
+
+    def __init__(self, overrides, team=None):
+        self.assembly = assembly = assemble(load_recipe("synthetic", overrides))
+        team = team or Team(torch.device("cpu"))
+        world = World(team, assembly.layout(team))
+        self.executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
+        self.network = assembly.task.network
+
+    def batch(self, step):
+        load = lambda rows, steps: self.assembly.load(Loader(0), rows, steps)  # noqa: E731
+        return next(self.executor.batches(load, range(step, step + 1)))
+
+    def weights(self):
+        return {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+
+    def change(self, step=0):
+        """What one update adds to each weight and buffer."""
+        before = self.weights()
+        self.executor.update(self.batch(step))
+        return {name: tensor.double() - before[name] for name, tensor in self.weights().items()}

@@ -1,0 +1,89 @@
+"""What users might name as `support.user_code:...`."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from PIL import ImageOps
+from torch import nn
+
+
+def small_network(num_classes, width=8):
+    return nn.Sequential(
+        nn.Conv2d(3, width, 3, stride=2),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(width, num_classes),
+    )
+
+
+def wrong_width(num_classes):
+    return small_network(num_classes + 1)
+
+
+class SharedDropout(nn.Module):
+    """Calls one dropout twice, and has a layer that it never calls."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.first, self.second, self.spare = nn.Linear(3, 32), nn.Linear(32, 32), nn.Linear(2, 2)
+        self.drop, self.head = nn.Dropout(0.5), nn.Linear(32, num_classes)
+
+    def forward(self, images):
+        return self.head(self.drop(self.second(self.drop(self.first(images.mean((2, 3)))))))
+
+
+class NoisyWeights(nn.Module):
+    """Draws once for the whole batch, which no sample's key can cover."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head = nn.Linear(3, num_classes)
+
+    def forward(self, images):
+        features = images.mean((2, 3))
+        return self.head(features + torch.randn(1, 3) if self.training else features)
+
+
+class Logarithm(nn.Module):
+    def forward(self, features):
+        return features.log() if self.training else features
+
+
+def takes_log_of_negatives(num_classes):
+    return nn.Sequential(*small_network(8), Logarithm(), nn.Linear(8, num_classes))
+
+
+def invert():
+    return ImageOps.invert
+
+
+def shrink():
+    return lambda picture: picture.resize((2, 2))
+
+
+def pause_at(gate, after):
+    """Holds a run back in mid-epoch while the file `gate` exists, so that a signal cannot come too late."""
+    seen = []
+
+    def transform(picture):
+        seen.append(None)
+        if len(seen) > after and Path(gate).exists():
+            time.sleep(0.02)
+        return picture
+
+    return transform
+
+
+def crash_worker():
+    return lambda picture: os._exit(3)
+
+
+def squared_error(logits, targets, scale=1.0):
+    return scale * (logits - targets).square().sum(1)
+
+
+def mean_loss(logits, targets):
+    return (logits - targets).square().mean()

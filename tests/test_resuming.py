@@ -1,0 +1,174 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+
+import parfocal
+from parfocal import BadInputError, RunFailedError
+
+from support import TINY_CNN, TINY_RESNET, as_arguments, assert_identical, last_state, logged, start_command, wait_until
+
+RICH = TINY_RESNET | {
+    "augment": {"crop": "resized", "policy": "randaugment", "erase": 0.5, "mixup": 0.5, "cutmix": 1.0},
+    "augment.custom": {"name": "support.user_code:pause_at", "args": {"gate": "gate", "after": 16}},
+    "train.norm_batch": 4,
+    "ema": 0.9,
+    "train.steps": 60,
+    "evaluate.every": 20,
+    "log.every": 2,
+    "checkpoint.every": 3,
+}
+SHORT = TINY_CNN | {"train.steps": 6, "checkpoint.every": 2}
+
+
+def timeless(run):
+    clocks = ("images_per_second", "data_wait")
+    return [{k: v for k, v in entry.items() if k not in clocks} for entry in logged(run, "train") + logged(run, "eval")]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(photos, tmp_path_factory):
+    return parfocal.train(photos, RICH, output=tmp_path_factory.mktemp("undisturbed") / "run")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
+def test_a_stopped_run_resumes_bit_for_bit_with_other_workers(photos, undisturbed, stop):
+    Path("gate").touch()
+    arguments = ["train", photos, *as_arguments(RICH), "data.workers=2", "-o", "run", "--resume"]
+    arguments += [] if stop == signal.SIGKILL else ["checkpoint.every=0"]
+    process = start_command(*arguments, start_new_session=True)
+    try:
+        wait_until(lambda: len(logged("run", "train")) >= 4 or process.poll() is not None)
+        with pytest.raises(BadInputError, match="Another process"):
+            parfocal.train(photos, RICH, output="run", resume=True)
+        os.killpg(process.pid, stop)  # as a terminal or a scheduler does: the workers get it too
+        _, errors = process.communicate(timeout=60)
+    finally:
+        process.kill()
+    saved = int(max(Path("run/checkpoints").glob("step-*")).name[5:])
+    assert 0 < saved < 60
+    if stop != signal.SIGKILL:
+        assert (process.returncode, "Traceback" in errors) == (128 + stop, False)
+        assert f"at update {saved}, and saved update {saved}" in errors
+    Path("gate").unlink()
+    resumed = parfocal.train(photos, RICH | {"data.workers": 0}, output="run", resume=True)
+    assert_identical(last_state("run"), last_state(undisturbed.run))
+    assert_identical(load_file("run/model.safetensors"), load_file(undisturbed.run / "model.safetensors"))
+    assert (resumed.metrics, timeless("run")) == (undisturbed.metrics, timeless(undisturbed.run))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "lamb", "lars"])
+def test_stop_at_changes_no_schedule_and_every_optimizer_resumes(photos, optimizer):
+    settings = SHORT | {"optimizer.name": optimizer}
+    whole = parfocal.train(photos, settings, output="whole")
+    stopped = parfocal.train(photos, settings | {"train.stop_at": "50%"}, output="parts")
+    assert (stopped.steps, stopped.status) == (3, "stopped")
+    resumed = parfocal.train("parts", {"train.stop_at": None}, resume=True)
+    assert_identical(last_state("parts"), last_state("whole"))
+    assert (resumed.best_step, resumed.metrics) == (whole.best_step, whole.metrics)
+
+
+def test_a_draw_that_keys_do_not_cover_still_resumes_exactly(photos):
+    settings = SHORT | {"model.name": "support.user_code:NoisyWeights", "model.args": {}}
+    parfocal.train(photos, settings, output="whole")
+    parfocal.train(photos, settings | {"train.stop_at": 3}, output="parts")
+    parfocal.train(photos, settings, output="parts", resume=True)
+    assert_identical(last_state("parts"), last_state("whole"))
+
+
+def test_resuming_decodes_no_skipped_image(photos, monkeypatch):
+    settings = TINY_CNN | {"train.steps": 4, "data.val": 0, "data.workers": 0}
+    parfocal.train(photos, settings | {"train.stop_at": 3})
+    opened, original = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: (opened.append(path), original(path))[1])
+    parfocal.train(photos, settings, resume=True)
+    assert len(opened) == 8
+
+
+@pytest.mark.parametrize("stop_at", [None, 3])
+def test_repeating_the_command_of_an_ended_run_changes_nothing(photos, stop_at):
+    settings = SHORT | {"train.stop_at": stop_at}
+    first = parfocal.train(photos, settings, resume=True)
+    log, weights = timeless(first.run), load_file(first.run / "model.safetensors")
+    assert (parfocal.train(photos, settings, resume=True), timeless(first.run)) == (first, log)
+    assert_identical(load_file(first.run / "model.safetensors"), weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optimizer.lr": 0.5}, "optimizer.lr was 0.001 and is now 0.5"),
+        ({"seed": 1}, "seed was 0"),
+        ({"data.size": "auto"}, "data.size was 16"),
+        ({"model.args.drop_rate": 0.1}, "model.args"),
+        ({"data.val": 0.3}, "data.train had 36 images and now has 24"),
+        ({"train.steps": 5}, "train.steps gives 5 updates.*train.stop_at"),
+    ],
+)
+def test_a_change_in_what_is_computed_is_refused_by_name(photos, change, message):
+    folder = parfocal.train(photos, SHORT | {"train.stop_at": 2}).run
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(BadInputError, match=message):
+        parfocal.train(photos, SHORT | change, resume=True)
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_may_grow_and_its_data_and_starting_weights_may_go(run, photos, messages):
+    shutil.copytree(photos, "here")
+    shutil.copy(run.run / "model.safetensors", "start.safetensors")
+    settings = SHORT | {"model.pretrained": "start.safetensors"}
+    parfocal.train("here", settings, output="run")
+    Path("here").rename("there")
+    Path("start.safetensors").unlink()
+    neutral = {
+        "train.steps": 9,
+        "optimizer.lr": 0.001,
+        "checkpoint.keep": 5,
+        "log.every": 1,
+        "execution.micro_batch": 8,
+    }
+    assert parfocal.train("there", settings | neutral, output="run", resume=True).steps == 9
+    assert any("schedules are stretched" in message for message in messages)
+    Path("there/train/red/0.jpg").rename("there/train/red/renamed.jpg")
+    with pytest.raises(BadInputError, match=r"data.train has other files"):
+        parfocal.train("there", settings | neutral, output="run", resume=True)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(photos, messages):
+    expected = last_state(parfocal.train(photos, SHORT, output="run").run)
+    (file,) = Path("run/checkpoints/step-00000006/tensors").iterdir()
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    parfocal.train(photos, SHORT, output="run", resume=True)
+    assert any("step-00000006 is damaged" in message for message in messages)
+    assert_identical(last_state("run"), expected)
+
+
+def test_a_failed_save_keeps_the_checkpoint_before(photos, monkeypatch):
+    parfocal.train(photos, SHORT | {"train.stop_at": 2, "checkpoint.keep": 1}, output="run")
+
+    def full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("safetensors.torch.save", full_disk)
+    with pytest.raises(RunFailedError, match=r"Cannot write a checkpoint.*No space left"):
+        parfocal.train(photos, SHORT | {"checkpoint.keep": 1}, output="run", resume=True)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000002"]
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(run):
+    shutil.copytree(run.run, "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(BadInputError, match="starting over would overwrite"):
+        parfocal.train("copy", resume=True)
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000040/state.json"])
+def test_a_later_format_is_refused(run, file):
+    path = Path(shutil.copytree(run.run, "copy"), file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(BadInputError, match="Upgrade Parfocal"):
+        parfocal.train("copy", resume=True)

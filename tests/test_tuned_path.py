@@ -1,0 +1,75 @@
+"""Each fast path computes what the plain one does."""
+
+import copy
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from parfocal.execution.cpu_convolution import use_patch_gradients
+
+from support import TINY_CNN, Bench, as_arguments, assert_identical, child_environment
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "geometry",
+    [{"kernel_size": 3, "padding": 1}, {"kernel_size": (3, 2), "stride": (2, 3), "padding": (0, 2), "bias": False}],
+)
+def test_patch_gradients_are_pytorchs(geometry, layout):
+    stock = nn.Conv2d(32, 5, **geometry).double().to(memory_format=layout)
+    fast = copy.deepcopy(stock)
+    use_patch_gradients(fast)
+    images = torch.randn(7, 32, 33, 31, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
+    assert "_Convolution" in type(fast(images).grad_fn).__name__
+    ours, theirs = (
+        torch.autograd.grad(conv(images).sin().sum(), [images, *conv.parameters()]) for conv in (fast, stock)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_weights_are_channels_last_and_the_optimizer_is_fused():
+    bench = Bench(TINY_CNN)
+    assert bench.network.blocks[1].conv.weight.is_contiguous(memory_format=torch.channels_last)
+    with torch.profiler.profile() as profile:
+        bench.change()
+    assert "aten::_fused_adamw_" in {event.key for event in profile.key_averages()}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_the_device_holds_back_a_non_finite_update_without_being_read(optimizer):
+    benches = [Bench(TINY_CNN | {"optimizer.name": optimizer}) for _ in range(2)]
+    benches[0].executor.reads_each_update = False
+    for bench in benches:
+        with bench.network.blocks[0].register_forward_hook(lambda _, __, output: output * torch.nan):
+            assert not any(delta.any() for delta in bench.change(0).values())
+        assert all(delta.any() for delta in bench.change(1).values())
+        assert bench.executor.read().skipped == 1
+    assert_identical(benches[0].weights(), benches[1].weights())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_the_allocator_is_set_by_the_command_and_never_by_a_program_that_imports_us():
+    Path("spy.py").write_text(
+        "import os\nfrom support.user_code import small_network\n"
+        "open('seen', 'a').write(os.environ.get('GLIBC_TUNABLES', 'none'))"
+    )
+    arguments = [
+        "train",
+        "synthetic",
+        *as_arguments(TINY_CNN),
+        "model.name=spy:small_network",
+        "model.args={}",
+        "--dry-run",
+    ]
+    environment = {
+        key: value for key, value in child_environment().items() if not key.startswith(("GLIBC_", "MALLOC_"))
+    }
+    program = f"import parfocal; parfocal.train('synthetic', {arguments[2:-1]}, dry_run=True)"
+    for start in (["-c", program], ["-m", "parfocal", *arguments]):
+        subprocess.run([sys.executable, *start], env=environment, check=True, stdout=subprocess.DEVNULL)
+    assert Path("seen").read_text().startswith("noneglibc.malloc.mmap_max=0")
