@@ -7,18 +7,22 @@ from parfocal.core.errors import BadInputError, Interrupted, ParfocalError, RunF
 from parfocal.version import __version__
 
 if TYPE_CHECKING:
+    from parfocal.api.aligning import align
     from parfocal.api.demonstrating import demo
     from parfocal.api.evaluating import eval
     from parfocal.api.exporting import export
+    from parfocal.api.planning import plan
     from parfocal.api.predicting import embed, predict
     from parfocal.api.training import train
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
 _MODULE_OF = {
+    "align": "aligning",
     "demo": "demonstrating",
     "embed": "predicting",
     "eval": "evaluating",
     "export": "exporting",
+    "plan": "planning",
     "predict": "predicting",
     "train": "training",
 }
@@ -29,10 +33,12 @@ __all__ = [
     "ParfocalError",
     "RunFailedError",
     "__version__",
+    "align",
     "demo",
     "embed",
     "eval",
     "export",
+    "plan",
     "predict",
     "train",
 ]

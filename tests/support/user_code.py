@@ -87,3 +87,43 @@ def squared_error(logits, targets, scale=1.0):
 
 def mean_loss(logits, targets):
     return (logits - targets).square().mean()
+
+
+class Chaotic(nn.Module):
+    """Amplifies the rounding of its first layer, which differs with the number of rows."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.first, self.head = nn.Linear(3 * 16 * 16, 16), nn.Linear(16, num_classes)
+
+    def forward(self, images):
+        return self.head(torch.sin(3e4 * self.first(images.flatten(1))))
+
+
+class Untraceable(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.first, self.head = nn.Linear(3, 4), nn.Linear(4, num_classes)
+
+    def forward(self, images):
+        features = self.first(images.mean((2, 3)))
+        return self.head(features if features.sum() > 0 else -features)
+
+
+def fail_on_rank(rank, after):
+    seen = []
+
+    def transform(picture):
+        seen.append(None)
+        if len(seen) > after and torch.distributed.is_initialized() and torch.distributed.get_rank() == rank:
+            raise ValueError("this rank's disk is on fire")
+        return picture
+
+    return transform
+
+
+def note_process(folder):
+    """Leaves the id of each training process in a file named after its rank."""
+    if torch.distributed.is_initialized():
+        Path(folder, f"rank-{torch.distributed.get_rank()}").write_text(str(os.getpid()))
+    return lambda picture: picture

@@ -176,6 +176,51 @@ def export(
 
 
 @app.command()
+def align(
+    source: Source,
+    overrides: Overrides = None,
+    updates: Annotated[int, typer.Option("--updates", metavar="N", help="How many updates to compare.")] = 3,
+    reference_device: Annotated[
+        str | None, typer.Option("--reference-device", metavar="DEVICE", help="cpu compares a GPU with the CPU.")
+    ] = None,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Check that this execution computes what a plain loop does."""
+    perform(
+        lambda: parfocal.align(
+            source, overrides or (), updates=updates, reference_device=reference_device, trust_code=trust_code
+        ),
+        showing.alignment,
+        as_json,
+        debug,
+    )
+
+
+@app.command()
+def plan(
+    source: Source,
+    devices: Annotated[int, typer.Option("--devices", metavar="N", help="The number of devices, over all hosts.")],
+    memory: Annotated[str, typer.Option("--memory", metavar="SIZE", help="The memory of each, such as 80GB.")],
+    overrides: Overrides = None,
+    per_host: Annotated[int, typer.Option("--devices-per-host", metavar="N", help="Devices in one host.")] = 8,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Predict memory per device, and propose an execution."""
+    perform(
+        lambda: parfocal.plan(
+            source, overrides or (), devices=devices, memory=memory, devices_per_host=per_host, trust_code=trust_code
+        ),
+        showing.plan,
+        as_json,
+        debug,
+    )
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of a recipe, for editors."""
     from parfocal.recipe.json_schema import recipe_json_schema

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING
 from parfocal.core.errors import some_of
 
 if TYPE_CHECKING:
+    from parfocal.alignment.job import AlignResult
     from parfocal.api import results
+    from parfocal.api.planning import PlanResult
 
 _MOST_CLASSES_SHOWN = 30
 
@@ -86,6 +89,67 @@ def embeddings(result: results.EmbedResult) -> str:
 def export(result: results.ExportResult) -> str:
     opset = "" if result.opset is None else f" (opset {result.opset})"
     return f"Wrote {result.path}{opset}. At batch 1, 2 and 7 it is within {result.max_abs_error:.1e} of PyTorch."
+
+
+def alignment(result: AlignResult) -> str:
+    verdict = "Aligned" if result.aligned else "NOT ALIGNED"
+    lines = [
+        f"{verdict}: the worst error in {result.updates} updates is {result.worst.error:.1e}, "
+        f"and the limit in {result.precision} is {result.limit:.0e}."
+    ]
+    if result.worst_tensors:
+        kinds = [(kind, f"{error:.1e}") for kind, error in result.worst_by_kind.items()]
+        tensors = [(one.name, one.kind, f"{one.error:.1e}") for one in result.worst_tensors]
+        lines += ["", table([("compared", "error"), *kinds]), "", table([("worst tensors", "", "error"), *tensors]), ""]
+    else:
+        lines.append("No update could be applied: every gradient overflowed, or the loss is not finite.")
+    if result.first_departure:
+        lines.append(f"The first to depart is {result.first_departure}.")
+    if result.fp32_error is not None:
+        cause = "which was rounding" if result.aligned else "so rounding is not the cause"
+        lines.append(f"In fp32 the worst error was {result.fp32_error:.1e}, {cause}.")
+    if cost := result.precision_cost:
+        lines.append(f"Apart from that, {result.precision} costs up to {cost.error:.1e} against fp32, in {cost.name}.")
+    if result.unkeyed_draws:
+        lines.append(f"These draw at random, but not by sample, so layouts differ: {some_of(result.unkeyed_draws)}.")
+    if result.perturbed:
+        lines.append(f"{len(result.perturbed)} tensors that start at zero were perturbed.")
+    if result.not_exercised:
+        lines.append(f"Not exercised, as no gradient reached them: {some_of(result.not_exercised, 20)}.")
+    return "\n".join(lines).rstrip()
+
+
+def plan(result: PlanResult) -> str:
+    columns = {"as written": result.current, "proposed" if result.fits else "the least": result.proposed}
+    shown = {title: prediction for title, prediction in columns.items() if prediction is not None}
+    labels = {
+        "weights": "weights",
+        "optimizer_state": "optimizer state",
+        "gradients": "gradients",
+        "activations": "activations",
+        "peak_memory": "peak memory",
+        "traffic": "sent per update",
+    }
+    rows = [(label, *(_size(getattr(one, key)) for one in shown.values())) for key, label in labels.items()]
+    lines = [
+        table([("per device", *shown), *rows]),
+        "",
+        *(f"{title}: {one.layout}" for title, one in shown.items()),
+        "",
+    ]
+    if not result.fits:
+        advice = "Use more devices, a smaller train.norm_batch or data.size, or execution.half."
+        return "\n".join([*lines, f"No layout fits {result.devices} devices of {_size(result.memory)}. {advice}"])
+    changes = {key: value for key, value in result.execution.items() if key != "processes" or value == result.devices}
+    keys = " ".join(
+        shlex.quote(f"execution.{key}={json.dumps(value).strip(chr(34))}") for key, value in changes.items()
+    )
+    launcher = "" if "processes" in changes else ", under torchrun"
+    return "\n".join([*lines, f"For {result.devices} devices of {_size(result.memory)}{launcher}:", f"  {keys}"])
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _metrics(metrics: Mapping[str, float]) -> str:

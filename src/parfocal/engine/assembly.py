@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Generator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from parfocal.core.contracts import Batch, Task
@@ -64,7 +66,9 @@ def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True)
     return assemble_resolved(*resolve_inputs(recipe, trust_code=trust_code), download=download)
 
 
-def assemble_resolved(recipe: Recipe, pretrained: Pretrained | None = None, *, download: bool = True) -> Assembly:
+def assemble_resolved(
+    recipe: Recipe, pretrained: Pretrained | None = None, *, download: bool = True, device: torch.device | None = None
+) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
     preprocessing = Preprocessing.from_recipe(recipe.data)
     splits = open_splits(recipe.data, recipe.seed, preprocessing.size)
@@ -77,7 +81,7 @@ def assemble_resolved(recipe: Recipe, pretrained: Pretrained | None = None, *, d
     if recipe.train.early_stopping.patience and not splits.val:
         raise BadInputError("train.early_stopping needs validation data. Set data.val.")
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
-    with borrowed_globals(derive_seed(recipe.seed, "weights")):
+    with borrowed_globals(derive_seed(recipe.seed, "weights")), device or nullcontext():
         network = build_network(model.name, model.args, len(classes), preprocessing.shape)
         check_classifier(network, model.name, len(classes), preprocessing.shape)
     freeze(network, model.freeze)
@@ -100,7 +104,7 @@ def assemble_resolved(recipe: Recipe, pretrained: Pretrained | None = None, *, d
         network=model.name,
         network_args=model.args,
     )
-    survey = survey_network(network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0])
+    survey = survey_network(network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
     return Assembly(recipe, splits, description, transform, task, survey, optimization, clock)
 
 

@@ -88,7 +88,7 @@ def check_cuts(network: nn.Module, cuts: Sequence[str], survey: Survey, images: 
     root.eval()
     try:
         with torch.no_grad():
-            pieces.run(root, range(len(cuts) + 1), (images,))
+            pieces.run(root, range(len(cuts) + 1), (images.to(next(network.parameters()).device),))
     except Exception as error:
         raise BadInputError(
             f"execution.pipeline: the network does not run once it is cut: {first_line(error)}"

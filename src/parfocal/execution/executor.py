@@ -85,6 +85,7 @@ class Executor:
             self._sums.clear()
             with self._memory_explained(), self._unkeyed_draws(batch.step), self._statistics.collecting():
                 self._flow.run(work)
+        self.placed[TRAINED].finish_reduction()
         return Pending(batch, self._sums.reduced())
 
     def apply(self, pending: Pending) -> None:

@@ -15,7 +15,8 @@ from parfocal.core.patterns import outermost
 from parfocal.execution import cpu_convolution
 from parfocal.execution.cutting import Root, Values, cut_network
 from parfocal.execution.norm_groups import NormGroups
-from parfocal.execution.world import World
+from parfocal.execution.stepping import gradient_of
+from parfocal.execution.world import World, summed
 from parfocal.models.freezing import set_training
 from parfocal.models.random_layers import RandomLayers
 from parfocal.models.survey import Survey
@@ -24,7 +25,7 @@ from parfocal.models.survey import Survey
 class Placed:
     """Takes a whole network on the CPU, and keeps this process's part of it on the device."""
 
-    def __init__(self, network: nn.Module, survey: Survey, world: World, *, trained: bool) -> None:
+    def __init__(self, network: nn.Module, survey: Survey, world: World, *, trained: bool, tuned: bool = True) -> None:
         layout = world.layout
         self.network, self._world, self._root = network, world, Root(network)
         self._random = RandomLayers(network, survey.random_layers)
@@ -36,12 +37,15 @@ class Placed:
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(trained and parameter.requires_grad and name not in survey.unused)
         layout.precision.apply(network, world.device, trained=trained)
-        self._root.to(world.device)
+        if world.device.type != "cpu":
+            self._root.to(world.device)
         if layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
-        if layout.precision.name == "fp32" and not layout.settings.compile and cpu_convolution.gains_here(world.device):
+        is_plain_fp32 = layout.precision.name == "fp32" and not layout.settings.compile
+        if tuned and is_plain_fp32 and cpu_convolution.gains_here(world.device):
             cpu_convolution.use_patch_gradients(network)
         self._compile_and_recompute(layout.recomputed if trained else ())
+        self._reduced_by_hand: list[nn.Parameter] = []
         self.entry = self._distribute(trained)
         """Calls to the network go through this, as `entry(work=...)`."""
         self.weights: dict[str, Tensor] = dict(network.named_parameters())
@@ -60,6 +64,14 @@ class Placed:
         """The same without gradients or randomness, and past DDP, whose replicas may have unequal work here."""
         with torch.no_grad():
             return self._root(work=lambda: self.run(values, 1, None))  # type: ignore[no-any-return]
+
+    def finish_reduction(self) -> None:
+        """Average over the replicas whatever gradients DDP could not."""
+        if gradients := [gradient_of(weight) for weight in self._reduced_by_hand]:
+            flat = torch.cat([gradient.flatten() for gradient in gradients]) / self._world.layout.replicas
+            parts = summed(flat, self._world.replicas).split([gradient.numel() for gradient in gradients])
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient.copy_(part.view(gradient.shape))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -113,22 +125,25 @@ class Placed:
 
     def _distribute(self, trained: bool) -> nn.Module:
         world, precision = self._world, self._world.layout.precision
+        gradient_dtype = None if precision.name == "fp32" else precision.gradient_dtype
         if world.shard_mesh is not None:
             # FSDP wants one type in each unit, so modules stored in another are units of their own.
             usual = precision.weight_dtype if trained else torch.float32
             odd = [m for m in self.network.modules() if any(p.dtype != usual for p in m.parameters(recurse=False))]
             blocks = [self.network.get_submodule(name) for name in world.layout.blocks]
             units = [m for m in reversed(list(self.network.modules())) if m in {*odd, *blocks} and list(m.parameters())]
-            policy = MixedPrecisionPolicy(reduce_dtype=precision.gradient_dtype, cast_forward_inputs=False)
+            policy = MixedPrecisionPolicy(reduce_dtype=gradient_dtype, cast_forward_inputs=False)
             for unit in units:
                 fully_shard(unit, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=world.pipeline is None)
             fully_shard(self._root, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=False)
             return self._root
         trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        for parameter in trainable:
-            if parameter.dtype != precision.gradient_dtype:
-                parameter.grad_dtype = precision.gradient_dtype
-        if world.replicas is None or not trainable:
+        retyped = [parameter for parameter in trainable if gradient_dtype not in (None, parameter.dtype)]
+        for parameter in retyped:
+            parameter.grad_dtype = gradient_dtype
+        # DDP takes only gradients of their weight's own type.
+        self._reduced_by_hand = trainable if retyped and world.replicas is not None else []
+        if world.replicas is None or retyped or not trainable:
             return self._root
         return DistributedDataParallel(
             self._root, process_group=world.replicas, broadcast_buffers=False, gradient_as_bucket_view=True

@@ -53,14 +53,14 @@ class Precision:
     def apply(self, network: nn.Module, device: torch.device, *, trained: bool) -> None:
         """Cast the weights and pin the forced modules. A follower keeps fp32 weights: it moves in tiny steps."""
         for name, module in network.named_modules() if trained else ():
-            if self._stores_half(name, module):
+            if self.stores_half(name, module):
                 for parameter in module.parameters(recurse=False):
                     parameter.data = parameter.data.to(self.dtype)
         for names, dtype in ((self.never, torch.float32), (self.always if trained else (), self.dtype)):
             for module in map(network.get_submodule, names):
                 module.forward = _Forced(module.forward, dtype, device.type)
 
-    def _stores_half(self, name: str, module: nn.Module) -> bool:
+    def stores_half(self, name: str, module: nn.Module) -> bool:
         if isinstance(module, _NormBase) or any(is_inside(name, forced) for forced in self.never):
             return False  # BatchNorm's kernels want its weights in the type of its statistics
         if any(is_inside(name, forced) for forced in self.always):

@@ -11,12 +11,6 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole_copy(tensor: Tensor) -> Tensor:
-    """All of it, on the CPU. Every process that holds a shard must ask."""
-    tensor = tensor.detach()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True)
-
-
 def host_copy(tensor: Tensor) -> Tensor:
     """A contiguous copy of this process's part on the CPU, which still knows its place in the whole."""
     copy = local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()

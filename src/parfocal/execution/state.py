@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from parfocal.core.contracts import TRAINED
 from parfocal.execution.executor import Executor
-from parfocal.execution.sharded import local, whole_copy
+from parfocal.execution.sharded import local
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -60,11 +61,14 @@ def load_state(
 
 def gathered(executor: Executor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole fp32 copies of every stage's tensors on the main process, and nothing on the others. All must call."""
-    world = executor.world
-    own = {}
+    world, own = executor.world, {}
     for name, tensor in tensors.items():
-        if world.replica < world.layout.shards:  # the first copy's shards
-            whole = whole_copy(tensor)
-            if world.replica == 0:
-                own[name] = whole.float() if whole.is_floating_point() and whole.itemsize < 4 else whole
-    return {name: tensor for part in world.team.gather_on_main(own) for name, tensor in part.items()}
+        # The first copy speaks for all: its first process for whole tensors, and each of them for its shards.
+        if world.replica < (world.layout.shards if isinstance(tensor, DTensor) else 1):
+            is_half = tensor.is_floating_point() and tensor.itemsize < 4
+            own[name] = local(tensor).to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
+    parts: dict[str, list[Tensor]] = {}
+    for theirs in world.team.gather_on_main(own):
+        for name, part in theirs.items():
+            parts.setdefault(name, []).append(part)
+    return {name: torch.cat(shards) if len(shards) > 1 else shards[0] for name, shards in parts.items()}

@@ -33,7 +33,7 @@ class Stepper:
 
     def measure(self, loss_scale: float) -> tuple[Tensor, Tensor | None]:
         """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any."""
-        gradients = [local(_gradient(weight)) for weight in self.weights.values()]
+        gradients = [local(gradient_of(weight)) for weight in self.weights.values()]
         squares = torch.zeros(0, device=self._world.device)
         if gradients:
             wide = torch.promote_types(gradients[0].dtype, torch.float32)
@@ -59,7 +59,7 @@ class Stepper:
         factor_of = {} if factors is None else dict(zip(self.weights, factors.unbind(), strict=True))
         for names in self._chunks():
             wide = {name: self._widened(name) for name in names}
-            gradients = [local(_gradient(weight)) for weight in wide.values()]
+            gradients = [local(gradient_of(weight)) for weight in wide.values()]
             if factors is not None and self._optimization.settings.clip.scope == "global":
                 torch._foreach_mul_(gradients, factors[0])
             elif factors is not None:
@@ -106,7 +106,7 @@ class Stepper:
         """The weight in fp32 with its gradient: its master, itself, or a passing copy."""
         weight = self.weights[name]
         wide = self.masters[name] if name in self.masters else _at_least_fp32(weight.detach())
-        wide.grad = _at_least_fp32(_gradient(weight))
+        wide.grad = _at_least_fp32(gradient_of(weight))
         return wide
 
     def _run_optimizer(self, wide: dict[str, Tensor], step: int, finite: Tensor | None) -> None:
@@ -133,7 +133,7 @@ class Stepper:
         return self._precision.dtype if is_half else torch.promote_types(weight.dtype, torch.float32)
 
 
-def _gradient(weight: Tensor) -> Tensor:
+def gradient_of(weight: Tensor) -> Tensor:
     if weight.grad is None:  # a branch that these samples did not take; other layouts would see zeros
         weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
     return weight.grad

@@ -9,7 +9,7 @@ from parfocal.recipe.fields import Auto, Count, Patterns, Positive, Section
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 
 
-def _device(name: str) -> str:
+def check_device_name(name: str) -> str:
     kind, colon, index = name.partition(":")
     if kind not in ("auto", "cuda", "mps", "xpu", "cpu") or (colon and (kind == "auto" or not index.isdecimal())):
         raise ValueError("choose auto, cuda, mps, xpu or cpu, with an index if you like (cuda:1)")
@@ -56,7 +56,7 @@ class LossScale(Section):
 
 
 class Execution(Section):
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    device: Annotated[str, AfterValidator(check_device_name)] = "auto"
     """`cuda`, `mps`, `xpu` or `cpu`. `auto` is the accelerator if there is one."""
     processes: Count = 1
     """Processes on this machine, launched for you. Under `torchrun`, its count is used."""

@@ -1,0 +1,1 @@
+"""Checking that a layout computes what a plain PyTorch loop does."""

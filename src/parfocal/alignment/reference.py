@@ -1,0 +1,178 @@
+"""The plain PyTorch loop that a layout is compared with.
+
+It imports nothing from `execution`. It shares with it only what defines the result: the task's inputs and loss, each
+sample's masks, and the optimizer's settings.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from parfocal.core.contracts import TRAINED, Batch, Task
+from parfocal.core.patterns import outermost, select
+from parfocal.models.freezing import batch_norms, set_training
+from parfocal.models.noise import sample_keys
+from parfocal.models.random_layers import RandomLayers
+from parfocal.optim.optimizers import Optimization
+from parfocal.recipe.execution import Half
+from parfocal.recipe.fields import decided
+from parfocal.recipe.schema import Recipe
+
+State = dict[str, Tensor]
+"""Named as in a checkpoint: `raw/NAME`, `FOLLOWER/NAME` and `optimizer/NAME/KEY`."""
+
+_SAMPLES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Gradients:
+    loss: float
+    by_name: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    """The trained network's buffers after the update."""
+
+
+class Reference:
+    def __init__(
+        self,
+        task: Task,
+        recipe: Recipe,
+        random_layers: Mapping[str, int],
+        device: torch.device,
+        half: torch.dtype | None,
+    ) -> None:
+        """Copies the task's network, so it must be made before an executor takes that over."""
+        self._task, self._recipe, self._device, self._half = task, recipe, device, half
+        used = {TRAINED, *(one.weights for one in task.passes)}
+        self._networks = {name: copy.deepcopy(task.network).to(device) for name in used}
+        self.network = self._networks[TRAINED]
+        self._masks = RandomLayers(self.network, random_layers)
+        for name, network in self._networks.items():
+            set_training(network, name == TRAINED)
+            if half is not None:
+                _set_precision(network, recipe.execution.half, half, device, trained=name == TRAINED)
+
+    def gradients(self, state: State, batch: Batch, loss_scale: float) -> Gradients:
+        """The gradient of the mean loss at `state`, one BatchNorm group after another."""
+        for name, network in self._networks.items():
+            network.load_state_dict(part_of(state, name))
+        size, batch = self._recipe.train.batch_size, batch.to(self._device)
+        group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
+        weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        totals = {name: torch.zeros_like(state[f"{TRAINED}/{name}"]) for name in weights}
+        mean_loss = 0.0
+        with _statistics_of_groups(self.network, size // group):
+            for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
+                loss = self._task.loss(self._outputs(batch, rows), batch, rows).total / size
+                mean_loss += loss.item()
+                found = torch.autograd.grad(loss * loss_scale, list(weights.values()), materialize_grads=True)
+                for total, gradient in zip(totals.values(), found, strict=True):
+                    total += gradient.to(total) / loss_scale
+        stored = self.network.state_dict().keys()
+        buffers = {name: buffer.to("cpu", copy=True) for name, buffer in self.network.named_buffers() if name in stored}
+        return Gradients(mean_loss, totals, buffers)
+
+    def _outputs(self, batch: Batch, rows: range) -> list[Tensor]:
+        first, outputs = batch.step * self._recipe.train.batch_size, []
+        for one, images in zip(self._task.passes, self._task.inputs(batch, rows), strict=True):
+            views = range(one.first_view, one.first_view + one.views)
+            keys = sample_keys(self._recipe.seed, range(first + rows.start, first + rows.stop), views).to(self._device)
+            with (
+                self._masks.keyed(keys),
+                torch.set_grad_enabled(one.is_trained),
+                torch.autocast(self._device.type, self._half, enabled=self._half is not None),
+            ):
+                output = self._networks[one.weights](images)
+            outputs.append(output if self._half is None else output.float())
+        return outputs
+
+
+def updated(
+    before: State,
+    gradients: Mapping[str, Tensor],
+    buffers: State,
+    task: Task,
+    optimization: Optimization,
+    step: int,
+    applied: int,
+) -> State:
+    """The state after clipping these gradients, one step of the stock optimizer, and moving the followers."""
+    after = {name: tensor.clone() for name, tensor in before.items()}
+    after |= {f"{TRAINED}/{name}": buffer for name, buffer in buffers.items()}
+    weights = {name: after[f"{TRAINED}/{name}"] for name in gradients}
+    optimizer = optimization.build(weights, fused=False)
+    optimization.set_step(optimizer, step)
+    for name, weight in weights.items():
+        weight.grad = gradients[name].clone()
+        optimizer.state[weight] = part_of(after, f"optimizer/{name}")
+    for group in optimizer.param_groups:
+        group["step"] = torch.tensor(float(applied))
+    if (clip := optimization.settings.clip).norm is not None:
+        together = {
+            "global": [list(weights.values())],
+            "group": [group["params"] for group in optimizer.param_groups],
+            "tensor": [[weight] for weight in weights.values()],
+        }
+        for clipped in together[clip.scope]:
+            nn.utils.clip_grad_norm_(clipped, clip.norm)
+    optimizer.step()
+    for name, weight in weights.items():
+        after |= {
+            f"optimizer/{name}/{key}": value for key, value in optimizer.state[weight].items() if value is not None
+        }
+    for follower_name, follower in task.followers.items():
+        for name in (*weights, *buffers):
+            own, leading, kept = before[f"{follower_name}/{name}"], after[f"{TRAINED}/{name}"], follower.decay(step)
+            is_averaged = name in weights or (follower.buffers == "average" and ".running_" in f".{name}")
+            after[f"{follower_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading
+    return after
+
+
+def part_of(state: State, prefix: str) -> State:
+    return {name.removeprefix(f"{prefix}/"): tensor for name, tensor in state.items() if name.startswith(f"{prefix}/")}
+
+
+@contextmanager
+def _statistics_of_groups(network: nn.Module, groups: int) -> Iterator[None]:
+    """Let stock BatchNorm take the plain mean over its calls, then blend that in once."""
+    norms: list[Any] = [norm for norm in batch_norms(network).values() if norm.track_running_stats]
+    earlier = [(norm.momentum, copy.deepcopy(norm.state_dict())) for norm in norms]
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+    yield
+    for norm, (momentum, state) in zip(norms, earlier, strict=True):
+        was_called, tracked = bool(norm.num_batches_tracked), int(state["num_batches_tracked"])
+        share = groups / (tracked + groups) if momentum is None else 1 - (1 - momentum) ** groups
+        for name in ("running_mean", "running_var"):
+            getattr(norm, name).copy_(state[name] + was_called * share * (getattr(norm, name) - state[name]))
+        norm.num_batches_tracked.fill_(tracked + was_called * groups)
+        norm.momentum = momentum
+
+
+def _set_precision(network: nn.Module, half: Half, dtype: torch.dtype, device: torch.device, *, trained: bool) -> None:
+    modules = {name: m for name, m in network.named_modules() if not isinstance(m, nn.ModuleList | nn.ModuleDict)}
+    never = select(half.never, list(filter(None, modules)), "execution.half.never")
+    always = select(half.always, list(filter(None, modules)), "execution.half.always") if trained else set()
+    for name, module in modules.items():
+        is_usual = trained and half.weights and name not in never and "Norm" not in type(module).__name__
+        if (is_usual or name in always) and not isinstance(module, _NormBase):
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.to(dtype)
+
+    def forced(forward: Any, to: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, enabled=False):
+            return forward(
+                *(a.to(to) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args), **kwargs
+            )
+
+    for names, to in ((never, torch.float32), (always, dtype)):
+        for name in outermost(names):
+            modules[name].forward = partial(forced, modules[name].forward, to)

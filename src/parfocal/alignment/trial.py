@@ -1,0 +1,167 @@
+"""A few updates in a layout, each compared with the reference from the same state."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from parfocal.alignment.comparing import LIMITS, Difference, change_errors, errors
+from parfocal.alignment.exercising import biting_clip
+from parfocal.alignment.reference import Gradients, Reference, State, part_of, updated
+from parfocal.alignment.watching import first_to_depart, watching
+from parfocal.core.contracts import TRAINED, Batch
+from parfocal.core.progress import Progress
+from parfocal.data.loading import Loader
+from parfocal.engine.assembly import Assembly
+from parfocal.execution import state
+from parfocal.execution.devices import using
+from parfocal.execution.executor import Executor
+from parfocal.execution.layout import Layout
+from parfocal.execution.team import Team
+from parfocal.execution.world import World
+
+_MOST_OVERFLOWS = 24
+"""Enough for a dynamic loss scale to come down from its start."""
+
+
+@dataclass
+class Findings:
+    """Complete on the main process only."""
+
+    precision: str
+    differences: list[Difference] = field(default_factory=list)
+    updates: int = 0
+    overflows: int = 0
+    first_departure: str | None = None
+    precision_cost: Difference | None = None
+    exercised: set[str] = field(default_factory=set)
+
+    @property
+    def limit(self) -> float:
+        return LIMITS[self.precision]
+
+    @property
+    def agrees(self) -> bool:
+        return bool(self.exercised) and all(difference.error <= self.limit for difference in self.differences)
+
+
+class Trial:
+    def __init__(
+        self, assembly: Assembly, layout: Layout, team: Team, reference_device: torch.device, precision: str
+    ) -> None:
+        self._assembly, self._layout, self._team, self._device = assembly, layout, team, reference_device
+        self.findings = Findings(precision)
+        task, half = assembly.task, None if layout.precision.name == "fp32" else layout.precision.dtype
+        if team.is_main:
+            reference = partial(Reference, task, assembly.recipe, assembly.survey.random_layers, reference_device)
+            self._reference = reference(half)
+            self._in_fp32 = self._reference if half is None else reference(None)
+        settings = assembly.optimization.settings
+        if settings.clip.norm is not None:
+            clip = team.from_main(lambda: biting_clip(settings.clip, self._first_gradients().by_name))
+            settings = settings.model_copy(update={"clip": clip})
+        self._optimization = replace(assembly.optimization, settings=settings)
+        self._executor = Executor(task, assembly.survey, self._optimization, World(team, layout), assembly.recipe.seed)
+
+    def run(self, updates: int) -> Findings:
+        findings, load = self.findings, partial(self._assembly.load, Loader(0))
+        batches = self._executor.batches(load, range(updates + _MOST_OVERFLOWS))
+        with closing(batches), Progress(f"comparing in {findings.precision}", updates) as progress:
+            for batch in batches:
+                if self._compare_update(batch):
+                    findings.updates += 1
+                    progress.advance()
+                else:
+                    findings.overflows += 1
+                # Updates that fail for good would end in the error of a diverged run, and not in a verdict.
+                if findings.updates == updates or self._executor.tally.failing >= 3:
+                    break
+        return findings
+
+    def _compare_update(self, batch: Batch) -> bool:
+        """Whether the update was applied. Every process takes part; only the main one compares."""
+        executor = self._executor
+        before, loss_scale = self._state(), executor.scaler.scale
+        # Hooks would break a compiled graph into pieces, and it is the whole graph that is on trial.
+        with watching(None if self._layout.settings.compile else executor.placed[TRAINED].network) as energies:
+            pending = executor.backward(batch)
+        found = {name: weight.grad for name, weight in executor.stepper.weights.items() if weight.grad is not None}
+        gradients = {name: gradient / loss_scale for name, gradient in state.gathered(executor, found).items()}
+        executor.apply(pending)
+        applied, after, everyones_energies = (
+            not executor.tally.take().skipped,
+            self._state(),
+            self._team.gather(energies),
+        )
+        if applied and self._team.is_main:
+            whole_batch = self._whole_batch(batch.step)
+            with using(self._device), watching(self._reference.network) as expected_energies:
+                expected = self._reference.gradients(before, whole_batch, loss_scale)
+            self._record(batch.step, float(pending.sums["loss"]), gradients, expected, before, after)
+            findings = self.findings
+            if findings.first_departure is None and not findings.agrees:
+                layer = first_to_depart(everyones_energies, expected_energies, findings.limit)
+                findings.first_departure = f"the output of {layer}" if layer else self._first_tensor_to_depart()
+            if self._in_fp32 is not self._reference and findings.precision_cost is None:
+                costs = errors(gradients, self._in_fp32.gradients(before, whole_batch, 1.0).by_name)
+                worst = max(costs, key=costs.__getitem__)
+                findings.precision_cost = Difference(worst, "gradient", costs[worst], batch.step)
+        return applied
+
+    def _record(
+        self, step: int, loss_sum: float, gradients: State, expected: Gradients, before: State, after: State
+    ) -> None:
+        # The optimizer gets the layout's own gradients: Adam would turn their rounding into errors of its own.
+        task, applied = self._assembly.task, self.findings.updates
+        wanted = updated(before, gradients, expected.buffers, task, self._optimization, step, applied)
+        precision, wide = self._layout.precision, next(iter(expected.by_name.values())).dtype
+        is_rounded = (precision.half.weights or precision.always) and not precision.half.master_weights
+        weights_as = precision.dtype if is_rounded else wide
+
+        def changes(network: str, names: State, stored_as: torch.dtype = wide) -> dict[str, float]:
+            own = part_of(wanted, network)
+            return change_errors(
+                part_of(before, network), part_of(after, network), {n: own[n] for n in names}, stored_as
+            )
+
+        moments = {name: tensor for name, tensor in part_of(wanted, "optimizer").items() if not name.endswith("/step")}
+        loss = torch.tensor(loss_sum / self._layout.batch_size, dtype=torch.float64)
+        by_kind = {
+            "loss": errors({"loss": loss}, {"loss": torch.tensor(expected.loss, dtype=torch.float64)}),
+            "gradient": errors(gradients, expected.by_name),
+            "buffer": changes(TRAINED, expected.buffers),
+            "optimizer state": _by_key(part_of(after, "optimizer"), moments),
+            "update": changes(TRAINED, gradients, weights_as),
+            **{name: changes(name, gradients | expected.buffers, weights_as) for name in task.followers},
+        }
+        for kind, found in by_kind.items():
+            self.findings.differences += [Difference(name, kind, error, step) for name, error in found.items()]
+        self.findings.exercised |= {name for name, gradient in expected.by_name.items() if gradient.any()}
+
+    def _first_tensor_to_depart(self) -> str | None:
+        """The forward passes agree, so look at what follows: gradients from the output back, then the others."""
+        departed = [one for one in self.findings.differences if one.error > self.findings.limit]
+        gradients = [one for one in departed if one.kind == "gradient"]
+        if not departed or departed[0].kind == "loss":
+            return "the loss" if departed else None
+        first = gradients[-1] if gradients else departed[0]
+        return f"the {first.kind} of {first.name}"
+
+    def _state(self) -> State:
+        return state.gathered(self._executor, state.state_tensors(self._executor))
+
+    def _whole_batch(self, step: int) -> Batch:
+        return next(self._assembly.load(Loader(0), range(self._layout.batch_size), range(step, step + 1)))
+
+    def _first_gradients(self) -> Gradients:
+        task = self._assembly.task
+        start = {f"{w}/{name}": t for w in (TRAINED, *task.followers) for name, t in task.network.state_dict().items()}
+        return self._in_fp32.gradients(start, self._whole_batch(0), 1.0)
+
+
+def _by_key(actual: State, expected: State) -> dict[str, float]:
+    """First and second moments have scales of their own, so neither may set the other's floor."""
+    keys = dict.fromkeys(name.rpartition("/")[2] for name in expected)
+    groups = ({name: tensor for name, tensor in expected.items() if name.endswith(f"/{key}")} for key in keys)
+    return {name: error for group in groups for name, error in errors(actual, group).items()}

@@ -1,0 +1,128 @@
+"""Jobs for real processes. Starting them takes seconds, so one start runs many cases."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+import torch
+
+from parfocal.alignment.job import AlignmentJob
+from parfocal.execution import stepping
+from parfocal.execution.executor import Executor
+from parfocal.execution.launching import launch
+from parfocal.execution.norm_groups import RunningStatistics
+from parfocal.execution.sharded import local
+from parfocal.execution.state import state_tensors
+from parfocal.execution.stepping import Stepper
+from parfocal.execution.team import alone
+from parfocal.recipe.loading import load_recipe
+
+from support import Bench
+
+
+def on_ranks(processes, jobs, device="cpu"):
+    """Run each of the named jobs on all the processes, and give the main one's results by name."""
+    if processes > 1:
+        return launch(partial(_each, jobs), processes, device)
+    with alone(device) as team:
+        return _each(jobs, team)
+
+
+def _each(jobs, team):
+    results = {}
+    for name, job in jobs.items():
+        try:
+            results[name] = job(team)
+        except Exception as error:
+            raise RuntimeError(f"in the case {name!r}") from error
+    return results
+
+
+@dataclass
+class Align:
+    overrides: dict
+    fault: str | None = None
+    updates: int = 2
+
+    def __call__(self, team):
+        with ExitStack() as stack:
+            if self.fault:
+                owner, name, broken = FAULTS[self.fault]
+                original = getattr(owner, name)
+                stack.enter_context(mock.patch.object(owner, name, lambda *a, **k: broken(original, *a, **k)))
+            return AlignmentJob(load_recipe("synthetic", self.overrides), self.updates)(team)
+
+
+def _dropped_stage(backward, executor, batch):
+    pending = backward(executor, batch)
+    if executor.world.is_first:
+        executor.stepper.discard_gradients()
+    return pending
+
+
+def _norm_of_own_stage(measure, stepper, loss_scale):
+    with mock.patch.object(stepping, "summed", lambda tensor, group: tensor):
+        return measure(stepper, loss_scale)
+
+
+def _moved_twice(commit, statistics, finite):
+    before = torch.cat(statistics._statistics)
+    values, tracked = statistics._proposed
+    statistics._proposed = values + 0.9 * (values - before), tracked
+    commit(statistics, finite)
+
+
+FAULTS = {
+    "no division by the micro-batch count": (
+        Executor,
+        "_loss",
+        lambda loss, self, *args: loss(self, *args) * len(self._layout.micro_batches(0)),
+    ),
+    "a 5 % scale error": (Executor, "_loss", lambda loss, *args: loss(*args) * 1.05),
+    "a lost micro-batch": (Executor, "_loss", lambda loss, *args: loss(*args) * (args[-1].start > 0)),
+    "a dropped stage": (Executor, "backward", _dropped_stage),
+    "a missing unscale": (Stepper, "measure", lambda measure, self, _: measure(self, 1.0)),
+    "clipping per stage": (Stepper, "measure", _norm_of_own_stage),
+    "statistics moved twice": (RunningStatistics, "commit", _moved_twice),
+    "an update that changes nothing": (Stepper, "step", lambda *_: None),
+    "masks by place in the micro-batch": (
+        Executor,
+        "_forward",
+        lambda forward, self, step, inputs, rows: forward(self, step, inputs, range(len(rows))),
+    ),
+}
+
+
+def held_values(overrides):
+    return partial(_held_values, overrides)
+
+
+def _held_values(overrides, team):
+    """How many values of weights and optimizer state each rank has after an update."""
+    bench = Bench(overrides, team)
+    bench.executor.update(bench.batch(0))
+    return team.gather(
+        sum(local(t).numel() for name, t in state_tensors(bench.executor).items() if "/step" not in name)
+    )
+
+
+def overflow_on_last_rank(overrides):
+    return partial(_overflow_on_last_rank, overrides)
+
+
+def _overflow_on_last_rank(overrides, team):
+    bench = Bench(overrides, team)
+    executor = bench.executor
+    executor.update(bench.batch(0))
+    before = {name: local(tensor).clone() for name, tensor in state_tensors(executor).items()}
+    if team.rank == team.size - 1:  # in a pipeline, the gradient of this one bias reaches no other stage
+        bench.network.head.register_forward_hook(lambda head, _, logits: logits + _Overflow.apply(head.bias))
+    executor.update(bench.batch(1))
+    same = all(torch.equal(local(tensor), before[name]) for name, tensor in state_tensors(executor).items())
+    return team.gather(("unchanged" if same else "moved", executor.scaler.scale))
+
+
+class _Overflow(torch.autograd.Function):
+    forward = staticmethod(lambda _, tensor: tensor * 0)
+    backward = staticmethod(lambda _, gradient: torch.full_like(gradient, torch.inf))

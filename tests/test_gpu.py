@@ -1,0 +1,68 @@
+"""These need a GPU, and some need two. Each skips without."""
+
+import pytest
+import torch
+
+import parfocal
+from parfocal.execution.team import alone
+
+from support import TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
+
+GPUS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a CUDA device")
+ON_GPU = {"execution.device": "cuda", "train.batch_size": 16, "train.norm_batch": 4, "ema": 0.9, "optimizer.clip": 1.0}
+NETWORKS = pytest.mark.parametrize("network", [TINY_VIT, TINY_RESNET], ids=["vit", "resnet"])
+
+
+@NETWORKS
+def test_the_gpu_computes_what_the_cpu_does(network):
+    assert parfocal.align(
+        "synthetic", network | ON_GPU | {"execution.precision": "fp32"}, reference_device="cpu"
+    ).aligned
+
+
+@pytest.mark.parametrize(
+    "execution",
+    [
+        {"precision": "bf16", "micro_batch": 4},
+        {"precision": "fp16", "recompute": True},
+        {"precision": "bf16", "half": {"weights": True, "gradients": True, "optimizer_state": True}},
+        {"precision": "fp32", "compile": True},
+        {"precision": "fp32", "compile": True, "recompute": True},
+    ],
+)
+def test_layouts_on_one_gpu(execution):
+    assert parfocal.align("synthetic", TINY_VIT | ON_GPU | {f"execution.{k}": v for k, v in execution.items()}).aligned
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
+@NETWORKS
+@pytest.mark.parametrize("layout", [{}, {"execution.shard": True}, {"execution.pipeline": 2}, {"train.norm_batch": 16}])
+def test_layouts_on_two_gpus(network, layout):
+    assert parfocal.align(
+        "synthetic", network | ON_GPU | layout | {"execution.processes": 2, "execution.precision": "fp32"}
+    ).aligned
+
+
+@NETWORKS
+def test_an_update_never_waits_for_the_gpu(network):
+    with alone("cuda") as team:
+        bench = Bench(network | ON_GPU | {"augment.mixup": 1.0}, team)
+        bench.executor.update(bench.batch(0).pin_memory())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            bench.executor.update(bench.batch(1).pin_memory())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert bench.executor.read().means["loss"] > 0
+
+
+def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):
+    settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
+    parfocal.train(photos, settings, output="cpu")
+    parfocal.train(
+        photos, settings | {"execution.device": "cuda", "train.stop_at": 3, "data.workers": 2}, output="both"
+    )
+    parfocal.train(photos, settings, output="both", resume=True)
+    assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
+    assert parfocal.export("both").max_abs_error < 1e-4
