@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and their child processes must round alike
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 import parfocal
+from parfocal.cli import main
 from parfocal.core.messages import log
 
 from support import TINY_CNN, write_photos
@@ -52,3 +54,18 @@ def run(photos, tmp_path_factory):
 @pytest.fixture(scope="session")
 def exported(run, tmp_path_factory):
     return parfocal.export(run.run, output=tmp_path_factory.mktemp("exports") / "model.onnx")
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """Runs the command in this process, and gives its exit code, standard output and standard error."""
+    monkeypatch.setattr("parfocal.cli.outcome.tune_allocator", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["parfocal", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capfd.readouterr())
+
+    return run

@@ -6,29 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import parfocal
-from parfocal.cli import main
 from parfocal.core import progress
 from parfocal.recipe.loading import BUNDLED, load_recipe
 
 from support import TINY_CNN, as_arguments, child_environment, run_command
-
-
-@pytest.fixture
-def command(capfd, monkeypatch):
-    """Runs the command in this process, and gives its exit code, standard output and standard error."""
-    monkeypatch.setattr("parfocal.cli.outcome.tune_allocator", lambda: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["parfocal", *map(str, arguments)])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return (ended.value.code, *capfd.readouterr())
-
-    return run
 
 
 def test_help_and_import_load_nothing_heavy():

@@ -9,15 +9,15 @@ from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Pos
 
 class LossTerm(Section):
     name: Literal["cross_entropy", "sigmoid"] | Code = "cross_entropy"
-    """Softmax or sigmoid cross-entropy, or `package.module:callable`: (logits, targets, **args) to one per sample."""
+    """`cross_entropy`, `sigmoid`, or your own as `package.module:callable`."""
     weight: Positive = 1.0
     """Its weight in the sum of losses."""
     smoothing: Momentum | None = None
     """Its label smoothing v. Default: `classify.label_smoothing`."""
     smoothing_mode: Literal["spread", "floor", "symmetric"] = "spread"
-    """A target y becomes y(1 − v) + v/classes, y(1 − v) + v, or y(1 − 2v) + v."""
+    """A target y becomes y(1 − v) + v/classes (`spread`), y(1 − v) + v (`floor`), or y(1 − 2v) + v (`symmetric`)."""
     over_classes: Literal["sum", "mean"] = "sum"
-    """Whether a sigmoid loss is summed or averaged over classes."""
+    """Whether a sigmoid loss is the `sum` or the `mean` over classes."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments of your own loss."""
 

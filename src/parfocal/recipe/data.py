@@ -44,15 +44,15 @@ class Data(Section):
     channels: Auto | Literal[1, 3] = "auto"
     """1 for grey, 3 for colour."""
     channel_order: Auto | Literal["rgb", "bgr"] = "auto"
-    """The order in which the network gets the colours."""
+    """The order in which the network gets the colours: `rgb` or `bgr`."""
     mean: Auto | Several[float] = "auto"
     """Subtracted from pixels scaled to 0..1. One number, or one per channel in the network's order."""
     std: Auto | Several[Positive] = "auto"
     """What they are then divided by."""
     interpolation: Auto | Interpolation = "auto"
-    """The filter for every resize. All but `nearest` antialias."""
+    """The filter for every resize: `nearest`, or with antialiasing `bilinear`, `bicubic` or `lanczos`."""
     resize: Auto | Literal["shortest", "squash"] = "auto"
-    """For evaluation: keep the aspect ratio and fit the shortest side, or squash the whole image."""
+    """For evaluation: keep the aspect ratio and fit the `shortest` side, or `squash` the whole image."""
     crop_fraction: Auto | Share = "auto"
     """For evaluation: resize to `size` divided by this, then crop the centre."""
     scaled_decode: bool = True
@@ -88,7 +88,7 @@ class Erase(Section):
     ratio: Range = (0.3, 1 / 0.3)
     """Its aspect ratio."""
     fill: Literal["noise", "mean"] = "noise"
-    """Fill it with noise of the data's mean and std, or with the mean."""
+    """Fill it with `noise` of the data's mean and std, or with the `mean`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -110,7 +110,7 @@ class CustomTransform(Section):
 
 class Augment(Section):
     crop: Auto | Literal["resized", "padded", "center"] = "auto"
-    """A random resized crop; a random crop after padding; or the evaluation transform.
+    """A random `resized` crop; a random crop of the `padded` image; or the `center`, as in evaluation.
     `auto` is `padded` up to 64 pixels, else `resized`."""
     crop_area: AreaRange = (0.35, 1.0)
     """The share of the image in a resized crop. Long runs from scratch usually start at 0.08."""
@@ -137,6 +137,6 @@ class Augment(Section):
     cutmix_share: Probability = 0.5
     """With both on, the share of mixed updates that use CutMix."""
     mix_partner: Literal["reversed", "shuffled"] = "reversed"
-    """How samples are paired within their `norm_batch` group."""
+    """How samples are paired within their `norm_batch` group: with it `reversed`, or `shuffled`."""
     repeats: Count = 1
     """Repeated augmentation: each sample enters the stream this many times in a row, augmented anew."""

@@ -61,7 +61,7 @@ class Execution(Section):
     processes: Count = 1
     """Processes on this machine, launched for you. Under `torchrun`, its count is used."""
     precision: Auto | PrecisionName = "auto"
-    """`auto` is bf16 or fp16 on a GPU that is faster with them, else fp32."""
+    """`fp32`, `bf16` or `fp16`. `auto` is half precision on a GPU that is faster with it, else fp32."""
     half: Half = Half()
     loss_scale: LossScale = LossScale()
     micro_batch: Auto | Count = "auto"
@@ -73,6 +73,6 @@ class Execution(Section):
     pipeline: Count | Patterns = ()
     """The modules that start the second and later stages; or a number of stages to balance."""
     pipeline_schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    """1F1B holds the activations of fewer micro-batches at a time."""
+    """`1f1b` or `gpipe`. 1F1B holds the activations of fewer micro-batches at a time."""
     compile: bool = False
     """Use `torch.compile`."""

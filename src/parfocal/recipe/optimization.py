@@ -22,7 +22,7 @@ class Clip(Section):
     norm: Positive | None = None
     """The largest L2 norm of the gradient. A bare number for `clip` sets it."""
     scope: Literal["global", "group", "tensor"] = "global"
-    """Take one norm of all gradients, one for each set of parameters with equal multipliers, or one per tensor."""
+    """One `global` norm, one for each `group` of parameters with equal multipliers, or one per `tensor`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -32,7 +32,7 @@ class Clip(Section):
 
 class Optimizer(Section):
     name: OptimizerName = "adamw"
-    """The optimizer."""
+    """`sgd`, `nesterov`, `adam`, `adamw`, `rmsprop`, `lamb` or `lars`."""
     lr: Auto | NonNegative = "auto"
     """The peak learning rate. `auto` is the optimizer's usual rate, lowered for pretrained weights."""
     weight_decay: Auto | NonNegative = "auto"
@@ -58,9 +58,9 @@ class Optimizer(Section):
 
 class Curve(Section):
     kind: Literal["cosine", "linear", "polynomial", "exponential", "step", "constant"] = "cosine"
-    """The shape of the curve."""
+    """`cosine`, `linear`, `polynomial`, `exponential`, `step` or `constant`."""
     per: Literal["update", "epoch"] = "update"
-    """Move with each update, or once an epoch."""
+    """Move with each `update`, or once an `epoch`."""
     final: NonNegative = 0.0
     """Where a cosine, linear or polynomial curve ends, as a multiple of the value it acts on."""
     final_value: NonNegative | None = None
@@ -104,7 +104,8 @@ class Schedule(Curve):
     warmup_start: NonNegative = 0.01
     """Where the warm-up starts, as a multiple of the peak."""
     windows: Several[Window] = ()
-    """Curves that follow or overlap each other, in place of all the keys above. Each acts on the result so far."""
+    """Curves that follow or overlap each other, in place of all the keys above. Each acts on the result so far,
+    and takes the keys from `kind` to `milestones` too."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,7 +133,7 @@ class Ema(Section):
     warmup: bool = True
     """Cap the decay at (1 + t) / (10 + t), so that the first weights are soon forgotten."""
     buffers: Literal["average", "copy"] = "average"
-    """Average BatchNorm statistics too, or copy them."""
+    """`average` BatchNorm statistics too, or `copy` them."""
 
     @model_validator(mode="before")
     @classmethod

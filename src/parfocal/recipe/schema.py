@@ -67,7 +67,7 @@ class Train(Section):
     epoch_size: Positive | None = None
     """What counts as an epoch: up to 1, a fraction of the data; above, a number of samples. Default: all of it."""
     epoch_rounding: Literal["ceil", "floor"] = "ceil"
-    """How an epoch is rounded to whole updates. No sample is dropped either way."""
+    """How an epoch is rounded to whole updates: `ceil` or `floor`. No sample is dropped either way."""
     stop_at: Duration | None = None
     """End the run here without changing its schedules. `--resume` can go on from there."""
     early_stopping: EarlyStopping = EarlyStopping()
@@ -100,7 +100,7 @@ class Checkpoint(Section):
     every: Interval = "10 min"
     """The time between checkpoints: updates, `2 epochs` or `10 min`. There is always one at the end."""
     keep: Count | Literal["all"] = 2
-    """How many of the newest to keep."""
+    """How many of the newest to keep, or `all`."""
 
 
 class Log(Section):
