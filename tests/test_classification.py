@@ -6,9 +6,9 @@ from torch.nn import functional
 from parfocal import BadInputError
 from parfocal.core.contracts import Batch
 from parfocal.recipe.classify import Classify
-from parfocal.tasks.classify.head_fitting import fit_linear_head
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring
+from parfocal.tasks.linear_head import fit_linear_head
 
 from support import TINY_CNN, Bench
 

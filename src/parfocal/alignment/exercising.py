@@ -23,7 +23,7 @@ _SLOWEST_FOLLOWER = 0.9
 
 
 def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
-    """The assembly at its peak rate, with brisk followers and no weight at zero; and the weights that were."""
+    """The assembly at its peak rate, with brisk followers, no freeze and no weight at zero; and the weights that were."""
     generator, perturbed = torch.Generator().manual_seed(derive_seed(assembly.recipe.seed, "perturb")), []
     with torch.no_grad():
         for name, weight in assembly.task.network.named_parameters():
@@ -32,6 +32,7 @@ def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
                 perturbed.append(name)
     task = assembly.task
     task.followers = {name: replace(one, decay=partial(_brisk, one.decay)) for name, one in task.followers.items()}
+    task.frozen = lambda step: ()  # type: ignore[method-assign]
     constant = TimedSchedule(Schedule(kind="constant", warmup=0), assembly.clock)
     settings = assembly.optimization.settings
     settings = settings.model_copy(update={"lr": settings.lr or USUAL_RATE[settings.name]})
@@ -49,6 +50,7 @@ def biting_clip(clip: Clip, gradients: Mapping[str, Tensor]) -> Clip:
 def in_fp64(task: Task) -> None:
     """Have the task give its network doubles."""
     task.network.double()
+    task.state = {name: tensor.double() for name, tensor in task.state.items()}
     inputs = task.inputs
 
     def doubles(batch: Batch, rows: range) -> Sequence[Tensor]:

@@ -35,8 +35,8 @@ _SAMPLES_AT_ONCE = 32
 class Gradients:
     loss: float
     by_name: dict[str, Tensor]
-    buffers: dict[str, Tensor]
-    """The trained network's buffers after the update."""
+    buffers: State
+    """What the passes themselves move, after the update: their networks' buffers, and the task's state."""
 
 
 class Reference:
@@ -49,13 +49,13 @@ class Reference:
         half: torch.dtype | None,
     ) -> None:
         """Copies the task's network, so it must be made before an executor takes that over."""
-        self._task, self._recipe, self._device, self._half = task, recipe, device, half
+        self._task, self._recipe, self._device, self._half = copy.copy(task), recipe, device, half
         used = {TRAINED, *(one.weights for one in task.passes)}
         self._networks = {name: copy.deepcopy(task.network).to(device) for name in used}
         self.network = self._networks[TRAINED]
         self._masks = RandomLayers(self.network, random_layers)
         for name, network in self._networks.items():
-            set_training(network, name == TRAINED)
+            set_training(network, name == TRAINED, () if name == TRAINED else task.followers[name].training_modules)
             if half is not None:
                 _set_precision(network, recipe.execution.half, half, device, trained=name == TRAINED)
 
@@ -67,30 +67,40 @@ class Reference:
         group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
         weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
         totals = {name: torch.zeros_like(state[f"{TRAINED}/{name}"]) for name in weights}
-        mean_loss = 0.0
-        with _statistics_of_groups(self.network, size // group):
+        self._task.state = {name: tensor.to(self._device) for name, tensor in part_of(state, "task").items()}
+        means: dict[str, Tensor] = {}
+        with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group):
             for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
-                loss = self._task.loss(self._outputs(batch, rows), batch, rows).total / size
-                mean_loss += loss.item()
-                found = torch.autograd.grad(loss * loss_scale, list(weights.values()), materialize_grads=True)
+                loss = self._task.loss(self._outputs(batch, rows), batch, rows)
+                for name, total in {"loss": loss.total, **loss.statistics}.items():
+                    means[name] = means.get(name, 0) + total.detach() / size
+                found = torch.autograd.grad(
+                    loss.total / size * loss_scale, list(weights.values()), materialize_grads=True
+                )
                 for total, gradient in zip(totals.values(), found, strict=True):
                     total += gradient.to(total) / loss_scale
-        stored = self.network.state_dict().keys()
-        buffers = {name: buffer.to("cpu", copy=True) for name, buffer in self.network.named_buffers() if name in stored}
-        return Gradients(mean_loss, totals, buffers)
+        moved = {f"task/{name}": tensor for name, tensor in self._task.next_state(means).items()}
+        for owner, network in self._networks.items():
+            moved |= {
+                f"{owner}/{name}": buffer for name, buffer in network.named_buffers() if f"{owner}/{name}" in state
+            }
+        return Gradients(float(means["loss"]), totals, {name: t.to("cpu", copy=True) for name, t in moved.items()})
 
     def _outputs(self, batch: Batch, rows: range) -> list[Tensor]:
         first, outputs = batch.step * self._recipe.train.batch_size, []
-        for one, images in zip(self._task.passes, self._task.inputs(batch, rows), strict=True):
-            views = range(one.first_view, one.first_view + one.views)
-            keys = sample_keys(self._recipe.seed, range(first + rows.start, first + rows.stop), views).to(self._device)
-            with (
-                self._masks.keyed(keys),
-                torch.set_grad_enabled(one.is_trained),
-                torch.autocast(self._device.type, self._half, enabled=self._half is not None),
-            ):
-                output = self._networks[one.weights](images)
-            outputs.append(output if self._half is None else output.float())
+        for one, stacked in zip(self._task.passes, self._task.inputs(batch, rows), strict=True):
+            by_view = []
+            for view, images in enumerate(stacked.chunk(one.views), start=one.first_view):
+                keys = sample_keys(
+                    self._recipe.seed, range(first + rows.start, first + rows.stop), range(view, view + 1)
+                )
+                with (
+                    self._masks.keyed(keys.to(self._device)),
+                    torch.set_grad_enabled(one.is_trained),
+                    torch.autocast(self._device.type, self._half, enabled=self._half is not None),
+                ):
+                    by_view.append(self._networks[one.weights](images))
+            outputs.append(torch.cat(by_view) if self._half is None else torch.cat(by_view).float())
         return outputs
 
 
@@ -105,7 +115,7 @@ def updated(
 ) -> State:
     """The state after clipping these gradients, one step of the stock optimizer, and moving the followers."""
     after = {name: tensor.clone() for name, tensor in before.items()}
-    after |= {f"{TRAINED}/{name}": buffer for name, buffer in buffers.items()}
+    after |= buffers
     weights = {name: after[f"{TRAINED}/{name}"] for name in gradients}
     optimizer = optimization.build(weights, fused=False)
     optimization.set_step(optimizer, step)
@@ -128,7 +138,7 @@ def updated(
             f"optimizer/{name}/{key}": value for key, value in optimizer.state[weight].items() if value is not None
         }
     for follower_name, follower in task.followers.items():
-        for name in (*weights, *buffers):
+        for name in (*weights, *(() if follower.buffers == "own" else part_of(buffers, TRAINED))):
             own, leading, kept = before[f"{follower_name}/{name}"], after[f"{TRAINED}/{name}"], follower.decay(step)
             is_averaged = name in weights or (follower.buffers == "average" and ".running_" in f".{name}")
             after[f"{follower_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading

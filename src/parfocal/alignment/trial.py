@@ -125,15 +125,17 @@ class Trial:
                 part_of(before, network), part_of(after, network), {n: own[n] for n in names}, stored_as
             )
 
+        buffers = part_of(expected.buffers, TRAINED)
         moments = {name: tensor for name, tensor in part_of(wanted, "optimizer").items() if not name.endswith("/step")}
         loss = torch.tensor(loss_sum / self._layout.batch_size, dtype=torch.float64)
         by_kind = {
             "loss": errors({"loss": loss}, {"loss": torch.tensor(expected.loss, dtype=torch.float64)}),
             "gradient": errors(gradients, expected.by_name),
-            "buffer": changes(TRAINED, expected.buffers),
+            "buffer": changes(TRAINED, buffers),
+            "state": changes("task", part_of(expected.buffers, "task")),
             "optimizer state": _by_key(part_of(after, "optimizer"), moments),
             "update": changes(TRAINED, gradients, weights_as),
-            **{name: changes(name, gradients | expected.buffers, weights_as) for name in task.followers},
+            **{name: changes(name, gradients | buffers, weights_as) for name in task.followers},
         }
         for kind, found in by_kind.items():
             self.findings.differences += [Difference(name, kind, error, step) for name, error in found.items()]
@@ -157,6 +159,7 @@ class Trial:
     def _first_gradients(self) -> Gradients:
         task = self._assembly.task
         start = {f"{w}/{name}": t for w in (TRAINED, *task.followers) for name, t in task.network.state_dict().items()}
+        start |= {f"task/{name}": tensor for name, tensor in task.state.items()}
         return self._in_fp32.gradients(start, self._whole_batch(0), 1.0)
 
 

@@ -6,18 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parfocal.api.results import EvalResult
+from parfocal.core.contracts import Scores
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits import open_splits, open_validation
+from parfocal.data.sources import find_splits
+from parfocal.data.splits import Splits, open_splits, open_validation
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.running import execution_of, model_runner
+from parfocal.engine.builders.dino import open_knn_splits
 from parfocal.engine.selection import joined_metrics
+from parfocal.execution.inference import BatchRunner
 from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Overrides
 from parfocal.tasks.classify.metrics import ClassifierScoring
+from parfocal.tasks.dino.scoring import FeatureScoring
 
 
 def eval(
@@ -30,12 +35,18 @@ def eval(
     """Score a run folder, an exported `.onnx` file or a hub model on labelled images.
 
     Without `data`, a run is scored on its own validation data. Labels are matched to the model's classes by name.
+    A backbone without classes is scored by k-NN and a linear probe.
     """
     source = find_model(model, overrides, trust_code=trust_code)
     if data is not None:
         where = SYNTHETIC if data == SYNTHETIC else str(Path(data).expanduser().absolute())
-        source = replace(source, settings=source.settings.changed(data={"val": {"val": where}}))
-    job = _EvaluationJob(source)
+        named: dict[str, object] = {"val": {"val": where}}
+        if not source.description.classes:  # a training split beside the images is their gallery
+            train, val = find_splits(Path(where))
+            stored = source.settings.data.train
+            named["train"] = str(train) if val is not None else stored if stored and Path(stored).exists() else None
+        source = replace(source, settings=source.settings.changed(data=named))
+    job = _EvaluationJob(source) if source.description.classes else _ProbingJob(source)
     return run_job(job, execution_of(source), lambda _: job.datasets())
 
 
@@ -65,9 +76,37 @@ class _EvaluationJob:
         datasets, described = self.datasets(), self.source.description
         runner = model_runner(self.source, "logits", team)
         scoring = ClassifierScoring(described.classes, self.source.settings.evaluate.top_k, described.activation)
-        scores = {name: scoring(runner, images, "evaluating") for name, images in datasets.items()}
-        if skipped := sorted(set().union(*team.gather(runner.feed.skipped))):
-            log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
-        first = next(iter(scores.values()))
-        loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
-        return EvalResult(joined_metrics(scores), first.samples, skipped, loss, first.details["per_class"])
+        return _result({name: scoring(runner, images, "evaluating") for name, images in datasets.items()}, runner)
+
+
+@dataclass(frozen=True)
+class _ProbingJob:
+    source: ModelSource
+
+    def datasets(self) -> tuple[Splits, dict[str, FeatureScoring]]:
+        settings = self.source.settings
+        if settings.data.val in ("auto", 0):
+            raise BadInputError(
+                f"k-NN accuracy needs labels, and {self.source.name} has no labelled validation data of its own. "
+                "Name images in class folders: parfocal eval MODEL DATA"
+            )
+        return open_knn_splits(settings, self.source.description.preprocessing.size)
+
+    def __call__(self, team: Team) -> EvalResult:
+        (splits, scorings), runner = self.datasets(), model_runner(self.source, "embeddings", team)
+        scores = {}
+        for name, scoring in scorings.items():
+            if scoring.gallery is None:
+                log.info(f"Each image of {name} is matched with the others. A linear probe needs dino.knn.gallery.")
+            scores[name] = replace(scoring, probe_seed=self.source.settings.seed)(
+                runner, splits.val[name], "evaluating"
+            )
+        return _result(scores, runner)
+
+
+def _result(scores: dict[str, Scores], runner: BatchRunner) -> EvalResult:
+    if skipped := sorted(set().union(*runner.gather(runner.feed.skipped))):
+        log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
+    first = next(iter(scores.values()))
+    loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
+    return EvalResult(joined_metrics(scores), first.samples, skipped, loss, first.details.get("per_class", {}))

@@ -20,7 +20,7 @@ class TrainResult:
     """`finished`, or `stopped` by `train.stop_at`."""
     best_step: int
     weights: str
-    """Whether `model.safetensors` holds the `raw` or the `ema` weights."""
+    """Whether `model.safetensors` holds the `raw` weights, the `ema` or the `teacher`."""
 
 
 @dataclass(frozen=True)

@@ -79,8 +79,8 @@ def _dry_run(recipe: Recipe, trust_code: bool) -> DryRunResult:
         steps=assembly.clock.total,
         parameters=count_parameters(network),
         macs=count_macs(network, assembly.description.preprocessing.shape),
-        classes=len(splits.train.classes),
-        class_names=list(splits.train.classes),
+        classes=len(assembly.description.classes),
+        class_names=list(assembly.description.classes),
         samples={"train": len(splits.train)} | {name: len(images) for name, images in splits.val.items()},
         layout=str(assembly.layout(team)),
     )

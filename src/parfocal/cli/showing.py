@@ -72,7 +72,8 @@ def evaluation(result: results.EvalResult) -> str:
         (name, f"{one['samples']:,.0f}", f"{one['recall']:.1%}", f"{one['precision']:.1%}") for name, one in classes
     ]
     loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
-    return f"{table(rows)}\n\n{result.samples:,} images: {_metrics(result.metrics)}{loss}"
+    summary = f"{result.samples:,} images: {_metrics(result.metrics)}{loss}"
+    return f"{table(rows)}\n\n{summary}" if classes else summary
 
 
 def predictions(result: results.PredictResult) -> str:

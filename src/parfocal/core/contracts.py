@@ -6,6 +6,7 @@ A task owns the mathematics and never asks how it is laid out. The executor owns
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 import torch
@@ -68,7 +69,10 @@ class Follower:
 
     decay: Callable[[int], float]
     """The share of its own weights that the follower keeps at a step."""
-    buffers: Literal["average", "copy"] = "average"
+    buffers: Literal["average", "copy", "own"] = "average"
+    """`own`: its BatchNorm statistics come from its own passes."""
+    training_modules: Sequence[str] = ()
+    """In an update's passes a follower is in evaluation mode, but for these modules themselves."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,6 @@ class Loss:
 
     total: Tensor
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
-    """Scalars among them are logged, as means per sample."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ class Task(ABC):
     """The weights that may be deployed. Without validation the last of them is."""
     metric: str
     """The metric that picks the best weights. Higher is better."""
+    state: Mapping[str, Tensor] = MappingProxyType({})
+    """What the loss depends on beside the networks. The executor moves it to the device, advances it and saves it."""
     sample_group: int = 1
     """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
 
@@ -139,6 +144,26 @@ class Task(ABC):
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
         """Score the runner's weights. Every process calls this, and gets the same answer."""
 
-    @abstractmethod
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
         """Work on `network` before update 0, and say whether there was any. Never called on a resume."""
+        return False
+
+    def frozen(self, step: int) -> Sequence[str]:
+        """The parameters whose gradients are dropped in this update."""
+        return ()
+
+    def next_state(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """`state` after an applied update, from the loss's statistics as means over the whole batch."""
+        return {}
+
+    def figures(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The scalars to log, from those same means and `loss`."""
+        return means
+
+    def warnings(self, step: int, figures: Mapping[str, float]) -> Sequence[str]:
+        """What the user should hear of the logged figures."""
+        return ()
+
+    def is_deployed(self, name: str) -> bool:
+        """Whether this tensor of the network belongs in the model that leaves the run."""
+        return True

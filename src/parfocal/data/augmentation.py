@@ -44,7 +44,7 @@ class Augmentation:
             self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))
         if augment.policy is not None:
             self._steps.append(_policy(augment.policy, preprocessing))
-        self._steps += [_Custom(custom) for custom in augment.custom]
+        self._steps += custom_steps(augment)
 
     def __call__(self, image: Image.Image) -> tuple[Pixels]:
         for step in self._steps:
@@ -53,6 +53,10 @@ class Augmentation:
         if random.random() < self._erase.probability:
             pixels = _erased(pixels, self._erase, self._preprocessing)
         return (pixels,)
+
+
+def custom_steps(augment: Augment) -> list[Step]:
+    return [_Custom(custom) for custom in augment.custom]
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ from PIL import Image
 from parfocal.data.decoding import decode, is_jpeg, upright_jpeg_size
 from parfocal.data.preprocessing import Preprocessing
 
+Box = tuple[int, int, int, int]
+"""(left, top, width, height)."""
+
 _TRIES = 10
 
 
-def random_box(
-    width: int, height: int, area: tuple[float, float], ratio: tuple[float, float]
-) -> tuple[int, int, int, int]:
-    """(left, top, width, height): uniform in area, log-uniform in aspect ratio, else the largest central box."""
+def random_box(width: int, height: int, area: tuple[float, float], ratio: tuple[float, float]) -> Box:
+    """Uniform in area, log-uniform in aspect ratio, else the largest central box."""
     for _ in range(_TRIES):
         box_area = width * height * random.uniform(*area)
         aspect = math.exp(random.uniform(math.log(ratio[0]), math.log(ratio[1])))
@@ -39,21 +40,23 @@ class ResizedCrop:
         ratio = (self.ratio[0] * to_width / to_height, self.ratio[1] * to_width / to_height)
         if self.scaled_decode and is_jpeg(image):
             # The box is drawn first, as it decides how small the JPEG may be decoded.
-            width, height = upright_jpeg_size(image)
-            left, top, box_width, box_height = random_box(width, height, self.area, ratio)
-            picture = decode(image, self.preprocessing.channels, min(box_width // to_width, box_height // to_height))
+            whole = upright_jpeg_size(image)
+            box = random_box(*whole, self.area, ratio)
+            picture = decode(image, self.preprocessing.channels, min(box[2] // to_width, box[3] // to_height))
         else:
             picture = decode(image, self.preprocessing.channels)
-            width, height = picture.size
-            left, top, box_width, box_height = random_box(width, height, self.area, ratio)
-        x, y = picture.width / width, picture.height / height
-        box = (
-            left * x,
-            top * y,
-            min((left + box_width) * x, picture.width),
-            min((top + box_height) * y, picture.height),
-        )
-        return picture.resize((to_width, to_height), self.preprocessing.filter, box)
+            whole, box = picture.size, random_box(*picture.size, self.area, ratio)
+        return cut_out(picture, whole, box, self.preprocessing.size, self.preprocessing.filter)
+
+
+def cut_out(
+    picture: Image.Image, whole: tuple[int, int], box: Box, size: tuple[int, int], resample: Image.Resampling
+) -> Image.Image:
+    """The box at `size` (height, width). It was drawn on an image of `whole`, which `picture` may be smaller than."""
+    left, top, width, height = box
+    x, y = picture.width / whole[0], picture.height / whole[1]
+    scaled = (left * x, top * y, min((left + width) * x, picture.width), min((top + height) * y, picture.height))
+    return picture.resize((size[1], size[0]), resample, scaled)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from parfocal.data.sources import find_splits, open_dataset
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
 
-DEFAULT_HOLD_OUT = 0.1
+DEFAULT_HOLD_OUT = {"classify": 0.1, "dino": 0.0}
 
 
 @dataclass(frozen=True)
@@ -24,30 +24,34 @@ class Splits:
     """The first picks the best model."""
 
 
-def locate_splits(data: Data) -> dict[str, Any]:
+def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
     """`data.train` and `data.val`, with the splits found inside the folder that the user named."""
     if data.train is None:
         raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")
     train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
     if data.val != "auto":
         return {"train": str(train), "val": data.val}
-    return {"train": str(train), "val": DEFAULT_HOLD_OUT if val is None else str(val)}
+    return {"train": str(train), "val": DEFAULT_HOLD_OUT[task] if val is None else str(val)}
 
 
 def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
     """Open data whose splits have been located."""
-    train = _open(str(data.train), data, size)
+    train = open_split(str(data.train), data, size)
     if isinstance(data.val, float):
-        rank = rank_within_class(train.labels, seed, "hold-out")
-        counts = train.class_counts()
-        # At least one image of each class is held out, and at least one is kept.
-        held = rank < np.clip(np.rint(counts * data.val), data.val > 0, counts - 1)[train.labels]
-        if data.val and not held.any():
-            log.warning("Each class has one image, so none can be held out, and there is no validation.")
-        val = {"val": train.subset(np.flatnonzero(held))} if held.any() else {}
-        return Splits(train.subset(np.flatnonzero(~held)), val)
+        return hold_out(train, data.val, seed)
     opened = open_validation(data, size)
     return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
+
+
+def hold_out(images: Dataset, fraction: float, seed: int) -> Splits:
+    """At least one image of each class is held out, and at least one is kept."""
+    rank, counts = rank_within_class(images.labels, seed, "hold-out"), images.class_counts()
+    held = rank < np.clip(np.rint(counts * fraction), fraction > 0, counts - 1)[images.labels]
+    if fraction and not held.any():
+        log.warning("Each class has one image, so none can be held out, and there is no validation.")
+    return Splits(
+        images.subset(np.flatnonzero(~held)), {"val": images.subset(np.flatnonzero(held))} if held.any() else {}
+    )
 
 
 def open_validation(data: Data, size: tuple[int, int]) -> dict[str, Dataset]:
@@ -55,7 +59,7 @@ def open_validation(data: Data, size: tuple[int, int]) -> dict[str, Dataset]:
     opened = {}
     for name, where in (data.val if isinstance(data.val, dict) else {"val": str(data.val)}).items():
         train, val = find_splits(Path(where))
-        opened[name] = _open(str(val or train), data, size)
+        opened[name] = open_split(str(val or train), data, size)
     return opened
 
 
@@ -74,7 +78,7 @@ def rank_within_class(labels: Indices, seed: int, purpose: str) -> Indices:
     return rank
 
 
-def _open(where: str, data: Data, size: tuple[int, int]) -> Dataset:
+def open_split(where: str, data: Data, size: tuple[int, int], *, needs_labels: bool = True) -> Dataset:
     if where == SYNTHETIC:
         return synthetic_dataset(data.synthetic, size)
-    return open_dataset(Path(where), Path(data.root) if data.root else None)
+    return open_dataset(Path(where), Path(data.root) if data.root else None, needs_labels=needs_labels)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.files import check_writable, flush_to_disk
 from parfocal.data.preprocessing import Normalizer
-from parfocal.deploy.onnx_model import INPUT, OUTPUTS, OnnxModel
+from parfocal.deploy.onnx_model import INPUT, OnnxModel
 from parfocal.models.description import METADATA_KEY, Description
 from parfocal.version import __version__
 
@@ -70,7 +70,12 @@ def _capture(network: nn.Module, description: Description) -> torch.export.Expor
 def _write_onnx(program: torch.export.ExportedProgram, description: Description, path: Path, opset: int) -> Model:
     try:
         exported = torch.onnx.export(
-            program, input_names=[INPUT], output_names=OUTPUTS, opset_version=opset, dynamo=True, verbose=False
+            program,
+            input_names=[INPUT],
+            output_names=description.outputs,
+            opset_version=opset,
+            dynamo=True,
+            verbose=False,
         )
     except Exception as error:
         raise RunFailedError(
@@ -117,7 +122,7 @@ def _verify(exported: Model, network: nn.Module, description: Description) -> fl
             outputs = exported(images)
         except Exception as failure:
             raise RunFailedError(f"The export fails on a batch of {batch}: {first_line(failure)}") from failure
-        for name, actual, expected in zip(OUTPUTS, outputs, network(images), strict=True):
+        for name, actual, expected in zip(description.outputs, outputs, network(images), strict=True):
             error = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
             if not error <= TOLERANCE * max(1.0, float(expected.abs().max())):
                 raise RunFailedError(

@@ -11,7 +11,6 @@ from parfocal.core.processes import usable_cores
 from parfocal.models.description import METADATA_KEY, Description
 
 INPUT = "images"
-OUTPUTS = ("logits", "embeddings")
 
 
 class OnnxModel:
@@ -32,5 +31,5 @@ class OnnxModel:
         self.description = Description.from_json(text, path)
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._session.run(list(OUTPUTS), {INPUT: np.ascontiguousarray(images.numpy())})
+        outputs = self._session.run(list(self.description.outputs), {INPUT: np.ascontiguousarray(images.numpy())})
         return tuple(map(torch.from_numpy, outputs))

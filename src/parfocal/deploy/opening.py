@@ -16,9 +16,9 @@ from parfocal.core.seeding import borrowed_globals
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.engine.resolving import resolve_preprocessing
-from parfocal.models.building import build_network, check_classifier
+from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description, read_description, run_weights
-from parfocal.models.heads import WithEmbeddings, head_modules
+from parfocal.models.heads import Backbone, WithEmbeddings, head_modules
 from parfocal.models.loading import load_weights
 from parfocal.models.pretrained import hub_class_names, is_hub_name, named_weights
 from parfocal.models.weight_files import is_safetensors, read_tensors
@@ -27,7 +27,7 @@ from parfocal.recipe.loading import RUN_RECIPE, is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
 from parfocal.recipe.schema import Recipe
 
-_INHERITED_SECTIONS = ("seed", "data", "evaluate")
+_INHERITED_SECTIONS = ("seed", "data", "evaluate", "dino")
 _KEYS_IN_USE = (
     *_INHERITED_SECTIONS,
     "execution.device",
@@ -53,7 +53,7 @@ class ModelSource:
         return self.file.suffix.lower() == ".onnx"
 
     def load_network(self) -> nn.Module:
-        """In evaluation mode, from images to (logits, embeddings)."""
+        """In evaluation mode, from images to the description's `outputs`."""
         described, shape = self.description, self.description.preprocessing.shape
         classes = len(described.classes)
         args = {key: value for key, value in described.network_args.items() if key != "in_chans"}
@@ -65,8 +65,8 @@ class ModelSource:
             network, read_tensors(self.file), head_modules(network, classes), self.name, keep_head=True
         ):
             raise BadInputError(f"{self.name} has no weights for its head of {classes} classes.")
-        check_classifier(network, described.network, classes, shape)
-        return WithEmbeddings(network, classes).eval()
+        output_width(network, described.network, shape, classes)
+        return (WithEmbeddings(network, classes) if classes else Backbone(network)).eval()
 
 
 def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False) -> ModelSource:
@@ -82,6 +82,7 @@ def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trus
             draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
     own = description.preprocessing.as_recipe_keys()
+    draft.merge({"task": "classify" if description.classes else "dino"}, Path.cwd(), {})
     draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()
@@ -125,6 +126,7 @@ def _from_hub(name: str) -> tuple[Path, Description, Sequence[tuple[str, ...]]]:
     data: Any = Recipe().changed(data=weights.data).data
     classes, *other_names = hub_class_names(weights.config)
     description = Description(
+        task="classify" if classes else "dino",
         classes=classes,
         preprocessing=Preprocessing.from_recipe(data),
         network=str(weights.network),

@@ -11,7 +11,7 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset, Files
 from parfocal.data.loading import Loader
 from parfocal.data.sources.folders import image_files
-from parfocal.deploy.onnx_model import OUTPUTS, OnnxModel
+from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
 from parfocal.execution.inference import BatchRunner, Feed
 from parfocal.execution.placement import to_channels_last
@@ -36,7 +36,11 @@ def execution_of(source: ModelSource) -> Execution:
 
 def model_runner(source: ModelSource, output: str, team: Team) -> BatchRunner:
     """A runner of the model's `logits` or `embeddings`. Unless asked otherwise it computes in fp32, as exports do."""
-    execution, preprocessing, place = source.settings.execution, source.description.preprocessing, OUTPUTS.index(output)
+    execution, preprocessing, place = (
+        source.settings.execution,
+        source.description.preprocessing,
+        source.description.outputs.index(output),
+    )
     model: Callable[[Tensor], Sequence[Tensor]]
     if source.is_onnx:
         model = OnnxModel(source.file)

@@ -47,6 +47,10 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
 
 
 def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
+    if requested.task != stored.recipe.task:
+        raise BadInputError(
+            f"--resume cannot change the task, which was {stored.recipe.task}. Add task={stored.recipe.task}."
+        )
     resolved = dict(_flat(stored.recipe.as_tree()))
     first_request = dict(_flat(Recipe.model_validate(stored.record.requested).as_tree()))
     changes = [
@@ -65,7 +69,8 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
     epochs = DEFAULT_EPOCHS if train.epochs is None and train.steps is None else train.epochs
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
-        data={"workers": requested.data.workers, "root": requested.data.root} | locate_splits(requested.data),
+        data={"workers": requested.data.workers, "root": requested.data.root}
+        | locate_splits(requested.data, requested.task),
         train={"stop_at": train.stop_at, "epochs": epochs, "steps": train.steps},
     )
     assembly = assemble_resolved(recipe)
@@ -76,7 +81,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
 
 def _check_data(assembly: Assembly, record: RunRecord) -> None:
     now, classes = describe_splits(assembly.splits), assembly.splits.train.classes
-    if classes != record.classes:
+    if assembly.description.classes != record.classes:
         differing = sorted(set(classes) ^ set(record.classes))
         change = f"the classes of data.train have changed ({some_of(differing) or 'their order'})"
     elif changed := [key for key in dict.fromkeys([*record.data, *now]) if now.get(key) != record.data.get(key)]:

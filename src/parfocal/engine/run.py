@@ -83,6 +83,8 @@ class Run:
                 log.warning(f"Before update {self.step}, {reading.skipped} were not finite, and were skipped.")
         if self._metrics_log is not None:
             self._metrics_log.update(self.step, figures)
+        for warning in self._assembly.task.warnings(self.step, reading.means):
+            log.warning(warning)
         if not reading.failing:
             self._checkpoints.confirm()
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
@@ -94,7 +96,8 @@ class Run:
         with self._pace.paused():
             candidates = [candidate(self.step, name, task.metric, self._scores(name)) for name in task.candidates]
             if best := self._standing.consider(candidates, self._recipe.train.early_stopping):
-                weights = state.gathered(self._executor, state.network_tensors(self._executor, best.weights))
+                tensors = state.network_tensors(self._executor, best.weights)
+                weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
                 if self.team.is_main:
                     write_weights(self._folder.weights, weights, self._assembly.description)
                 self._write_record("running")
@@ -145,7 +148,11 @@ class Run:
             figures = "  ".join(f"{metric} {value:.2%}" for metric, value in result.metrics.items())
             left_out = f"  ({len(images) - result.samples} unreadable)" if result.samples < len(images) else ""
             loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
-            log.info(f"update {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}")
+            at_start = self._standing.at_start.get(name) if self.step else None
+            before = "" if at_start is None else f"  ({self._assembly.task.metric} {at_start:.2%} at update 0)"
+            log.info(f"update {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}{before}")
+            if self.step == 0:
+                self._standing.at_start[name] = result.metrics[self._assembly.task.metric]
             if self._metrics_log is not None:
                 self._metrics_log.evaluation(self.step, name, weights, result)
         return scores

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from parfocal.core.contracts import Scores
 from parfocal.engine.record import Deployed
@@ -15,6 +15,8 @@ class Standing(BaseModel):
 
     best: Deployed | None = None
     evaluated_at: int | None = None
+    at_start: dict[str, float] = Field(default_factory=dict)
+    """The metric on each validation set before update 0, if it was evaluated then."""
     mark: float | None = None
     """The metric at its last gain that counted."""
     without_gain: int = 0

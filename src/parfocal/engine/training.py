@@ -117,9 +117,10 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
     recipe, splits = assembly.recipe, assembly.splits
     validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
     held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
+    classes = f"{len(assembly.description.classes):,} classes, " if assembly.description.classes else ""
     log.info(
-        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters), {len(splits.train.classes):,} "
-        f"classes, {len(splits.train):,} training and {validation} validation images{held_out}.\n"
+        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters), {classes}"
+        f"{len(splits.train):,} training and {validation} validation images{held_out}.\n"
         f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
     )
     if stored is not None:

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from parfocal.core.contracts import TRAINED, Batch, Task
 from parfocal.core.errors import DivergedError, RunFailedError, first_line
@@ -42,8 +42,8 @@ class Pending:
 class Executor:
     def __init__(self, task: Task, survey: Survey, optimization: Optimization, world: World, seed: int) -> None:
         self.world, self._layout, self._task, self._seed = world, world.layout, task, seed
-        copies = {name: Placed(copy.deepcopy(task.network), survey, world, trained=False) for name in task.followers}
-        trained = Placed(task.network, survey, world, trained=True)
+        copies = {name: Placed(copy.deepcopy(task.network), survey, world, one) for name, one in task.followers.items()}
+        trained = Placed(task.network, survey, world)
         self.placed = {TRAINED: trained, **copies}
         self.stepper = Stepper(optimization, trained.weights, world)
         self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
@@ -51,7 +51,11 @@ class Executor:
         self.reads_each_update = world.device.type == "cpu" or self._layout.precision.name == "fp16"
         """Elsewhere a read would stall the device, so the device itself holds back an update that is not finite."""
         self._followers = [Following(task.followers[n], copies[n], trained, self.stepper.masters) for n in copies]
-        self._statistics = RunningStatistics(task.network, world)
+        self._in_passes = nn.ModuleList(
+            self.placed[name].network for name in dict.fromkeys(p.weights for p in task.passes)
+        )
+        self.task_state = task.state = {name: tensor.to(world.device) for name, tensor in task.state.items()}
+        self._statistics = RunningStatistics(self._in_passes, world)
         self._sums = UpdateSums(world)
         self._flow: Flow = InTurn(trained.entry, world)
         if world.pipeline is not None:
@@ -77,7 +81,7 @@ class Executor:
         # are summed. A pass that is thrown away makes a resumed run round as the undisturbed one does.
         settles_buckets = self._latest is None and self._layout.replicas > 2 and self._layout.shards == 1
         if self._latest is None:
-            with buffers_kept(self._task.network), borrowed_globals():
+            with buffers_kept(self._in_passes), borrowed_globals():
                 self._flow.prepare(work)
         self._latest = batch
         for _ in range(1 + settles_buckets):
@@ -90,13 +94,18 @@ class Executor:
 
     def apply(self, pending: Pending) -> None:
         step, loss_is_finite = pending.batch.step, pending.sums["loss"].isfinite()
+        frozen = self._task.frozen(step)
+        self.stepper.discard_gradients(frozen)
         norm, factors = self.stepper.measure(self.scaler.scale)
         finite = norm.isfinite() & loss_is_finite
-        means = {name: total / self._layout.batch_size for name, total in pending.sums.items() if total.ndim == 0}
-        self.tally.add(means | {"grad_norm": norm}, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
+        means = {name: total / self._layout.batch_size for name, total in pending.sums.items()}
+        figures = {**self._task.figures(means), "grad_norm": norm}
+        self.tally.add(figures, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
         applies = bool(finite) if self.reads_each_update else True
         if applies:
-            self.stepper.step(step, factors, None if self.reads_each_update else finite)
+            self.stepper.step(step, factors, None if self.reads_each_update else finite, frozen)
+            for name, value in self._task.next_state(means).items():
+                self.task_state[name].copy_(value.where(finite, self.task_state[name]))
             self._statistics.commit(finite)
             for follower in self._followers:
                 follower.move(step)
@@ -143,7 +152,8 @@ class Executor:
                 views = range(one.first_view, one.first_view + one.views)
                 keys = sample_keys(self._seed, range(first + rows.start, first + rows.stop), views)
                 keys = keys.to(self.world.device, non_blocking=True)
-            outputs.append(placed.run(values, len(rows) * one.views, keys) if one.is_trained else placed.infer(values))
+            count = len(rows) * one.views
+            outputs.append(placed.run(values, count, keys) if one.is_trained else placed.infer(values, count))
         return outputs
 
     def _loss(self, batch: Batch, outputs: list[Values], rows: range) -> Tensor:

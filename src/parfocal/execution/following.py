@@ -24,7 +24,7 @@ class Following:
         stored = leader.network.state_dict().keys()
         for name, buffer in leader.network.named_buffers():
             is_averaged = follower.buffers == "average" and name.endswith(("running_mean", "running_var"))
-            if name in stored:
+            if name in stored and follower.buffers != "own":
                 (self._averaged if is_averaged else self._copied).append((placed.network.get_buffer(name), buffer))
 
     def move(self, step: int) -> None:

@@ -1,6 +1,6 @@
 """BatchNorm over fixed groups of samples, so that it is the same function on every layout."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -53,8 +53,9 @@ class RunningStatistics:
     While an update runs, the buffers hold sums and `num_batches_tracked` their count. A recomputation doubles both.
     """
 
-    def __init__(self, network: nn.Module, world: World) -> None:
-        self._norms: list[Any] = [norm for norm in batch_norms(network).values() if norm.running_mean is not None]
+    def __init__(self, networks: Iterable[nn.Module], world: World) -> None:
+        norms = (norm for network in networks for norm in batch_norms(network).values())
+        self._norms: list[Any] = [norm for norm in norms if norm.running_mean is not None]
         self._replicas = world.replicas
         self._groups = world.layout.batch_size // (world.layout.norm_batch or world.layout.batch_size)
         self._momenta = [norm.momentum for norm in self._norms]

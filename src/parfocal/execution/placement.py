@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from parfocal.core.contracts import Follower
 from parfocal.core.patterns import outermost
 from parfocal.execution import cpu_convolution
 from parfocal.execution.cutting import Root, Values, cut_network
@@ -25,8 +26,11 @@ from parfocal.models.survey import Survey
 class Placed:
     """Takes a whole network on the CPU, and keeps this process's part of it on the device."""
 
-    def __init__(self, network: nn.Module, survey: Survey, world: World, *, trained: bool, tuned: bool = True) -> None:
-        layout = world.layout
+    def __init__(
+        self, network: nn.Module, survey: Survey, world: World, follower: Follower | None = None, *, tuned: bool = True
+    ) -> None:
+        layout, trained = world.layout, follower is None
+        self._mode = (trained, follower.training_modules if follower else ())
         self.network, self._world, self._root = network, world, Root(network)
         self._random = RandomLayers(network, survey.random_layers)
         self._norms = NormGroups(network, layout.norm_batch, world.norm_group)
@@ -50,7 +54,7 @@ class Placed:
         """Calls to the network go through this, as `entry(work=...)`."""
         self.weights: dict[str, Tensor] = dict(network.named_parameters())
         """As they are stored between passes: under FSDP, this process's shards."""
-        set_training(network, trained)
+        set_training(network, *self._mode)
 
     def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
         """This process's pieces of one pass over `rows` rows. Call it within `entry`."""
@@ -60,10 +64,10 @@ class Placed:
                 return (self.network(*values),)
             return self._pieces.run(self._root, layout.pieces(self._world.stage), values)
 
-    def infer(self, values: Values) -> Values:
+    def infer(self, values: Values, rows: int = 1) -> Values:
         """The same without gradients or randomness, and past DDP, whose replicas may have unequal work here."""
         with torch.no_grad():
-            return self._root(work=lambda: self.run(values, 1, None))  # type: ignore[no-any-return]
+            return self._root(work=lambda: self.run(values, rows, None))  # type: ignore[no-any-return]
 
     def finish_reduction(self) -> None:
         """Average over the replicas whatever gradients DDP could not."""
@@ -75,12 +79,11 @@ class Placed:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        training = self.network.training
         set_training(self.network, False)
         try:
             yield
         finally:
-            set_training(self.network, training)
+            set_training(self.network, *self._mode)
             self.reshard()
 
     def reshard(self) -> None:

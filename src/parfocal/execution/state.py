@@ -28,7 +28,7 @@ def state_tensors(executor: Executor) -> dict[str, Tensor]:
     tensors = {f"{w}/{name}": t for w in executor.placed for name, t in network_tensors(executor, w).items()}
     for name, state in executor.stepper.state.items():
         tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
-    return tensors
+    return tensors | {f"task/{name}": tensor for name, tensor in executor.task_state.items()}
 
 
 def state_values(executor: Executor) -> dict[str, Any]:
@@ -67,8 +67,10 @@ def gathered(executor: Executor, tensors: Mapping[str, Tensor]) -> dict[str, Ten
         if world.replica < (world.layout.shards if isinstance(tensor, DTensor) else 1):
             is_half = tensor.is_floating_point() and tensor.itemsize < 4
             own[name] = local(tensor).to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
-    parts: dict[str, list[Tensor]] = {}
-    for theirs in world.team.gather_on_main(own):
+    parts: dict[str, tuple[int, list[Tensor]]] = {}
+    for rank, theirs in enumerate(world.team.gather_on_main(own)):
         for name, part in theirs.items():
-            parts.setdefault(name, []).append(part)
-    return {name: torch.cat(shards) if len(shards) > 1 else shards[0] for name, shards in parts.items()}
+            # Every stage has the task's state, and may have a buffer that another has too.
+            is_shard = name in parts and parts[name][0] == rank // world.layout.replicas
+            parts[name] = (rank // world.layout.replicas, [*parts[name][1], part] if is_shard else [part])
+    return {name: torch.cat(shards) if len(shards) > 1 else shards[0] for name, (_, shards) in parts.items()}

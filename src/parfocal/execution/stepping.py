@@ -1,6 +1,6 @@
 """From reduced gradients to new weights: the norm, unscaling, clipping and the optimizer, all in fp32."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -54,10 +54,10 @@ class Stepper:
         return norm, (clip.norm / (clipped[clip.scope] + 1e-6)).clamp_max(1) / loss_scale
 
     @torch.no_grad()
-    def step(self, step: int, factors: Tensor | None, finite: Tensor | None) -> None:
+    def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
         """Update the weights. `finite` is given where only the device knows whether the gradients can be used."""
         factor_of = {} if factors is None else dict(zip(self.weights, factors.unbind(), strict=True))
-        for names in self._chunks():
+        for names in self._chunks(frozen):
             wide = {name: self._widened(name) for name in names}
             gradients = [local(gradient_of(weight)) for weight in wide.values()]
             if factors is not None and self._optimization.settings.clip.scope == "global":
@@ -74,9 +74,10 @@ class Stepper:
                     local(self.weights[name]).copy_(local(weight))
         self.steps_taken += 1
 
-    def discard_gradients(self) -> None:
-        for weight in self.weights.values():
-            weight.grad = None
+    def discard_gradients(self, names: Collection[str] | None = None) -> None:
+        for name, weight in self.weights.items():
+            if names is None or name in names:
+                weight.grad = None
 
     def blank_state(self, name: str, key: str, shape: tuple[int, ...]) -> Tensor:
         """Make room for one stored tensor of the optimizer's state."""
@@ -88,14 +89,14 @@ class Stepper:
         self.state[name][key] = blank
         return blank
 
-    def _chunks(self) -> Iterator[list[str]]:
+    def _chunks(self, frozen: Collection[str]) -> Iterator[list[str]]:
         half = self._precision.half
         widens = half.weights or half.gradients or half.optimizer_state or half.always
         names: list[str] = []
         values = 0
-        for name, weight in self.weights.items():
+        for name in (name for name in self.weights if name not in frozen):
             names.append(name)
-            values += weight.numel()
+            values += self.weights[name].numel()
             if widens and values >= _VALUES_AT_ONCE:
                 yield names
                 names, values = [], 0

@@ -17,6 +17,7 @@ class UpdateSums:
         self._world = world
         self._sums: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] | None = None
+        self._dtype = torch.float32
 
     def clear(self) -> None:
         self._sums = {}
@@ -31,9 +32,10 @@ class UpdateSums:
         if world.everyone is None:
             return self._sums
         if self._shapes is None:  # only the last stage has seen them
-            self._shapes = world.team.gather({name: value.shape for name, value in self._sums.items()})[-1]
+            seen = world.team.gather({name: (value.shape, value.dtype) for name, value in self._sums.items()})[-1]
+            self._shapes, self._dtype = {name: shape for name, (shape, _) in seen.items()}, seen["loss"][1]
         own = [self._sums.get(name, torch.zeros(shape, device=world.device)) for name, shape in self._shapes.items()]
-        flat = summed(torch.cat([value.float().flatten() for value in own]), world.everyone)
+        flat = summed(torch.cat([value.to(self._dtype).flatten() for value in own]), world.everyone)
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
 

@@ -9,7 +9,8 @@ import torch
 from timm.models import PretrainedCfg
 from torch import nn
 
-import parfocal.models.cnn_mini  # noqa: F401 (registers itself with timm)
+import parfocal.models.cnn_mini
+import parfocal.models.vit_mini  # noqa: F401 (both register themselves with timm)
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
 
@@ -66,8 +67,8 @@ def build_network(name: str, args: Mapping[str, Any], classes: int, shape: tuple
     return network
 
 
-def check_classifier(network: nn.Module, name: str, classes: int, shape: tuple[int, int, int]) -> None:
-    """Run two blank images through, so that a wrong size or output is found before any work."""
+def output_width(network: nn.Module, name: str, shape: tuple[int, int, int], wanted: int = 0) -> int:
+    """Run two blank images through, so that a wrong size or output is found before any work. 0 wants any width."""
     try:
         with torch.no_grad():
             output = network.eval()(torch.zeros(2, *shape))
@@ -76,9 +77,11 @@ def check_classifier(network: nn.Module, name: str, classes: int, shape: tuple[i
             f"{name} cannot take images of {'×'.join(map(str, shape))}: {first_line(error)} "
             "Check data.size, data.channels and model.args."
         ) from error
-    if not isinstance(output, torch.Tensor) or output.shape != (2, classes):
+    if not isinstance(output, torch.Tensor) or output.ndim != 2 or output.shape != (2, wanted or output.shape[1]):
         found = f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-        raise BadInputError(f"{name} must return logits of shape (2, {classes}) for 2 images, but returned {found}.")
+        expected = f"logits of shape (2, {wanted})" if wanted else "one vector each"
+        raise BadInputError(f"{name} must return {expected} for 2 images, but returned {found}.")
+    return output.shape[1]
 
 
 def _accepted_by(constructor: Any, known: dict[str, Any]) -> dict[str, Any]:

@@ -23,13 +23,17 @@ class Description(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = DESCRIPTION_VERSION
-    task: Literal["classify"] = "classify"
+    task: Literal["classify", "dino"] = "classify"
     classes: tuple[str, ...]
     activation: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the logits into scores."""
     preprocessing: Preprocessing
     network: str
     network_args: dict[str, JsonValue]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("logits", "embeddings") if self.classes else ("embeddings",)
 
     @classmethod
     def from_json(cls, text: str, origin: object) -> Self:

@@ -26,12 +26,17 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
         raise BadInputError("model.freeze covers every parameter, so there is nothing to train.")
 
 
-def set_training(network: nn.Module, training: bool) -> None:
-    """`network.train(training)`, except that a frozen BatchNorm keeps using its stored statistics."""
+def set_training(network: nn.Module, training: bool, exceptions: Sequence[str] = ()) -> None:
+    """`network.train(training)`, except that a frozen BatchNorm keeps using its stored statistics.
+
+    The modules named in `exceptions` are in training mode either way, and those inside them are not.
+    """
     network.train(training)
     for module in network.modules():
         if getattr(module, _FROZEN, False):
             module.training = False
+    for name in exceptions:
+        network.get_submodule(name).training = True
 
 
 def batch_norms(network: nn.Module) -> dict[str, _BatchNorm]:

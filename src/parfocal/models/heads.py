@@ -21,6 +21,17 @@ def is_linear(module: Any) -> bool:
     return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1))
 
 
+class Backbone(nn.Module):
+    """A network without classes as it is deployed: images to (embeddings,)."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (self.network(images),)
+
+
 class WithEmbeddings(nn.Module):
     """The classifier as it is deployed: images to (logits, embeddings)."""
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
+from parfocal.models.transformers_layout import in_timm_layout
 
 
 def load_weights(
@@ -26,6 +27,8 @@ def load_weights(
         return [name for name in names if name not in tensors or tensors[name].shape != wanted[name].shape]
 
     tensors = dict(stored)
+    if unfilled(tensors, backbone):
+        tensors = in_timm_layout(tensors)
     if unfilled(tensors, backbone):
         converted = _converted_by_timm(tensors, network)
         tensors = min(converted, tensors, key=lambda candidate: len(unfilled(candidate, backbone)))

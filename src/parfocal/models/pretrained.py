@@ -15,6 +15,7 @@ from timm.models import PretrainedCfg
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.models.building import timm_config
 from parfocal.models.description import read_description, run_weights
+from parfocal.models.transformers_layout import preprocessing_keys, timm_counterpart
 from parfocal.models.weight_files import download_from_hub, download_url, is_safetensors
 
 _HUB = re.compile(r"hf[-_]hub:(.*)")
@@ -103,13 +104,13 @@ def named_weights(where: str) -> Pretrained:
 def hub_class_names(config: dict[str, Any]) -> list[tuple[str, ...]]:
     """The ways to name a hub model's classes: first for people, then as data sets name their folders."""
     numbers = tuple(str(label) for label in range(config["num_classes"]))
+    namings = [numbers]
+    if numbers and (subset := infer_imagenet_subset(config)) is not None:
+        info = ImageNetInfo(subset)
+        namings[:0] = [tuple(map(info.index_to_description, range(len(numbers)))), tuple(info.label_names())]
     if (names := config.get("label_names")) and len(names) == len(numbers):
-        return [tuple(map(str, names.values() if isinstance(names, dict) else names)), numbers]
-    if (subset := infer_imagenet_subset(config)) is None:
-        return [numbers]
-    info = ImageNetInfo(subset)
-    described = tuple(info.index_to_description(label) for label in range(len(numbers)))
-    return [described, tuple(info.label_names()), numbers]
+        namings.insert(0, tuple(map(str, names.values() if isinstance(names, dict) else names)))
+    return namings
 
 
 def _from_hub(repository: str) -> Pretrained:
@@ -117,7 +118,9 @@ def _from_hub(repository: str) -> Pretrained:
     if owner == "timm" and name in timm.list_pretrained() and (own := own_weights(name)) and own.origin is not True:
         return replace(own, network=name.partition(".")[0])
     try:
-        stored = json.loads(download_from_hub(repository, ["config.json"]).read_text(encoding="utf-8"))
+        stored = _hub_json(repository, "config.json")
+        if "architecture" not in stored and "model_type" in stored:
+            return _from_transformers(repository, stored)
         architecture = stored["architecture"]
     except (KeyError, ValueError) as error:
         raise BadInputError(
@@ -136,6 +139,21 @@ def _from_hub(repository: str) -> Pretrained:
         data=data_defaults(known),
         config=config,
     )
+
+
+def _from_transformers(repository: str, stored: dict[str, Any]) -> Pretrained:
+    origin = f"hf-hub:{repository}"
+    network, args = timm_counterpart(stored, origin)
+    data = data_defaults(None) | preprocessing_keys(_hub_json(repository, "preprocessor_config.json"))
+    has_head = any("Classification" in name for name in stored.get("architectures", ()))
+    names = [stored["id2label"][str(label)] for label in range(len(stored["id2label"]))] if has_head else []
+    config = {"num_classes": len(names), "label_names": names}
+    fetch = partial(download_from_hub, repository, _HUB_FILES)
+    return Pretrained(origin, fetch, network=network, network_args=args, data=data, config=config)
+
+
+def _hub_json(repository: str, filename: str) -> Any:
+    return json.loads(download_from_hub(repository, [filename]).read_text(encoding="utf-8"))
 
 
 def _safetensors_twin(filename: str) -> list[str]:

@@ -48,8 +48,9 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
 
     def leave(module: nn.Module, _: object, output: Any) -> None:
         name = inside.pop()
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d):
-            survey.macs[name] += output.numel() * module.weight.shape[1:].numel() // len(images)
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Tensor) and isinstance(output, Tensor) and weight.ndim > 1:
+            survey.macs[name] += output.numel() * weight.shape[1:].numel() // len(images)
 
     def keep(tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in seen:

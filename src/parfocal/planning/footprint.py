@@ -65,7 +65,7 @@ def measure_footprint(task: Task, survey: Survey, layout: Layout) -> Footprint:
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             fake = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             setattr(module, name, fakes.setdefault(id(tensor), fake))
-        placed = Placed(network, survey, World(Team(torch.device("cpu")), plain), trained=True, tuned=False)
+        placed = Placed(network, survey, World(Team(torch.device("cpu")), plain), tuned=False)
         return Footprint(*(_trace(task, placed, samples) for samples in _TRACED_SIZES))
 
 

@@ -36,7 +36,7 @@ class Data(Section):
     """Class folders, a `path label` list file, an IDX or CIFAR folder, or `synthetic`."""
     val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
     """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
-    `auto` is the validation split found with the training split, else 0.1."""
+    `auto` is the validation split found with the training split, else 0.1, or 0 for DINO."""
     root: Text | None = None
     """The folder that the paths in list files start from. Default: the list's own folder."""
     size: Auto | Count | tuple[Count, Count] = "auto"

@@ -11,7 +11,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from parfocal.core.errors import BadInputError
+from parfocal.core.patterns import is_inside
 from parfocal.recipe.data import SYNTHETIC
+from parfocal.recipe.dino import DINO_DEFAULTS
 from parfocal.recipe.explaining import explain, section_at
 from parfocal.recipe.parsing import Key, parse_value
 from parfocal.recipe.schema import Recipe
@@ -20,7 +22,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`KEY=VALUE` texts, or dotted keys mapped to values."""
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATH_KEYS = (("data", "train"), ("data", "val"), ("data", "root"), ("model", "pretrained"))
+_PATH_KEYS = ("data.train", "data.val", "data.root", "model.pretrained", "dino.knn.gallery")
 _NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|")
 _LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
@@ -49,8 +51,14 @@ class Draft:
         return keys
 
     def validated(self) -> Recipe:
+        tree = copy.deepcopy(DINO_DEFAULTS) if self.tree.get("task") == "dino" else {}
+        for name in [name for name in tree if name.endswith("schedule")]:
+            given = self.tree.get(name)
+            if isinstance(given, dict) and given.get("windows"):
+                del tree[name]  # windows take the place of all other keys
+        _merge(tree, self.tree, ())
         try:
-            return Recipe.model_validate(self.tree)
+            return Recipe.model_validate(tree)
         except ValidationError as error:
             raise BadInputError(explain(error, self.tree, self.origins)) from None
 
@@ -66,10 +74,14 @@ def _parsed(overrides: Overrides) -> Iterator[tuple[Key, Any, str]]:
         key = tuple(found[1].split("."))
         try:
             # A real path may hold ' #' or be all digits, which YAML would cut or turn into a number.
-            is_path = key[:2] in _PATH_KEYS and not _NOT_A_PATH.fullmatch(found[2]) and os.path.lexists(found[2])
+            is_path = _holds_path(key) and not _NOT_A_PATH.fullmatch(found[2]) and os.path.lexists(found[2])
             yield key, found[2] if is_path else parse_value(found[2]), f"override {text}"
         except ValueError as error:
             raise BadInputError(f"override {text}: {error}.") from error
+
+
+def _holds_path(key: Key) -> bool:
+    return any(is_inside(".".join(key), known) for known in _PATH_KEYS)
 
 
 def _anchored(value: Any, key: Key, folder: Path) -> Any:
@@ -80,7 +92,7 @@ def _anchored(value: Any, key: Key, folder: Path) -> Any:
         return [_anchored(item, (*key, str(place)), folder) for place, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if key[:2] in _PATH_KEYS and isinstance(value, str) and not _NOT_A_PATH.fullmatch(value):
+    if _holds_path(key) and isinstance(value, str) and not _NOT_A_PATH.fullmatch(value):
         path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
         if "\\" in value and not os.path.lexists(path):
             path = folder / value.replace("\\", "/")

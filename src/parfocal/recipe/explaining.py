@@ -85,7 +85,7 @@ def _describe(key: Key, details: list[ErrorDetails], tree: Mapping[str, Any]) ->
         choices = [choice for detail in details for choice in _choices(detail)]
         reason = str(telling[0]["ctx"]["error"]) + (f", or one of {', '.join(choices)}" if choices else "")
         subject = dotted if isinstance(value, dict) else f"{dotted} cannot be {_shown(value)}"
-        return f"{subject}: {reason}.{suggestion(str(value), choices)}"
+        return f"{subject}{': ' if subject else ''}{reason}.{suggestion(str(value), choices)}"
     expected = " or ".join(dict.fromkeys(_expectation(detail) for detail in telling))
     choices = [choice for detail in telling for choice in _choices(detail)]
     return f"{dotted} should be {expected}, not {_shown(value)}.{suggestion(str(value), choices)}"

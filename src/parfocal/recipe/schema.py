@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from parfocal.core.callables import names_code
 from parfocal.recipe.classify import Classify
 from parfocal.recipe.data import Augment, Data
+from parfocal.recipe.dino import Dino
 from parfocal.recipe.execution import Execution
 from parfocal.recipe.fields import (
     Auto,
@@ -25,14 +26,17 @@ from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySc
 
 RECIPE_VERSION = 1
 DEFAULT_EPOCHS = 10
+TASKS = ("classify", "dino")
+_NOT_FOR_DINO = [key for key in Augment.model_fields if key not in ("crop_ratio", "custom", "repeats")]
 
 
 class Model(Section):
     name: Text = "auto"
-    """Any timm model, `cnn_mini`, or `package.module:callable`. `auto` is the network that `pretrained` names, else
-    `resnet18`."""
+    """Any timm model, `cnn_mini`, `vit_mini`, or `package.module:callable`. `auto` is the network that `pretrained` names, else
+    `resnet18`, or `vit_small_patch16_224` for DINO."""
     pretrained: bool | Text = "auto"
-    """`auto` (if the model has weights), true, false, a weights file, a run folder, a URL, or `hf-hub:OWNER/NAME`."""
+    """`auto` (if the model has weights, except for DINO), true, false, a weights file, a run folder, a URL, or
+    `hf-hub:OWNER/NAME`."""
     prefix: str = ""
     """Load only the weights whose names start with this, and take it off."""
     new_head: Auto | bool = "auto"
@@ -89,7 +93,7 @@ class Evaluate(Section):
     every: Duration = "1 epoch"
     """The time between evaluations; 0 evaluates only at the end."""
     at_start: Auto | bool = "auto"
-    """Evaluate before update 0. `auto`: if the head was fitted."""
+    """Evaluate before update 0. `auto`: if the head was fitted, and for DINO."""
     top_k: Several[Count] = (1, 5)
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
@@ -115,8 +119,8 @@ class Recipe(Section):
 
     version: Annotated[int, Field(ge=1, le=RECIPE_VERSION)] = RECIPE_VERSION
     """The recipe format."""
-    task: Literal["classify"] = "classify"
-    """What to train."""
+    task: Literal["classify", "dino"] = "classify"
+    """`classify`, or `dino` for unlabelled images. Each has its own section, and DINO changes some defaults."""
     seed: Natural = 0
     """Every random choice follows from it."""
     model: Model = Model()
@@ -132,6 +136,21 @@ class Recipe(Section):
     log: Log = Log()
     execution: Execution = Execution()
     classify: Classify = Classify()
+    dino: Dino = Dino()
+
+    @model_validator(mode="after")
+    def _only_the_tasks_own_settings(self) -> Self:
+        for name in TASKS:
+            if name != self.task and getattr(self, name) != Recipe.model_fields[name].default:
+                raise ValueError(f"the section `{name}` has no effect, as the task is {self.task}; add task={name}")
+        if self.task == "dino":
+            if unused := [key for key in _NOT_FOR_DINO if getattr(self.augment, key) != getattr(Augment(), key)]:
+                raise ValueError(f"augment.{unused[0]} has no effect on DINO, whose crops are set in dino.views")
+            if self.ema.decay:
+                raise ValueError("`ema` has no effect on DINO, whose teacher is the average; see dino.teacher_momentum")
+            if self.evaluate.metric != "knn_top1":
+                raise ValueError("evaluate.metric must be knn_top1 for DINO")
+        return self
 
     def changed(self, **sections: dict[str, Any]) -> "Recipe":
         """A validated copy with some keys of some sections replaced."""
@@ -139,7 +158,7 @@ class Recipe(Section):
         return Recipe.model_validate(tree | {name: tree[name] | keys for name, keys in sections.items()})
 
     def as_tree(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", exclude=set(TASKS) - {self.task})
 
     def named_code(self) -> dict[str, str]:
         """Each key that names a `package.module:callable`, with its value."""

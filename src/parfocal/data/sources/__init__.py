@@ -17,14 +17,14 @@ def find_splits(path: Path) -> tuple[Path, Path | None]:
     return path, None
 
 
-def open_dataset(path: Path, list_root: Path | None = None) -> Dataset:
+def open_dataset(path: Path, list_root: Path | None = None, *, needs_labels: bool = True) -> Dataset:
     """One split, in whichever layout it has."""
     if not path.exists():
         raise BadInputError(f"{path} does not exist.{similar_path(path)}")
     if cifar.holds_split(path):
         return cifar.read_split(path)
     if path.is_dir():
-        return folders.read_class_folders(path)
+        return folders.read_class_folders(path, needs_labels=needs_labels)
     if idx.holds_images(path):
         return idx.read_split(path)
     if path.suffix.lower() in IMAGE_SUFFIXES:

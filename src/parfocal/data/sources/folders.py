@@ -30,11 +30,14 @@ def image_files(folder: Path) -> Iterator[str]:
     return _walk(folder, "", frozenset())
 
 
-def read_class_folders(folder: Path) -> Dataset:
+def read_class_folders(folder: Path, *, needs_labels: bool = True) -> Dataset:
+    """Where labels are not needed and some image is in no class folder, all are of one nameless class."""
     found = list(image_files(folder))
     paths = [path for path in found if "/" in path]
+    if not needs_labels and len(paths) < len(found):
+        return Dataset.from_names(str(folder), Files(folder, found), [""] * len(found))
     if not paths:
-        what = f"{len(found):,} images, but none in a class folder" if found else "no images"
+        what = f"{len(found):,} images, but none in a class folder, so it has no labels" if found else "no images"
         raise BadInputError(f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.")
     if loose := [path for path in found if "/" not in path]:
         log.warning(f"Images in {folder} that are in no class folder are left out: {some_of(loose, 3)}.")

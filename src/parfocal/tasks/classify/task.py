@@ -17,10 +17,11 @@ from parfocal.recipe.classify import Classify
 from parfocal.recipe.fields import decided
 from parfocal.recipe.optimization import Ema
 from parfocal.recipe.schema import Recipe
-from parfocal.tasks.classify.head_fitting import fit_linear_head
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
 from parfocal.tasks.classify.mixing import Mixer
+from parfocal.tasks.features import all_features
+from parfocal.tasks.linear_head import fit_linear_head
 
 AVERAGED = "ema"
 
@@ -82,12 +83,7 @@ class Classification(Task):
             return False
         sample = stratified_sample(self._train, settings.fit_head_samples, self._recipe.seed)
         runner = runner_for(Embeddings(self.network, classes))
-        own = [(features, batch.indices) for features, batch in runner.outputs(sample, "fitting the head")]
-        if not (parts := [part for theirs in runner.gather(own) for part in theirs]):
-            raise BadInputError(f"None of the images in {self._train.origin} could be read.")
-        indices, order = torch.cat([indices for _, indices in parts]).sort()
-        features = torch.cat([features for features, _ in parts])[order]
-        labels = torch.from_numpy(sample.labels)[indices]
+        features, labels = all_features(runner, sample, "fitting the head")
         heads: list[Any] = list(head_modules(self.network, classes).values())
         has_bias = heads[0].bias is not None
         fitted = fit_linear_head(features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias)

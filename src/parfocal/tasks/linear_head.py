@@ -1,4 +1,4 @@
-"""Fitting a new head on frozen features, so that a random head's gradients never reach pretrained weights."""
+"""Fitting a linear head on frozen features: to start a fine-tune from, or as a probe of the features."""
 
 from collections.abc import Callable
 

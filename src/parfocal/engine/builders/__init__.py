@@ -1,0 +1,1 @@
+"""For each task: from a recipe to its data, its network and the task itself."""

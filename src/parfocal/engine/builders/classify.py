@@ -1,0 +1,83 @@
+"""Building a classification task."""
+
+from torch import nn
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
+from parfocal.data.augmentation import Augmentation
+from parfocal.data.splits import open_splits
+from parfocal.engine.builders.common import Built, Request, clock_of
+from parfocal.engine.resolving import autos
+from parfocal.models.building import build_network, output_width
+from parfocal.models.description import Description
+from parfocal.models.freezing import batch_norms, freeze
+from parfocal.models.heads import head_modules, is_linear
+from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
+from parfocal.recipe.schema import Recipe
+from parfocal.tasks.classify.task import Classification, activation_of
+
+_GENTLER_FINE_TUNING = 0.1
+"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate."""
+
+
+def build_classification(request: Request) -> Built:
+    recipe, preprocessing = request.recipe, request.preprocessing
+    splits = open_splits(recipe.data, recipe.seed, preprocessing.size)
+    classes, model = splits.train.classes, recipe.model
+    if len(classes) < 2:
+        raise BadInputError(
+            f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
+            "Name the folder that holds the class folders."
+        )
+    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    with request.initialising():
+        network = build_network(model.name, model.args, len(classes), preprocessing.shape)
+        output_width(network, model.name, preprocessing.shape, len(classes))
+    freeze(network, model.freeze)
+    recipe = _resolve(recipe, network, len(classes), new_head=_start(request, network, classes))
+    description = Description(
+        classes=classes,
+        activation=activation_of(recipe.classify),
+        preprocessing=preprocessing,
+        network=model.name,
+        network_args=model.args,
+    )
+    task = Classification(recipe, network, splits.train, preprocessing)
+    return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
+
+
+def _start(request: Request, network: nn.Module, classes: tuple[str, ...]) -> bool:
+    """Load the starting weights, and say whether the head is new."""
+    asked, pretrained = request.recipe.model.new_head, request.pretrained
+    if pretrained is None:
+        return asked is not False
+    fits = pretrained.classes in (None, classes) and pretrained.config.get("num_classes", len(classes)) == len(classes)
+    keep_head = fits if asked == "auto" else not asked
+    if not request.loads_weights:
+        return not keep_head
+    kept = request.load_into(network, head_modules(network, len(classes)), keep_head=keep_head)
+    if asked is False and not kept:
+        raise BadInputError(f"model.new_head is false, but {request.origin} has no head for {len(classes)} classes.")
+    log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head.")
+    return not kept
+
+
+def _resolve(recipe: Recipe, network: nn.Module, classes: int, *, new_head: bool) -> Recipe:
+    """Decide what depends on the network as it was built."""
+    is_pretrained = recipe.model.pretrained is not False
+    heads = list(head_modules(network, classes).values())
+    can_fit = bool(heads) and all(map(is_linear, heads))
+    if recipe.classify.fit_head is True and not can_fit:
+        raise BadInputError(f"classify.fit_head needs a linear head, and {recipe.model.name} has none. Turn it off.")
+    fit_head = recipe.classify.fit_head
+    if fit_head == "auto":
+        fit_head = is_pretrained and new_head and can_fit and all(p.requires_grad for p in heads[0].parameters())
+    rate = USUAL_RATE[recipe.optimizer.name]
+    if is_pretrained and not batch_norms(network):
+        rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
+    return recipe.changed(
+        model={"new_head": new_head},
+        optimizer=autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name]),
+        evaluate=autos(recipe.evaluate, at_start=fit_head),
+        classify={"fit_head": fit_head},
+    )

@@ -1,0 +1,71 @@
+"""What the builders of all tasks take and give."""
+
+import math
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from parfocal.core.contracts import Task
+from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.data.preprocessing import Preprocessing
+from parfocal.data.splits import Splits
+from parfocal.data.stream import Transform
+from parfocal.models.description import Description
+from parfocal.models.loading import load_weights
+from parfocal.models.pretrained import Pretrained
+from parfocal.models.weight_files import read_tensors
+from parfocal.recipe.durations import Clock
+from parfocal.recipe.schema import Recipe, Train
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    """With its network, preprocessing and splits resolved."""
+    preprocessing: Preprocessing
+    pretrained: Pretrained | None
+    download: bool
+    device: torch.device | None
+
+    @property
+    def origin(self) -> object:
+        """What to call the starting weights in a message."""
+        return self.recipe.model.name if self.recipe.model.pretrained is True else self.recipe.model.pretrained
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.pretrained is not None and (self.download or self.pretrained.is_local)
+
+    def initialising(self, part: str = "weights") -> AbstractContextManager[object]:
+        """Modules made inside get their first weights from the seed."""
+        stack = ExitStack()
+        stack.enter_context(borrowed_globals(derive_seed(self.recipe.seed, part)))
+        stack.enter_context(self.device or nullcontext())
+        return stack
+
+    def load_into(self, network: nn.Module, heads: Collection[str], *, keep_head: bool) -> bool:
+        assert self.pretrained is not None
+        tensors = read_tensors(self.pretrained.fetch(), self.recipe.model.prefix)
+        return load_weights(network, tensors, heads, self.origin, keep_head=keep_head)
+
+
+@dataclass(frozen=True)
+class Built:
+    recipe: Recipe
+    """Resolved: no `auto` is left in what is computed."""
+    splits: Splits
+    description: Description
+    transform: Transform
+    task: Task
+    clock: Clock
+
+
+def clock_of(train: Train, samples: int) -> Clock:
+    size = samples if train.epoch_size is None else train.epoch_size * (samples if train.epoch_size <= 1 else 1)
+    rounded = math.ceil if train.epoch_rounding == "ceil" else math.floor
+    epoch = max(1, rounded(round(size) / train.batch_size))
+    total = Clock(epoch, 0).updates(f"{train.epochs:.9f} epochs") if train.steps is None else train.steps
+    return Clock(epoch, total)

@@ -1,0 +1,141 @@
+"""Building a DINO task."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from parfocal.core.callables import names_code
+from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
+from parfocal.data.dataset import Dataset, Files
+from parfocal.data.multi_crop import MultiCrop
+from parfocal.data.splits import Splits, hold_out, open_split, open_validation
+from parfocal.engine.builders.common import Built, Request, clock_of
+from parfocal.engine.resolving import autos
+from parfocal.models.building import build_network, output_width
+from parfocal.models.description import Description
+from parfocal.models.freezing import freeze
+from parfocal.models.heads import head_modules
+from parfocal.optim.optimizers import USUAL_RATE
+from parfocal.recipe.schema import Recipe
+from parfocal.tasks.dino.network import DinoHead, add_head
+from parfocal.tasks.dino.scoring import FeatureScoring, choose_gallery
+from parfocal.tasks.dino.task import SelfDistillation
+
+_LOCAL_SHARE = 96 / 224
+_RATE_AT_BATCH_256 = 0.5
+"""Of the optimizer's usual rate, which gives the published 5e-4 for AdamW."""
+_FROM_PRETRAINED = 0.1
+_WEIGHT_DECAY = 0.04
+
+
+def build_dino(request: Request) -> Built:
+    recipe, preprocessing = request.recipe, request.preprocessing
+    splits, scorings = open_knn_splits(recipe, preprocessing.size)
+    network, deployed_args = _backbone(request)
+    local_size = _local_size(recipe, network, preprocessing.size)
+    if request.loads_weights:
+        request.load_into(network, head_modules(network, 0), keep_head=False)
+        log.info(f"Starting from {request.origin}.")
+    with request.initialising("head"):
+        width = output_width(network, recipe.model.name, preprocessing.shape)
+        add_head(network, DinoHead(width, recipe.dino.head, recipe.dino.gelu))
+        if recipe.dino.views.local_crops:
+            _check_local_crops(network, recipe, (preprocessing.channels, *local_size), width)
+    freeze(network, recipe.model.freeze)
+    rate = USUAL_RATE[recipe.optimizer.name] * _RATE_AT_BATCH_256 * recipe.train.batch_size / 256
+    rate *= 1 if recipe.model.pretrained is False else _FROM_PRETRAINED
+    recipe = recipe.changed(
+        optimizer=autos(recipe.optimizer, lr=float(f"{rate:g}"), weight_decay=_WEIGHT_DECAY),
+        evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
+        dino={"views": recipe.dino.views.model_dump() | {"local_size": local_size}},
+    )
+    description = Description(
+        task="dino", classes=(), preprocessing=preprocessing, network=recipe.model.name, network_args=deployed_args
+    )
+    clock = clock_of(recipe.train, len(splits.train))
+    transform = MultiCrop(recipe.dino.views, recipe.augment, preprocessing, local_size, recipe.data.scaled_decode)
+    by_set = {id(splits.val[name]): scoring for name, scoring in scorings.items()}
+    task = SelfDistillation(recipe, network, preprocessing, local_size, clock, by_set)
+    return Built(recipe, splits, description, transform, task, clock)
+
+
+def open_knn_splits(recipe: Recipe, size: tuple[int, int]) -> tuple[Splits, dict[str, FeatureScoring]]:
+    """The training images, whose labels if any serve only as the gallery, and the scoring of each validation set."""
+    data = recipe.data
+    # A finished model may be scored without any.
+    train = (
+        open_split(data.train, data, size, needs_labels=False)
+        if data.train
+        else Dataset.from_names("", Files(Path(), ()), ())
+    )
+    if isinstance(data.val, float) and data.val and len(train.classes) < 2:
+        raise BadInputError(
+            f"data.val asks for k-NN accuracy, which needs labels, and {train.origin} has no class folders. "
+            "Name labelled images in data.val, or set data.val=0."
+        )
+    splits = (
+        hold_out(train, data.val, recipe.seed)
+        if isinstance(data.val, float)
+        else Splits(train, open_validation(data, size))
+    )
+    val, scorings = {}, {}
+    for name, images in splits.val.items():
+        gallery = choose_gallery(
+            recipe.dino.knn, splits.train, images, recipe.seed, Path(data.root) if data.root else None
+        )
+        val[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
+        scorings[name] = FeatureScoring(recipe.dino.knn, gallery, len(val[name].classes))
+    return Splits(splits.train, val), scorings
+
+
+def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:
+    """The network without a classifier, and the arguments that build it again once it is trained."""
+    model, settings, shape = request.recipe.model, request.recipe.dino, request.preprocessing.shape
+    args = dict(model.args)
+    wishes: list[dict[str, Any]] = [{}]
+    if not names_code(model.name):
+        # Not every timm network takes these, and only building it tells.
+        any_size, depth = {"dynamic_img_size": True}, {"drop_path_rate": settings.drop_path}
+        wishes = [any_size | depth, depth | {"strict_img_size": False}, depth, {}]
+    for wish in wishes:
+        is_vit = "dynamic_img_size" in wish
+        kept = ({"act_layer": "gelu_tanh"} if is_vit and settings.gelu == "tanh" else {}) | args
+        try:
+            with request.initialising():
+                return build_network(model.name, wish | kept, 0, shape), kept
+        except BadInputError:
+            if not wish:
+                raise
+    raise AssertionError
+
+
+def _local_size(recipe: Recipe, network: nn.Module, size: tuple[int, int]) -> tuple[int, int]:
+    patch = getattr(getattr(network, "patch_embed", None), "patch_size", 1)
+    patch = (patch, patch) if isinstance(patch, int) else tuple(patch)
+    asked = recipe.dino.views.local_size
+    local = (asked, asked) if isinstance(asked, int) else asked
+    if local == "auto":
+        height, width = (
+            max(1, round(side * _LOCAL_SHARE / step)) * step for side, step in zip(size, patch, strict=True)
+        )
+        local = height, width
+    for key, sides in (("data.size", size), ("dino.views.local_size", local)):
+        nearest = [max(1, round(side / step)) * step for side, step in zip(sides, patch, strict=True)]
+        if nearest != list(sides):
+            raise BadInputError(
+                f"{key} is {sides[0]}×{sides[1]}, which is no whole number of patches of {patch[0]}×{patch[1]}. "
+                f"Use {key}={nearest[0] if nearest[0] == nearest[1] else nearest}."
+            )
+    return local
+
+
+def _check_local_crops(network: nn.Module, recipe: Recipe, shape: tuple[int, int, int], width: int) -> None:
+    try:
+        output_width(network, recipe.model.name, shape, width)
+    except BadInputError as error:
+        raise BadInputError(
+            f"{recipe.model.name} cannot take local crops of {shape[1]}×{shape[2]} beside the global ones. Set "
+            "dino.views.local_size to a size that it can take, such as data.size, or dino.views.local_crops=0."
+        ) from error

@@ -1,0 +1,88 @@
+"""The DINO task."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.core.contracts import Batch, Follower, Images, Loss, Pass, Runner, Scores, Task
+from parfocal.core.patterns import is_inside
+from parfocal.data.preprocessing import Normalizer, Preprocessing
+from parfocal.models.freezing import batch_norms
+from parfocal.recipe.durations import Clock
+from parfocal.recipe.schema import Recipe
+from parfocal.tasks.dino.collapse import CollapseWatch, collapse_figures, teacher_sums
+from parfocal.tasks.dino.loss import cross_view_loss, teacher_momentum, teacher_temperature
+from parfocal.tasks.dino.network import HEAD
+from parfocal.tasks.dino.scoring import FeatureScoring
+
+TEACHER = "teacher"
+_UPDATES_TO_SETTLE = 200
+
+
+class SelfDistillation(Task):
+    def __init__(
+        self,
+        recipe: Recipe,
+        network: nn.Module,
+        preprocessing: Preprocessing,
+        local_size: tuple[int, int],
+        clock: Clock,
+        scorings: Mapping[int, FeatureScoring],
+    ) -> None:
+        """`network` has its head. `scorings` has the scoring of each validation set, by the set's `id`."""
+        self._settings, self._clock, self._scorings = recipe.dino, clock, scorings
+        self._normalize = Normalizer(preprocessing)
+        locals_ = [Pass(views=count, first_view=2)] if (count := recipe.dino.views.local_crops) else []
+        self.passes = (Pass(views=2), *locals_, Pass(TEACHER, views=2))
+        self._shapes = [
+            preprocessing.shape,
+            *[(preprocessing.channels, *local_size)] * len(locals_),
+            preprocessing.shape,
+        ]
+        self._last_layer = [name for name, _ in network.named_parameters() if is_inside(name, f"{HEAD}.last_layer")]
+        settled = max(_UPDATES_TO_SETTLE, clock.updates(recipe.schedule.warmup), clock.updates(recipe.dino.head.freeze))
+        self._watch = CollapseWatch(settled)
+
+        self.network = network
+        # The teacher has no dropout or stochastic depth, but takes BatchNorm statistics from its own batches.
+        training = (f"{HEAD}.mlp", f"{HEAD}.last_layer", *batch_norms(network))
+        self.followers = {TEACHER: Follower(partial(teacher_momentum, recipe.dino, clock), "own", training)}
+        self.candidates, self.metric = (TEACHER,), "knn_top1"
+        self.state = {"center": torch.zeros(recipe.dino.head.outputs)}
+
+    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+        return [torch.zeros(samples * one.views, *shape) for one, shape in zip(self.passes, self._shapes, strict=True)]
+
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+        views = [view[batch.local(rows)] for view in batch.images]
+        global_views = self._normalize(torch.cat(views[:2]))
+        return (global_views, *([self._normalize(torch.cat(views[2:]))] if views[2:] else []), global_views)
+
+    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+        global_views, *local_views, teacher = (output.unflatten(0, (-1, len(rows))) for output in outputs)
+        temperature = teacher_temperature(self._settings, self._clock, batch.step)
+        targets = ((teacher - self.state["center"]) / temperature).softmax(2)
+        losses = cross_view_loss(
+            global_views, next(iter(local_views), None), targets, self._settings.student_temperature
+        )
+        return Loss(losses.sum(), teacher_sums(teacher, targets))
+
+    def next_state(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {"center": means["teacher_outputs"].lerp(self.state["center"], self._settings.center_momentum)}
+
+    def figures(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {"loss": means["loss"], **collapse_figures(means, self._settings.head.bottleneck)}
+
+    def warnings(self, step: int, figures: Mapping[str, float]) -> Sequence[str]:
+        return self._watch.warnings(step, figures)
+
+    def frozen(self, step: int) -> Sequence[str]:
+        return self._last_layer if step < self._clock.updates(self._settings.head.freeze) else ()
+
+    def is_deployed(self, name: str) -> bool:
+        return not is_inside(name, HEAD)
+
+    def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
+        return self._scorings[id(images)](runner, images, title)
