@@ -64,7 +64,8 @@ class BatchRunner:
         arrivals = self._loaded(batches, turns) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
         with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
             for turn, (values, batch) in enumerate(arrivals):
-                values = self.forward(values)
+                if len(batch) or world is not None:
+                    values = self.forward(values)
                 if world is not None and not world.is_last:
                     send(world, values, batch)
                 elif len(batch):

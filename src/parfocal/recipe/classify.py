@@ -38,3 +38,5 @@ class Classify(Section):
     """Fit the head on frozen features before update 0. `auto`: for a pretrained network with a new, linear head."""
     fit_head_samples: Count = 5000
     """The most training images that the head is fitted on, though never fewer than one per class."""
+    rebase_norms: bool = True
+    """While fitting the head, give BatchNorm layers the new data's statistics, with weights that undo the change."""

@@ -13,6 +13,7 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.preprocessing import Normalizer, Preprocessing
 from parfocal.data.splits import stratified_sample
 from parfocal.models.heads import Embeddings, head_modules
+from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
 from parfocal.recipe.classify import Classify
 from parfocal.recipe.fields import decided
 from parfocal.recipe.optimization import Ema
@@ -83,7 +84,11 @@ class Classification(Task):
             return False
         sample = stratified_sample(self._train, settings.fit_head_samples, self._recipe.seed)
         runner = runner_for(Embeddings(self.network, classes))
-        features, labels = all_features(runner, sample, "fitting the head")
+        # With no update to follow, there is nothing to prepare the norms for.
+        rebases = settings.rebase_norms and self._recipe.train.steps != 0
+        with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
+            features, labels = all_features(runner, sample, "fitting the head")
+        rebase_norms(self.network, runner.gather(moments))
         heads: list[Any] = list(head_modules(self.network, classes).values())
         has_bias = heads[0].bias is not None
         fitted = fit_linear_head(features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias)
