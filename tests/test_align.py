@@ -18,7 +18,7 @@ def assert_aligned(processes, cases):
     results = on_ranks(processes, {name: Align(overrides) for name, overrides in cases.items()})
     assert {name: result.worst for name, result in results.items() if not result.aligned} == {}
     for name, result in results.items():
-        assert (result.updates, result.not_exercised, result.fp32_error) == (2, [], None), name
+        assert (result.updates, result.not_exercised, result.rounding) == (2, [], {}), name
         assert result.worst_by_kind.keys() >= {"loss", "gradient", "update", "optimizer state", "ema"}
         assert result.precision != "fp32" or result.worst.error <= 1e-4
     return results
@@ -103,8 +103,9 @@ def test_every_way_to_store_half_precision(layout):
     }
     cases = {name: VIT | execution(half=half) for name, half in options.items()}
     cases["BatchNorm"] = RESNET | execution(half=options["all"])
+    cases["bf16"] = cases["weights"] | execution(precision="bf16")
     assert_aligned(
-        2, {name: case | layout | execution(precision="fp16", micro_batch=4) for name, case in cases.items()}
+        2, {name: layout | execution(precision="fp16", micro_batch=4) | case for name, case in cases.items()}
     )
 
 
@@ -155,7 +156,14 @@ def test_rounding_that_fp32_amplifies_is_settled_in_fp64():
     settings = TINY_CNN | {"model.name": "support.user_code:Chaotic", "model.args": {}, "execution.micro_batch": 1}
     result = parfocal.align("synthetic", settings)
     assert (result.aligned, result.precision) == (True, "fp64")
-    assert result.fp32_error > 1e-4
+    assert result.rounding["fp32"] > 1e-4
+
+
+def test_a_wider_precision_does_not_excuse_a_fault_that_it_lacks():
+    cases = {
+        name: Align(VIT | execution(precision=name), "a scale error at one precision") for name in ("fp32", "bf16")
+    }
+    assert [(one.aligned, one.precision) for one in on_ranks(1, cases).values()] == [(False, "fp32"), (False, "bf16")]
 
 
 def test_a_compiled_network_is_aligned():

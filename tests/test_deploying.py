@@ -94,15 +94,22 @@ def test_pt2_runs_in_plain_pytorch(run):
     assert (result.opset, json.loads(extra["parfocal"])["classes"]) == (None, ["blue", "green", "red"])
 
 
-@pytest.mark.parametrize("opset", [11, 13, 17, 21])
-def test_a_file_really_has_the_opset_asked_for_or_is_not_written(run, opset):
-    try:
-        parfocal.export(run.run, output="model.onnx", opset=opset)
-    except BadInputError as error:
-        assert opset < 18, error  # noqa: PT017
-        assert list(Path().iterdir()) == []
-    else:
-        assert onnx.load("model.onnx").opset_import[0].version == opset
+@pytest.mark.parametrize("opset", [11, 13, 20])
+def test_a_file_really_has_the_opset_asked_for(run, opset):
+    parfocal.export(run.run, output="model.onnx", opset=opset)
+    onnx.checker.check_model("model.onnx", full_check=True)
+    assert onnx.load("model.onnx").opset_import[0].version == opset
+
+
+def test_an_opset_that_lacks_an_operator_is_refused_with_one_that_works(photos):
+    run = parfocal.train(photos, TINY_VIT | {"train.steps": 0, "model.args.depth": 1}).run
+    with pytest.raises(BadInputError, match=r"LayerNormalization\. Use --opset 17"):
+        parfocal.export(run, output="model.onnx", opset=13)
+    assert not Path("model.onnx").exists()
+    assert parfocal.export(run, output="model.onnx", opset=17).max_abs_error < 1e-4
+    onnx.checker.check_model("model.onnx", full_check=True)
+    with pytest.raises(BadInputError):
+        parfocal.export(run, ["data.size=3"])
 
 
 @pytest.mark.parametrize("wrong_at", [1, 2, 7])
@@ -122,6 +129,32 @@ def test_eval_repeats_the_hold_out_and_takes_another_size(photos):
     assert parfocal.eval(result.run, overrides=["data.size=24"]).loss != pytest.approx(recorded, rel=1e-5)
 
 
+def test_eval_never_passes_training_images_off_as_held_out():
+    run = parfocal.train(write_photos(Path("d"), 6), TINY_CNN | {"train.steps": 0, "data.val": 0.5}).run
+    Path("d").rename("moved")
+    assert parfocal.eval(run, overrides=["data.train=moved"]).samples == 9
+    with pytest.raises(BadInputError, match="may have trained on them"):
+        parfocal.eval(run, overrides=["data.train=moved", "seed=1"])
+    Path("moved/blue/0.jpg").unlink()
+    with pytest.raises(BadInputError, match="may have trained on them"):
+        parfocal.eval(run, overrides=["data.train=moved"])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_network_that_needs_contiguous_tensors_trains_predicts_and_exports(photos, channels):
+    own = {"model.name": "support.user_code:Viewing", "model.args": {}, "data.channels": channels, "train.steps": 2}
+    run = parfocal.train(photos, TINY_CNN | own | {"execution.pipeline": ["head"], "ema": 0.5}).run
+    assert len(parfocal.predict(run, photos / "val", trust_code=True).predictions) == 15
+    assert parfocal.export(run, trust_code=True).max_abs_error < 1e-4
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/x", "x" * 300], ids=["unknown user", "too long"])
+def test_a_path_that_cannot_exist_is_bad_input(run, path):
+    for attempt in (parfocal.train, parfocal.eval, lambda images: parfocal.predict(run.run, images)):
+        with pytest.raises(BadInputError):
+            attempt(path)
+
+
 def test_wrong_requests_are_explained(run, exported, photos):
     Path("notes.txt").write_text("not an image")
     Path("junk.onnx").write_text("not a model")
@@ -136,7 +169,7 @@ def test_wrong_requests_are_explained(run, exported, photos):
         "takes only images of": lambda: parfocal.eval(exported.path, photos, ["data.size=24"]),
         "ends in .npz": lambda: parfocal.embed(run.run, photos, output="e.csv"),
         "ends in .onnx or .pt2": lambda: parfocal.export(run.run, output="model.tflite"),
-        "does not exist. The newest": lambda: parfocal.export(run.run, opset=999),
+        "--opset should be from 11": lambda: parfocal.export(run.run, opset=999),
         "an export already": lambda: parfocal.export(exported.path),
     }
     for message, attempt in attempts.items():

@@ -16,9 +16,8 @@ NETWORKS = pytest.mark.parametrize("network", [TINY_VIT, TINY_RESNET], ids=["vit
 
 @NETWORKS
 def test_the_gpu_computes_what_the_cpu_does(network):
-    assert parfocal.align(
-        "synthetic", network | ON_GPU | {"execution.precision": "fp32"}, reference_device="cpu"
-    ).aligned
+    result = parfocal.align("synthetic", network | ON_GPU, reference_device="cpu")
+    assert (result.aligned, result.precision) == (True, "fp32")  # not left to fp64, which would hide TF32
 
 
 @pytest.mark.parametrize(
@@ -66,3 +65,14 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):
     parfocal.train(photos, settings, output="both", resume=True)
     assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
     assert parfocal.export("both").max_abs_error < 1e-4
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("layout", [{"execution.shard": True}, {"execution.pipeline": 2}])
+def test_a_checkpoint_of_two_gpus_resumes_on_the_cpu(photos, layout):
+    settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
+    parfocal.train(photos, settings, output="cpu")
+    on_gpus = layout | {"execution.device": "cuda", "execution.processes": 2, "train.stop_at": 3}
+    parfocal.train(photos, settings | on_gpus, output="both")
+    parfocal.train(photos, settings, output="both", resume=True)
+    assert worst_error(last_state("both"), last_state("cpu")) < 1e-4

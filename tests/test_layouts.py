@@ -175,6 +175,21 @@ def test_half_precision_stores_and_computes_where_it_is_told_to():
     assert stepper.masters["head.weight"].dtype == pending.sums["loss"].dtype == torch.float32
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_layer_norms_and_softmax_see_fp32_under_half_weights(recompute):
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func in (torch.ops.aten.native_layer_norm.default, torch.ops.aten._softmax.default):
+                seen.add((func.__name__, args[0].dtype))
+            return func(*args, **(kwargs or {}))
+
+    seen, half = set(), {"precision": "bf16", "half": {"weights": True}, "recompute": recompute, "device": "cpu"}
+    bench = Bench(TINY_VIT | {"execution": half})
+    with Seen():
+        bench.change()
+    assert seen == {("native_layer_norm.default", torch.float32), ("_softmax.default", torch.float32)}
+
+
 class OneDevice(TorchDispatchMode):
     """Refuses what a GPU would refuse, and reads, which would stall it."""
 

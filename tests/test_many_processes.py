@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ from support import (
     worst_error,
     write_photos,
 )
-from support.ranks import held_values, on_ranks, overflow_on_last_rank
+from support.ranks import as_two_hosts, held_values, on_ranks, overflow_on_last_rank
 
 HELD_BACK = {
     "augment.custom": [
@@ -270,3 +271,33 @@ def test_two_hosts_without_restarts_end_soon_and_show_the_cause(photos):
     assert "SIGKILL" in victim.partition("Root Cause")[2]
     assert "Another rank has gone" in survivor
     assert not any(map(is_running, ranks))
+
+
+def test_hosts_that_differ_or_share_no_folder_are_refused(photos):
+    differences = {
+        "differ in seed": {"seed": 1},
+        "differ in the images": {"data.train": photos / "val"},
+        "Rank 1 cannot see": {"output": "elsewhere"},
+    }
+    settings = TINY_VIT | {"output": "run"}
+    said = on_ranks(2, {sign: partial(as_two_hosts, photos, settings, other) for sign, other in differences.items()})
+    assert {sign: message for sign, message in said.items() if sign not in message} == {}
+    assert list(Path("run").iterdir()) == []
+
+
+def test_a_rank_that_is_stuck_ends_when_another_has_gone(tmp_path):
+    program = f"""
+import os, sys, time, torch.distributed as dist
+from parfocal.execution import heartbeat
+heartbeat._SECONDS_TO_END_BY_ITSELF = 0.1
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", store=dist.FileStore({str(tmp_path / "store")!r}, 2), rank=rank, world_size=2)
+with heartbeat.heartbeat(dist.group.WORLD):
+    dist.barrier()
+    os._exit(9) if rank else time.sleep(600)
+"""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ended = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert (ended.returncode, "Another rank has gone" in ended.stderr) == (1, True)

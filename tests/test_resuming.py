@@ -172,3 +172,24 @@ def test_a_later_format_is_refused(run, file):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     with pytest.raises(BadInputError, match="Upgrade Parfocal"):
         parfocal.train("copy", resume=True)
+
+
+def test_a_model_without_a_checkpoint_gives_way_only_to_the_same_run(photos):
+    settings = TINY_CNN | {"train.steps": 2}
+    parfocal.train(photos, settings, output="run")
+    shutil.rmtree("run/checkpoints")
+    Path("run/run.json").write_text(Path("run/run.json").read_text().replace('"finished"', '"running"'))
+    model = Path("run/model.safetensors").read_bytes()
+    for source, change, named in ((photos, {"seed": 1}, "seed"), (photos / "val", {}, "the data")):
+        with pytest.raises(BadInputError, match=named):
+            parfocal.train(source, settings | change, output="run", resume=True)
+        assert Path("run/model.safetensors").read_bytes() == model
+    assert parfocal.train(photos, settings | {"data.workers": 0}, output="run", resume=True).steps == 2
+
+
+def test_a_resume_keeps_its_length_finds_its_folder_and_tells_of_a_stale_export(photos, messages):
+    parfocal.train(photos, TINY_CNN | {"train.steps": 4, "train.stop_at": 1, "data.val": 0}, output="run")
+    Path("run/model.onnx").touch()
+    assert parfocal.train("run/recipe.yaml", ["train.stop_at=2"], resume=True).run == Path("run")
+    assert any("model.onnx is of an earlier model" in message for message in messages)
+    assert parfocal.train(photos, TINY_CNN | {"data.val": 0}, output="run", resume=True).steps == 4

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
+import parfocal
 from parfocal import BadInputError
+from parfocal.data.decoding import decode
 from parfocal.data.splits import locate_splits, open_splits, stratified_sample
 from parfocal.recipe.loading import load_recipe
 
-from support import write_photos
+from support import TINY_CNN, write_photos
 
 
 def splits_of(source, *overrides):
@@ -175,3 +178,39 @@ def test_a_cifar_pickle_runs_no_code():
     with pytest.raises(BadInputError, match="runs no pickled code"):
         splits_of("d")
     assert not Path("made-by-pickle").exists()
+
+
+def test_a_split_may_be_called_training_and_what_is_left_out_is_named(messages):
+    write_photos(Path("d/Training"), 3)
+    write_photos(Path("d/validation"), 2)
+    write_photos(Path("d/extra"), 1)
+    Path("d/Training/yellow").mkdir()
+    splits = splits_of("d")
+    assert (splits.train.classes, len(splits.val["val"])) == (("blue", "green", "red"), 6)
+    assert "the images in extra are left out" in messages[0]
+    assert messages[1].endswith("so they are no classes: yellow.")
+
+
+def test_images_that_cannot_be_read_are_found_before_training(messages):
+    write_photos(Path("d/train"), 3)
+    for photo in write_photos(Path("d/val"), 2).glob("red/*"):
+        photo.rename(photo.with_suffix(".heic")).write_bytes(b"not for Pillow")
+    parfocal.train("d", TINY_CNN, dry_run=True)
+    assert "the images of red cannot be read. For example, " in messages[0]
+    for photo in Path("d/val").glob("*/*.jpg"):
+        photo.write_bytes(photo.read_bytes()[:700])
+    with pytest.raises(BadInputError, match=r"images of .*val cannot be read.*truncated"):
+        parfocal.train("d", TINY_CNN, output="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("values", [np.int32([[0, 200]]), np.float32([[0, 200]]), np.float32([[-1, 1]])])
+def test_a_tiff_of_unknown_scale_is_not_guessed_at(values):
+    Image.fromarray(values).save("odd.tiff")
+    with Image.open("odd.tiff") as image, pytest.raises(ValueError, match="no known scale"):
+        decode(image, channels=1)
+
+
+def test_validating_on_the_training_data_is_pointed_out(photos, messages):
+    parfocal.train(photos / "train", TINY_CNN | {"data.val": photos / "train"}, dry_run=True)
+    assert "data.val is the training data" in messages[0]

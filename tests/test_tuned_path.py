@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from parfocal.execution.cpu_convolution import use_patch_gradients
+from parfocal.execution.state import network_tensors
 
-from support import TINY_CNN, Bench, as_arguments, assert_identical, child_environment
+from support import TINY_CNN, Bench, as_arguments, assert_identical, child_environment, run_command
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -40,16 +41,18 @@ def test_weights_are_channels_last_and_the_optimizer_is_fused():
     assert "aten::_fused_adamw_" in {event.key for event in profile.key_averages()}
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "lars"])
 def test_the_device_holds_back_a_non_finite_update_without_being_read(optimizer):
-    benches = [Bench(TINY_CNN | {"optimizer.name": optimizer}) for _ in range(2)]
+    benches = [Bench(TINY_CNN | {"optimizer.name": optimizer, "ema": 0.5}) for _ in range(2)]
     benches[0].executor.reads_each_update = False
     for bench in benches:
-        with bench.network.blocks[0].register_forward_hook(lambda _, __, output: output * torch.nan):
-            assert not any(delta.any() for delta in bench.change(0).values())
-        assert all(delta.any() for delta in bench.change(1).values())
-        assert bench.executor.read().skipped == 1
+        for step in (0, 2):
+            with bench.network.blocks[0].register_forward_hook(lambda _, __, output: output * torch.nan):
+                assert not any(delta.any() for delta in bench.change(step).values())
+            assert all(delta.any() for delta in bench.change(step + 1).values())
+        assert bench.executor.read().skipped == 2
     assert_identical(benches[0].weights(), benches[1].weights())
+    torch.testing.assert_close(*(network_tensors(bench.executor, "ema") for bench in benches))
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
@@ -73,3 +76,9 @@ def test_the_allocator_is_set_by_the_command_and_never_by_a_program_that_imports
     for start in (["-c", program], ["-m", "parfocal", *arguments]):
         subprocess.run([sys.executable, *start], env=environment, check=True, stdout=subprocess.DEVNULL)
     assert Path("seen").read_text().startswith("noneglibc.malloc.mmap_max=0")
+
+
+def test_a_strided_pointwise_convolution_of_few_channels_does_not_crash():
+    own = {"model.name": "support.user_code:strided_pointwise", "model.args": {}, "data.size": 64}
+    ended = run_command("align", "synthetic", *as_arguments(TINY_CNN | own))
+    assert ended.returncode == 0, ended.stderr

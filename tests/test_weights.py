@@ -1,4 +1,5 @@
 import argparse
+import copy
 import functools
 import http.server
 import json
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import parfocal
 from parfocal import BadInputError
 from parfocal.engine.assembly import assemble
+from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
 from parfocal.recipe.loading import load_recipe
 
 from support import TINY_CNN, TINY_VIT, VIT_SHAPE, assert_identical, logged, write_photos
@@ -147,6 +149,9 @@ def test_a_hub_model_predicts_and_starts_a_run(stored, photos, monkeypatch):
     assembly = started_from("hf-hub:someone/net", {})
     assert (assembly.recipe.model.name, assembly.recipe.data.size) == ("cnn_mini", 20)
     assert_identical(backbone(assembly.task.network.state_dict()), backbone(stored))
+    for classes, is_new in (("abcdefg", False), ("tuvwxyz", True)):
+        write_photos(Path(classes), 1, classes=classes)
+        assert started_from("hf-hub:someone/net", {}, classes).recipe.model.new_head is is_new
 
 
 def test_the_head_is_fitted_before_update_0_on_frozen_features_and_checkpointed(run, photos):
@@ -154,9 +159,22 @@ def test_the_head_is_fitted_before_update_0_on_frozen_features_and_checkpointed(
     result = parfocal.train(photos, TINY_CNN | settings | {"train.stop_at": 0}, output="fitted")
     assert (result.steps, logged("fitted", "eval")[0]["metrics"]["top1"]) == (0, 1.0)
     assert Path("fitted/checkpoints/step-00000000").is_dir()
-    assert_identical(
-        backbone(load_file("fitted/model.safetensors")), backbone(load_file(run.run / "model.safetensors"))
-    )
+    before, after = (parfocal.embed(model, photos / "val").embeddings for model in (run.run, "fitted"))
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)
+
+
+def test_rebased_norms_compute_in_training_what_they_did_in_evaluation():
+    torch.manual_seed(0)
+    network, images = timm.create_model("cnn_mini", widths=[8, 8, 8]).double(), 3 + torch.randn(12, 3, 16, 16).double()
+    parts, expected = [], network.eval()(images)
+    for part in images.split(5):
+        with measuring_norm_inputs(network) as moments, torch.no_grad():
+            network(part)
+        parts.append(moments)
+    assert not torch.allclose(copy.deepcopy(network).train()(images), expected, atol=0.01)
+    rebase_norms(network, parts)
+    torch.testing.assert_close(network.eval()(images), expected)
+    torch.testing.assert_close(network.train()(images), expected)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +187,9 @@ def test_the_head_is_fitted_before_update_0_on_frozen_features_and_checkpointed(
         ({"model.args": {"width": 3}}, "cannot be built.*width"),
         ({"model.args": {"num_classes": 3}}, "the data gives 10"),
         ({"model.name": "support.user_code:wrong_width", "model.args": {}}, r"logits of shape \(2, 10\)"),
+        ({"model.args": {"img_size": "abc"}}, "img_size should be"),
+        ({"augment.policy": "rand-mx"}, "is unknown"),
+        ({"classify.class_weights": [0] * 10}, "all 0"),
         ({"model.name": "no_such_package:net"}, "cannot import"),
     ],
 )

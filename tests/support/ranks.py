@@ -1,17 +1,24 @@
 """Jobs for real processes. Starting them takes seconds, so one start runs many cases."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
+from parfocal import BadInputError
 from parfocal.alignment.job import AlignmentJob
+from parfocal.engine import agreement
+from parfocal.engine.run_folder import RunFolder
+from parfocal.engine.training import TrainingJob
 from parfocal.execution import stepping
 from parfocal.execution.executor import Executor
 from parfocal.execution.launching import launch
 from parfocal.execution.norm_groups import RunningStatistics
+from parfocal.execution.precision import DTYPES
 from parfocal.execution.sharded import local
 from parfocal.execution.state import state_tensors
 from parfocal.execution.stepping import Stepper
@@ -80,6 +87,14 @@ FAULTS = {
         lambda loss, self, *args: loss(self, *args) * len(self._layout.micro_batches(0)),
     ),
     "a 5 % scale error": (Executor, "_loss", lambda loss, *args: loss(*args) * 1.05),
+    "a scale error at one precision": (
+        Executor,
+        "_loss",
+        lambda loss, self, batch, outputs, rows: (
+            loss(self, batch, outputs, rows)
+            * (1.2 if outputs[0][0].dtype == DTYPES[self._layout.settings.precision] else 1)
+        ),
+    ),
     "a lost micro-batch": (Executor, "_loss", lambda loss, *args: loss(*args) * (args[-1].start > 0)),
     "a dropped stage": (Executor, "backward", _dropped_stage),
     "a missing unscale": (Stepper, "measure", lambda measure, self, _: measure(self, 1.0)),
@@ -126,3 +141,13 @@ def _overflow_on_last_rank(overrides, team):
 class _Overflow(torch.autograd.Function):
     forward = staticmethod(lambda _, tensor: tensor * 0)
     backward = staticmethod(lambda _, gradient: torch.full_like(gradient, torch.inf))
+
+
+def as_two_hosts(photos, overrides, second_host, team):
+    """What training says when the second rank, on a host of its own, has other settings or another folder."""
+    settings = overrides | (second_host if team.rank else {})
+    folder = RunFolder(Path(settings.pop("output")))
+    job = TrainingJob(load_recipe(photos, settings), folder, resume=False, trust_code=False)
+    with mock.patch.object(agreement, "_SECONDS_FOR_FILES_TO_SHOW", 0.5), pytest.raises(BadInputError) as refusal:
+        job(replace(team, host_size=1))
+    return str(refusal.value)

@@ -127,3 +127,20 @@ def note_process(folder):
     if torch.distributed.is_initialized():
         Path(folder, f"rank-{torch.distributed.get_rank()}").write_text(str(os.getpid()))
     return lambda picture: picture
+
+
+class Viewing(nn.Module):
+    """Flattens as PyTorch's tutorials long did, which fails on channels-last tensors."""
+
+    def __init__(self, num_classes, in_chans):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(in_chans, 4, 4, stride=4), nn.Linear(64, num_classes)
+
+    def forward(self, images):
+        return self.head(self.conv(images).view(-1, 64))
+
+
+def strided_pointwise(num_classes):
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 1, stride=2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)
+    )

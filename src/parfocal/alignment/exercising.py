@@ -23,7 +23,7 @@ _SLOWEST_FOLLOWER = 0.9
 
 
 def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
-    """The assembly at its peak rate, with brisk followers, no freeze and no weight at zero; and the weights that were."""
+    """The assembly at its peak rate, with brisk followers, no freeze and no weight at zero; and those that were."""
     generator, perturbed = torch.Generator().manual_seed(derive_seed(assembly.recipe.seed, "perturb")), []
     with torch.no_grad():
         for name, weight in assembly.task.network.named_parameters():

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from parfocal.alignment.comparing import Difference
 from parfocal.alignment.exercising import exercised, in_fp64, unkeyed_draws
@@ -10,10 +11,15 @@ from parfocal.alignment.trial import Findings, Trial
 from parfocal.core.messages import log, quiet
 from parfocal.engine.assembly import assemble
 from parfocal.execution.devices import device_name, find_device
+from parfocal.execution.precision import Precision
 from parfocal.execution.team import Team
 from parfocal.recipe.schema import Recipe
 
 _TENSORS_LISTED = 8
+_PROBED_SAMPLES = 11
+"""A number that divides no layer's width, or a draw of that width could pass for one with a row per sample."""
+_KINK_ERROR = 1e-2
+_TIMES_OWN_ROUNDING = {"fp32": 30, "fp16": 3, "bf16": 3}
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,8 @@ class AlignResult:
     first_departure: str | None
     precision_cost: Difference | None
     """The gradient that half precision moves furthest from fp32. It has no say in the verdict."""
-    fp32_error: float | None
-    """Where fp32 was over its limit and the verdict was left to fp64: fp32's worst error."""
+    rounding: dict[str, float]
+    """The worst error of each precision that was over its limit, where a wider one showed that to be rounding."""
     perturbed: list[str]
     not_exercised: list[str]
     unkeyed_draws: list[str]
@@ -54,22 +60,33 @@ class AlignmentJob:
 
     def __call__(self, team: Team) -> AlignResult:
         device = team.device if self.reference_device is None else find_device(self.reference_device)
-        assembly, perturbed = exercised(assemble(self.recipe, trust_code=self.trust_code))
+        recipe = self.recipe
+        if recipe.execution.precision == "auto" and device.type != team.device.type:
+            recipe = recipe.changed(execution={"precision": "fp32"})  # no half precision suits both
+        assembly, perturbed = exercised(assemble(recipe, trust_code=self.trust_code))
         layout, task = assembly.layout(team), assembly.task
         log.info(f"Comparing {device_name(team.device)}: {layout}\n     with a plain loop on {device_name(device)}.")
         trainable = [name for name, weight in task.network.named_parameters() if weight.requires_grad]
         unkeyed = team.from_main(
-            lambda: unkeyed_draws(copy.deepcopy(task.network), assembly.survey.random_layers, task.example_inputs(2)[0])
+            lambda: unkeyed_draws(
+                copy.deepcopy(task.network), assembly.survey.random_layers, task.example_inputs(_PROBED_SAMPLES)[0]
+            )
         )
-        findings = first = Trial(assembly, layout, team, device, layout.precision.name).run(self.updates)
-        has_doubles = "mps" not in (team.device.type, device.type)
-        if team.from_main(lambda: not first.agrees) and first.precision == "fp32" and has_doubles and not unkeyed:
-            # One value on the other side of a ReLU's kink, or a network that amplifies rounding, is no fault.
-            log.info(f"fp32 differs by {_worst(first).error:.1e}. Repeating in fp64, where only a real fault remains.")
+        trials = [Trial(assembly, layout, team, device, layout.precision.name).run(self.updates)]
+        widest = "fp32" if "mps" in (team.device.type, device.type) else "fp64"
+        while team.from_main(lambda: _may_be_rounding(trials[-1])) and trials[-1].precision != widest and not unkeyed:
+            last = trials[-1]
+            wider = "fp64" if last.precision == "fp32" else "fp32"
+            log.info(f"{last.precision} differs by {_worst(last).error:.1e}. Repeating in {wider}, with less rounding.")
             with quiet():
-                assembly, _ = exercised(assemble(self.recipe, trust_code=self.trust_code))
-            in_fp64(assembly.task)
-            findings = Trial(assembly, layout, team, device, "fp64").run(self.updates)
+                assembly, _ = exercised(assemble(recipe, trust_code=self.trust_code))
+            if wider == "fp64":
+                in_fp64(assembly.task)
+            trials.append(
+                Trial(assembly, replace(layout, precision=Precision()), team, device, wider).run(self.updates)
+            )
+        decisive = team.from_main(lambda: _decisive(trials))
+        findings = trials[decisive]
         return team.from_main(
             lambda: AlignResult(
                 aligned=findings.agrees,
@@ -81,13 +98,28 @@ class AlignmentJob:
                 worst_by_kind=_worst_by_kind(findings),
                 worst_tensors=_worst_tensors(findings),
                 first_departure=findings.first_departure,
-                precision_cost=findings.precision_cost,
-                fp32_error=None if findings is first else _worst(first).error,
+                precision_cost=trials[0].precision_cost,
+                rounding={one.precision: _worst(one).error for one in trials[:decisive]},
                 perturbed=perturbed,
                 not_exercised=[name for name in trainable if name not in findings.exercised],
                 unkeyed_draws=unkeyed,
             )
         )
+
+
+def _may_be_rounding(findings: Findings) -> bool:
+    """Rounding is amplified by a network, and not by an optimizer that was given the very same gradients."""
+    departed = {one.kind for one in findings.differences if not one.error <= findings.limit}
+    return bool(departed) and departed.isdisjoint({"update", "optimizer state"})
+
+
+def _decisive(trials: list[Findings]) -> int:
+    """The first trial that differs by more than rounding explains, else the widest."""
+    for place, (one, wider) in enumerate(pairwise(trials)):
+        own_rounding = (wider if one.precision == "fp32" else one).own_rounding
+        if not one.steady_error <= max(_KINK_ERROR, one.limit, _TIMES_OWN_ROUNDING[one.precision] * own_rounding):
+            return place
+    return len(trials) - 1 if trials[-1].agrees else max(0, len(trials) - 2)
 
 
 def _worst_tensors(findings: Findings) -> list[Difference]:

@@ -6,7 +6,7 @@ sample's masks, and the optimizer's settings.
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from parfocal.core.patterns import outermost, select
 from parfocal.models.freezing import batch_norms, set_training
 from parfocal.models.noise import sample_keys
 from parfocal.models.random_layers import RandomLayers
+from parfocal.models.wide_norms import wide_norms
 from parfocal.optim.optimizers import Optimization
 from parfocal.recipe.execution import Half
 from parfocal.recipe.fields import decided
@@ -28,7 +29,8 @@ from parfocal.recipe.schema import Recipe
 State = dict[str, Tensor]
 """Named as in a checkpoint: `raw/NAME`, `FOLLOWER/NAME` and `optimizer/NAME/KEY`."""
 
-_SAMPLES_AT_ONCE = 32
+_SAMPLES_AT_ONCE = 7
+"""Few, to fit where the layout needs recomputation or shards; and a number that no layout is likely to share."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,14 @@ class Reference:
         recipe: Recipe,
         random_layers: Mapping[str, int],
         device: torch.device,
-        half: torch.dtype | None,
+        dtype: torch.dtype,
     ) -> None:
         """Copies the task's network, so it must be made before an executor takes that over."""
-        self._task, self._recipe, self._device, self._half = copy.copy(task), recipe, device, half
+        self._task, self._recipe, self._device = copy.copy(task), recipe, device
+        self._half = half = dtype if dtype.itemsize < 4 else None
+        self._wide = torch.promote_types(dtype, torch.float32)
         used = {TRAINED, *(one.weights for one in task.passes)}
-        self._networks = {name: copy.deepcopy(task.network).to(device) for name in used}
+        self._networks = {name: copy.deepcopy(task.network).to(device, self._wide) for name in used}
         self.network = self._networks[TRAINED]
         self._masks = RandomLayers(self.network, random_layers)
         for name, network in self._networks.items():
@@ -67,7 +71,9 @@ class Reference:
         group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
         weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
         totals = {name: torch.zeros_like(state[f"{TRAINED}/{name}"]) for name in weights}
-        self._task.state = {name: tensor.to(self._device) for name, tensor in part_of(state, "task").items()}
+        self._task.state = {
+            name: tensor.to(self._device, self._wide) for name, tensor in part_of(state, "task").items()
+        }
         means: dict[str, Tensor] = {}
         with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group):
             for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
@@ -98,9 +104,11 @@ class Reference:
                     self._masks.keyed(keys.to(self._device)),
                     torch.set_grad_enabled(one.is_trained),
                     torch.autocast(self._device.type, self._half, enabled=self._half is not None),
+                    nullcontext() if self._half is None else wide_norms(self._device),
                 ):
-                    by_view.append(self._networks[one.weights](images))
-            outputs.append(torch.cat(by_view) if self._half is None else torch.cat(by_view).float())
+                    plain = images.to(self._wide, memory_format=torch.contiguous_format, copy=True)
+                    by_view.append(self._networks[one.weights](plain))
+            outputs.append(torch.cat(by_view).to(self._wide))
         return outputs
 
 

@@ -9,8 +9,9 @@ import torch
 from parfocal.alignment.comparing import LIMITS, Difference, change_errors, errors
 from parfocal.alignment.exercising import biting_clip
 from parfocal.alignment.reference import Gradients, Reference, State, part_of, updated
-from parfocal.alignment.watching import first_to_depart, watching
+from parfocal.alignment.watching import Energies, first_to_depart, watching
 from parfocal.core.contracts import TRAINED, Batch
+from parfocal.core.errors import RunFailedError
 from parfocal.core.progress import Progress
 from parfocal.data.loading import Loader
 from parfocal.engine.assembly import Assembly
@@ -35,6 +36,8 @@ class Findings:
     overflows: int = 0
     first_departure: str | None = None
     precision_cost: Difference | None = None
+    own_rounding: float = 0.0
+    """How far the plain loop's gradients at this precision are from its own in fp32."""
     exercised: set[str] = field(default_factory=set)
 
     @property
@@ -45,6 +48,12 @@ class Findings:
     def agrees(self) -> bool:
         return bool(self.exercised) and all(difference.error <= self.limit for difference in self.differences)
 
+    @property
+    def steady_error(self) -> float:
+        """The worst error of the best update. A fault shows in each, and a value that crosses a kink only in some."""
+        steps = {difference.step for difference in self.differences}
+        return min(max(one.error for one in self.differences if one.step == step) for step in steps)
+
 
 class Trial:
     def __init__(
@@ -52,11 +61,11 @@ class Trial:
     ) -> None:
         self._assembly, self._layout, self._team, self._device = assembly, layout, team, reference_device
         self.findings = Findings(precision)
-        task, half = assembly.task, None if layout.precision.name == "fp32" else layout.precision.dtype
+        task = assembly.task
         if team.is_main:
             reference = partial(Reference, task, assembly.recipe, assembly.survey.random_layers, reference_device)
-            self._reference = reference(half)
-            self._in_fp32 = self._reference if half is None else reference(None)
+            self._reference = reference(torch.float64 if precision == "fp64" else layout.precision.dtype)
+            self._in_fp32 = self._reference if precision == "fp32" else reference(torch.float32)
         settings = assembly.optimization.settings
         if settings.clip.norm is not None:
             clip = team.from_main(lambda: biting_clip(settings.clip, self._first_gradients().by_name))
@@ -96,18 +105,34 @@ class Trial:
         )
         if applied and self._team.is_main:
             whole_batch = self._whole_batch(batch.step)
-            with using(self._device), watching(self._reference.network) as expected_energies:
-                expected = self._reference.gradients(before, whole_batch, loss_scale)
+            expected, expected_energies = self._expected(before, whole_batch, loss_scale)
             self._record(batch.step, float(pending.sums["loss"]), gradients, expected, before, after)
             findings = self.findings
             if findings.first_departure is None and not findings.agrees:
                 layer = first_to_depart(everyones_energies, expected_energies, findings.limit)
                 findings.first_departure = f"the output of {layer}" if layer else self._first_tensor_to_depart()
-            if self._in_fp32 is not self._reference and findings.precision_cost is None:
-                costs = errors(gradients, self._in_fp32.gradients(before, whole_batch, 1.0).by_name)
-                worst = max(costs, key=costs.__getitem__)
-                findings.precision_cost = Difference(worst, "gradient", costs[worst], batch.step)
+            if self._in_fp32 is not self._reference:
+                with using(self._device):
+                    in_fp32 = self._in_fp32.gradients(before, whole_batch, 1.0).by_name
+                findings.own_rounding = max(findings.own_rounding, *errors(expected.by_name, in_fp32).values())
+                if findings.precision_cost is None and findings.precision != "fp64":
+                    worst, cost = max(errors(gradients, in_fp32).items(), key=lambda entry: entry[1])
+                    findings.precision_cost = Difference(worst, "gradient", cost, batch.step)
         return applied
+
+    def _expected(self, before: State, batch: Batch, loss_scale: float) -> tuple[Gradients, Energies]:
+        """Under fp16 the plain loop, whose sums are other sums, may overflow at a scale that the layout bears."""
+        for halvings in range(_MOST_OVERFLOWS if self.findings.precision == "fp16" else 1):
+            try:
+                with using(self._device), watching(self._reference.network) as energies:
+                    expected = self._reference.gradients(before, batch, loss_scale / 2**halvings)
+            except torch.OutOfMemoryError as error:
+                raise RunFailedError(
+                    "The plain loop does not fit on the device beside the layout. Add --reference-device cpu."
+                ) from error
+            if all(gradient.isfinite().all() for gradient in expected.by_name.values()):
+                break
+        return expected, energies
 
     def _record(
         self, step: int, loss_sum: float, gradients: State, expected: Gradients, before: State, after: State

@@ -8,6 +8,7 @@ from pathlib import Path
 from parfocal.api.results import EvalResult
 from parfocal.core.contracts import Scores
 from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.files import user_path
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources import find_splits
@@ -15,6 +16,7 @@ from parfocal.data.splits import Splits, open_splits, open_validation
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.running import execution_of, model_runner
 from parfocal.engine.builders.dino import open_knn_splits
+from parfocal.engine.record import RunRecord
 from parfocal.engine.selection import joined_metrics
 from parfocal.execution.inference import BatchRunner
 from parfocal.execution.launching import run_job
@@ -39,7 +41,7 @@ def eval(
     """
     source = find_model(model, overrides, trust_code=trust_code)
     if data is not None:
-        where = SYNTHETIC if data == SYNTHETIC else str(Path(data).expanduser().absolute())
+        where = SYNTHETIC if data == SYNTHETIC else str(user_path(data).absolute())
         named: dict[str, object] = {"val": {"val": where}}
         if not source.description.classes:  # a training split beside the images is their gallery
             train, val = find_splits(Path(where))
@@ -66,6 +68,13 @@ class _EvaluationJob:
         )
         if not opened:
             raise BadInputError(f"No image of {data.train} was held out. Name some data: parfocal eval MODEL DATA")
+        if isinstance(data.val, float) and source.run is not None:
+            held_out = RunRecord.read(source.run.record).data.get("data.val.val")
+            if held_out is None or held_out.fingerprint != opened["val"].fingerprint():
+                raise BadInputError(
+                    f"These are not the images that {source.name} held out, so it may have trained on them: the files "
+                    f"in {data.train}, the seed or data.val have changed. Name other images: parfocal eval MODEL DATA"
+                )
         namings = [source.description.classes, *source.other_class_names]
         return {
             name: images.relabelled(max(namings, key=lambda names: len({*names} & {*images.classes})), source.name)

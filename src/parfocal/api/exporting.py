@@ -1,10 +1,10 @@
 """`export`."""
 
 import os
-from pathlib import Path
 
 from parfocal.api.results import ExportResult
 from parfocal.core.errors import BadInputError
+from parfocal.core.files import user_path
 from parfocal.deploy.exporting import DEFAULT_OPSET, check_target, export_network
 from parfocal.deploy.opening import find_model
 from parfocal.models.pretrained import is_hub_name
@@ -27,7 +27,7 @@ def export(
         output = (
             f"{source.name.rpartition('/')[2]}.onnx" if is_hub_name(source.name) else source.file.with_suffix(".onnx")
         )
-    path = Path(output).expanduser()
+    path = user_path(output)
     check_target(path, opset)
     opset = DEFAULT_OPSET if opset is None else opset
     error = export_network(source.load_network(), source.description, path, opset)

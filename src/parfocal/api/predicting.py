@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from parfocal.api.results import EmbedResult, Prediction, PredictResult
 from parfocal.core.errors import BadInputError, some_of
-from parfocal.core.files import check_writable, replacing
+from parfocal.core.files import check_writable, replacing, user_path
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.deploy.opening import ModelSource, find_model
@@ -54,7 +53,7 @@ def embed(
     trust_code: bool = False,
 ) -> EmbedResult:
     """The features that go into the model's head. `output` gets the arrays `paths` and `embeddings`, as `.npz`."""
-    target = None if output is None else Path(output).expanduser()
+    target = None if output is None else user_path(output)
     if target is not None:
         if target.suffix.lower() != ".npz" or target.is_dir():
             raise BadInputError(f"Cannot write embeddings to {target}: name a file that ends in .npz.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, overload
 
 from parfocal.api.results import DryRunResult, TrainResult
+from parfocal.core.files import user_path
 from parfocal.engine.assembly import assemble
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
@@ -13,7 +14,7 @@ from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team
 from parfocal.models.counting import count_macs, count_parameters
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import Source, is_run, load_recipe, source_name
+from parfocal.recipe.loading import Source, load_recipe, run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")
@@ -59,9 +60,8 @@ def train(
     if dry_run:
         return _dry_run(recipe, trust_code)
     if output is None:
-        continues_source = resume and isinstance(source, str | os.PathLike) and is_run(Path(source))
-        output = str(source) if continues_source else RUNS / source_name(source)
-    folder = Path(output).expanduser()
+        output = (run_of(source) if resume else None) or RUNS / source_name(source)
+    folder = user_path(output)
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)
     record = run_job(job, recipe.execution, job.check)
     assert record.model is not None

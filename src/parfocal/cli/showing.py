@@ -106,11 +106,11 @@ def alignment(result: AlignResult) -> str:
         lines.append("No update could be applied: every gradient overflowed, or the loss is not finite.")
     if result.first_departure:
         lines.append(f"The first to depart is {result.first_departure}.")
-    if result.fp32_error is not None:
-        cause = "which was rounding" if result.aligned else "so rounding is not the cause"
-        lines.append(f"In fp32 the worst error was {result.fp32_error:.1e}, {cause}.")
+    lines += [
+        f"In {name} the worst error was {error:.1e}, which is rounding." for name, error in result.rounding.items()
+    ]
     if cost := result.precision_cost:
-        lines.append(f"Apart from that, {result.precision} costs up to {cost.error:.1e} against fp32, in {cost.name}.")
+        lines.append(f"Apart from that, half precision costs up to {cost.error:.1e} against fp32, in {cost.name}.")
     if result.unkeyed_draws:
         lines.append(f"These draw at random, but not by sample, so layouts differ: {some_of(result.unkeyed_draws)}.")
     if result.perturbed:

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
 import codecs
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError, RunFailedError
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` expanded. Asking whether the result exists cannot raise."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)
+    try:
+        path.exists()
+    except OSError as error:
+        cause = "its name is too long" if error.errno == errno.ENAMETOOLONG else error.strerror
+        raise BadInputError(f"Cannot use the path {str(path)[:200]}: {cause}.") from error
+    return path
 
 
 def read_text(path: Path) -> str:

@@ -113,6 +113,8 @@ def _policy(name: str, preprocessing: Preprocessing) -> Step:
     is_random = re.match(r"rand(-|$)", config) is not None
     make = auto_augment.rand_augment_transform if is_random else auto_augment.auto_augment_transform
     try:
+        if not re.fullmatch(r"\w+(-[a-z]+\d[\w.]*|-mstdinf)*", config):  # timm passes over a part without a number
+            raise ValueError(config)
         return make(config, settings)  # type: ignore[no-any-return]
     except (AssertionError, ValueError) as error:
         raise BadInputError(

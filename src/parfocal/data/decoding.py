@@ -42,6 +42,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255 where it should scale."""
     values = np.asarray(image)
     white = 1.0 if image.mode == "F" else 65535.0
+    if (image.mode, image.format) == ("I", "TIFF") or not -0.01 < np.nanmin(values) <= np.nanmax(values) < 1.01 * white:
+        raise ValueError("its values have no known scale; save it at 8 or 16 bits, or as floats from 0 to 1")
     grey = Image.fromarray(np.rint(np.clip(np.nan_to_num(values) / white, 0, 1) * 255).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))

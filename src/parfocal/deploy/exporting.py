@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,6 +15,7 @@ from torch.nn import functional
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.files import check_writable, flush_to_disk
 from parfocal.data.preprocessing import Normalizer
+from parfocal.deploy.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.deploy.onnx_model import INPUT, OnnxModel
 from parfocal.models.description import METADATA_KEY, Description
 from parfocal.version import __version__
@@ -31,12 +33,10 @@ def check_target(path: Path, opset: int | None) -> None:
         raise BadInputError(f"Cannot export to {path}: name a file that ends in .onnx or .pt2.")
     check_writable(path, "the export")
     if opset is not None:
-        from onnx.defs import onnx_opset_version
-
         if path.suffix.lower() == ".pt2":
             raise BadInputError("--opset is for ONNX files; a .pt2 file has none.")
-        if not 1 <= opset <= onnx_opset_version():
-            raise BadInputError(f"--opset {opset} does not exist. The newest is {onnx_opset_version()}.")
+        if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise BadInputError(f"--opset should be from {OLDEST_OPSET} to {newest}, not {opset}.")
 
 
 def export_network(network: nn.Module, description: Description, path: Path, opset: int) -> float:
@@ -73,7 +73,7 @@ def _write_onnx(program: torch.export.ExportedProgram, description: Description,
             program,
             input_names=[INPUT],
             output_names=description.outputs,
-            opset_version=opset,
+            opset_version=max(opset, DEFAULT_OPSET),
             dynamo=True,
             verbose=False,
         )
@@ -83,8 +83,8 @@ def _write_onnx(program: torch.export.ExportedProgram, description: Description,
         ) from error
     assert exported is not None
     model = exported.model
-    if (reached := model.opset_imports[""]) != opset:  # the exporter keeps its own when it cannot convert
-        raise BadInputError(f"This network cannot be written at opset {opset}. Use --opset {reached} or later.")
+    if (reached := model.opset_imports[""]) < opset:  # the exporter keeps its own when it cannot convert
+        raise BadInputError(f"This network cannot be written at opset {opset}. Use --opset {reached}.")
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.shape is not None:
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
@@ -93,6 +93,10 @@ def _write_onnx(program: torch.export.ExportedProgram, description: Description,
     model.producer_name, model.producer_version = "parfocal", __version__
     model.metadata_props[METADATA_KEY] = description.model_dump_json()
     exported.save(path)
+    if opset < reached:
+        proto = onnx.load(path, load_external_data=False)
+        lower_opset(proto, opset)
+        onnx.save(proto, path)
     try:
         return OnnxModel(path)
     except BadInputError as error:

@@ -10,12 +10,14 @@ from torch import nn
 
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.core.seeding import borrowed_globals
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.engine.resolving import resolve_preprocessing
+from parfocal.engine.run_folder import RunFolder
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description, read_description, run_weights
 from parfocal.models.heads import Backbone, WithEmbeddings, head_modules
@@ -23,7 +25,7 @@ from parfocal.models.loading import load_weights
 from parfocal.models.pretrained import hub_class_names, is_hub_name, named_weights
 from parfocal.models.weight_files import is_safetensors, read_tensors
 from parfocal.recipe.draft import Draft, Overrides
-from parfocal.recipe.loading import RUN_RECIPE, is_run, refuse_untrusted
+from parfocal.recipe.loading import is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
 from parfocal.recipe.schema import Recipe
 
@@ -47,6 +49,7 @@ class ModelSource:
     settings: Recipe
     """The run's data and evaluation settings under the user's overrides. Its `execution` was another machine's."""
     other_class_names: Sequence[tuple[str, ...]] = ()
+    run: RunFolder | None = None
 
     @property
     def is_onnx(self) -> bool:
@@ -72,13 +75,15 @@ class ModelSource:
 def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False) -> ModelSource:
     name, draft = os.fspath(model), Draft()
     other_names: Sequence[tuple[str, ...]] = ()
+    run = None
     if is_hub_name(name):
         file, description, other_names = _from_hub(name)
     else:
-        path = Path(name).expanduser()
+        path = user_path(name)
         file, description = _from_disk(path)
         if is_run(path):
-            stored = read_document(path / RUN_RECIPE).tree
+            run = RunFolder(path)
+            stored = read_document(run.recipe).tree
             draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
     own = description.preprocessing.as_recipe_keys()
@@ -94,7 +99,7 @@ def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trus
     if preprocessing.as_recipe_keys() | {"crop_fraction": settings.data.crop_fraction} == own:
         preprocessing = description.preprocessing
     source = ModelSource(
-        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names
+        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run
     )
     if source.is_onnx and preprocessing.shape != description.preprocessing.shape:
         raise BadInputError(

@@ -8,15 +8,16 @@ import numpy as np
 from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.files import user_path
 from parfocal.data.dataset import Dataset, Files
 from parfocal.data.loading import Loader
 from parfocal.data.sources.folders import image_files
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
 from parfocal.execution.inference import BatchRunner, Feed
-from parfocal.execution.placement import to_channels_last
 from parfocal.execution.precision import Precision
 from parfocal.execution.team import Team
+from parfocal.models.memory_format import to_channels_last
 from parfocal.recipe.execution import Execution
 
 _PIXELS_AT_ONCE = {"cpu": 16 * 224 * 224, "accelerator": 128 * 224 * 224}
@@ -50,7 +51,7 @@ def model_runner(source: ModelSource, output: str, team: Team) -> BatchRunner:
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
 
     def forward(images: Tensor) -> Tensor:
-        with precision.autocast(team.device):
+        with precision.autocast(team.device), precision.wide_norms(team.device):
             return model(images)[place]
 
     pixels = _PIXELS_AT_ONCE["cpu" if team.device.type == "cpu" else "accelerator"]
@@ -65,7 +66,7 @@ def model_runner(source: ModelSource, output: str, team: Team) -> BatchRunner:
 def unlabelled_images(places: Iterable[str | os.PathLike[str]]) -> Dataset:
     """The files named, and every image in the folders named, under the paths that the user gave."""
     paths: list[str] = []
-    for path in (Path(place).expanduser() for place in places):
+    for path in (user_path(place) for place in places):
         if path.is_dir():
             if not (found := [str(path / name) for name in image_files(path)]):
                 raise BadInputError(f"{path} holds no images.")

@@ -7,8 +7,10 @@ import torch
 
 from parfocal.core.contracts import Batch
 from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
+from parfocal.data.readability import check_readable
 from parfocal.data.stream import Order, TrainingBatches
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
@@ -46,7 +48,13 @@ class Assembly(Built):
 
 def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True) -> Assembly:
     """For a new run. Without `download`, weights that are not on this machine are left unloaded."""
-    return assemble_resolved(*resolve_inputs(recipe, trust_code=trust_code), download=download)
+    assembly = assemble_resolved(*resolve_inputs(recipe, trust_code=trust_code), download=download)
+    train, val = assembly.splits.train, list(assembly.splits.val.values())
+    for images in (train, *val):
+        check_readable(images)
+    if assembly.description.classes and val and val[0].fingerprint() == train.fingerprint():
+        log.warning("data.val is the training data, so its scores say nothing of new images.")
+    return assembly
 
 
 def assemble_resolved(

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.data.splits import locate_splits
@@ -31,14 +33,21 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
         data=data,
         augment=autos(recipe.augment, crop="padded" if is_small else "resized") if recipe.task == "classify" else {},
         train=autos(train, norm_batch=max(divisors, default=train.batch_size))
-        | ({"epochs": DEFAULT_EPOCHS} if train.epochs is None and train.steps is None else {}),
+        | ({"epochs": DEFAULT_EPOCHS[recipe.task]} if train.epochs is None and train.steps is None else {}),
     )
     return resolved, pretrained
 
 
 def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: dict[str, Any]) -> dict[str, Any]:
     from_args = {"size": network_args.get("img_size"), "channels": network_args.get("in_chans")}
-    defaults = defaults | {key: value for key, value in from_args.items() if value is not None}
+    from_args = {key: value for key, value in from_args.items() if value is not None}
+    try:
+        defaults = defaults | Data.model_validate(from_args).model_dump(mode="json", include=set(from_args))
+    except ValidationError as error:
+        raise BadInputError(
+            "model.args.img_size should be one side or [height, width], and model.args.in_chans 1 or 3. "
+            "Or leave them out, and set data.size and data.channels."
+        ) from error
     channels = defaults["channels"] if data.channels == "auto" else data.channels
     if channels not in (1, 3):
         raise BadInputError(f"The model asks for images of {channels} channels. Set data.channels to 1 or 3.")

@@ -15,10 +15,11 @@ from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.explaining import section_at
 from parfocal.recipe.loading import is_run, load_recipe
-from parfocal.recipe.schema import DEFAULT_EPOCHS, Recipe
+from parfocal.recipe.schema import Recipe
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "data.workers", "train.stop_at")
-_CHECKED_BY_EFFECT = ("data.train", "data.val", "data.root", "train.epochs", "train.steps")
+_PATH_KEYS = ("data.train", "data.val", "data.root", "dino.knn.gallery")
+_CHECKED_BY_EFFECT = (*_PATH_KEYS, "train.epochs", "train.steps")
 """Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
 
 
@@ -46,6 +47,18 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
     return StoredRun(load_recipe(folder.recipe, trust_code=True), record, checkpoint)
 
 
+def check_restart(folder: RunFolder, recipe: Recipe, record: RunRecord) -> None:
+    """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
+    before = dict(_flat(load_recipe(folder.recipe, trust_code=True).as_tree()))
+    changed = [key for key, value in _flat(recipe.as_tree()) if value != before.get(key)]
+    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + _PATH_KEYS)]
+    if changed := changed + ["the data"] * (RunRecord.read(folder.record).data != record.data):
+        raise BadInputError(
+            f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
+            f"{folder.path}. Put that back, or start a new run with -o."
+        )
+
+
 def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
     if requested.task != stored.recipe.task:
         raise BadInputError(
@@ -66,12 +79,14 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
         if requested.named_code().get(key) != reference:
             raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
     tree, train = requested.as_tree(), requested.train
-    epochs = DEFAULT_EPOCHS if train.epochs is None and train.steps is None else train.epochs
+    length = stored.recipe.train if train.epochs is None and train.steps is None else train
+    gallery = {"knn": stored.recipe.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}}
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
         data={"workers": requested.data.workers, "root": requested.data.root}
         | locate_splits(requested.data, requested.task),
-        train={"stop_at": train.stop_at, "epochs": epochs, "steps": train.steps},
+        train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
+        **({"dino": gallery} if requested.task == "dino" else {}),
     )
     assembly = assemble_resolved(recipe)
     _check_data(assembly, stored.record)

@@ -37,6 +37,10 @@ class RunFolder:
         return self.path / RUN_WEIGHTS
 
     @property
+    def export(self) -> Path:
+        return self.weights.with_suffix(".onnx")
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 

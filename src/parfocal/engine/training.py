@@ -7,11 +7,12 @@ from parfocal.core.errors import some_of
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
 from parfocal.data.loading import Loader
+from parfocal.engine.agreement import check_same_job, check_shared_folder
 from parfocal.engine.assembly import Assembly, assemble
 from parfocal.engine.loop import run_loop
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.record import RunRecord, describe_environment, describe_splits
-from parfocal.engine.resuming import StoredRun, assemble_continuation, find_stored_run
+from parfocal.engine.resuming import StoredRun, assemble_continuation, check_restart, find_stored_run
 from parfocal.engine.run import Run
 from parfocal.engine.run_folder import RunFolder
 from parfocal.execution.devices import device_name
@@ -42,6 +43,9 @@ class TrainingJob:
             stored = team.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
             assembly = self._assemble(stored)
             layout = assembly.layout(team)
+            if team.size > team.host_size:
+                check_same_job(assembly, layout, team)
+                check_shared_folder(self.folder.path, team)
             record = self._record(assembly, stored, team)
             team.from_main(lambda: self._claim(stack, record, assembly.recipe, locked=existed))
             _introduce(assembly, layout, team, stored)
@@ -70,6 +74,8 @@ class TrainingJob:
                 raise
             if record.skipped:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
+            if stored is not None and stored.record.model != record.model and self.folder.export.exists():
+                log.warning(f"{self.folder.export} is of an earlier model. Export the run again.")
             return record
 
     def _assemble(self, stored: StoredRun | None) -> Assembly:
@@ -87,8 +93,9 @@ class TrainingJob:
         if not locked:
             stack.enter_context(self.folder.locked())
             self.folder.check_usable(resume=False)  # another process may have come and gone meanwhile
-        if record.model is None:
-            self.folder.weights.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
+        if record.model is None and self.folder.weights.exists():  # of an attempt that left no checkpoint
+            check_restart(self.folder, recipe, record)
+            self.folder.weights.unlink()
         self.folder.write_start(record, recipe)
 
     def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:

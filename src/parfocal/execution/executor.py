@@ -103,12 +103,13 @@ class Executor:
         self.tally.add(figures, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
         applies = bool(finite) if self.reads_each_update else True
         if applies:
-            self.stepper.step(step, factors, None if self.reads_each_update else finite, frozen)
+            unread = None if self.reads_each_update else finite
+            self.stepper.step(step, factors, unread, frozen)
             for name, value in self._task.next_state(means).items():
                 self.task_state[name].copy_(value.where(finite, self.task_state[name]))
             self._statistics.commit(finite)
             for follower in self._followers:
-                follower.move(step)
+                follower.move(step, unread)
         self.stepper.discard_gradients()
         if not applies:
             self.check_health()

@@ -61,6 +61,7 @@ class Pipelined:
         self._micro_batches = world.layout.micro_batches(world.replica)
         self._schedule: Any = None
         self._incoming: list[Outline] = []
+        entry.register_forward_pre_hook(_number_as_int, prepend=True, with_kwargs=True)
 
     def prepare(self, work: Work) -> None:
         """Send one micro-batch down the pipeline, once, to learn what crosses each cut."""
@@ -95,8 +96,8 @@ class Pipelined:
             return_outputs=False,
         )
 
-    def _stage(self, work: Work, *received: Tensor, number: Tensor) -> Tensor | tuple[Tensor, ...]:
-        rows = self._micro_batches[int(number)]
+    def _stage(self, work: Work, *received: Tensor, number: int) -> Tensor | tuple[Tensor, ...]:
+        rows = self._micro_batches[number]
         # Cloned, because the piece may start with an in-place operation.
         tensors = (tensor.clone() for tensor in received)
         values = work.inputs(rows) if self._world.is_first else [outline.filled(tensors) for outline in self._incoming]
@@ -118,3 +119,8 @@ class Pipelined:
             for one, trained in zip(values, self._trained, strict=True)
             for tensor in Outline.of(one)[1]
         ]
+
+
+def _number_as_int(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Before FSDP moves the micro-batch's number to the device, where reading it would stall."""
+    return args, {key: int(value) if key == "number" else value for key, value in kwargs.items()}

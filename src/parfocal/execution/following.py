@@ -27,11 +27,18 @@ class Following:
             if name in stored and follower.buffers != "own":
                 (self._averaged if is_averaged else self._copied).append((placed.network.get_buffer(name), buffer))
 
-    def move(self, step: int) -> None:
+    def move(self, step: int, finite: Tensor | None) -> None:
+        """`finite` is given where only the device knows whether the update was applied."""
         self._placed.reshard()  # or its next pass would use the weights that it gathered before
         if self._averaged:
             own = [local(tensor) for tensor, _ in self._averaged]
             leading = [local(source).to(tensor.dtype) for tensor, source in self._averaged]
-            torch._foreach_lerp_(own, leading, 1 - self._follower.decay(step))
+            share = 1 - self._follower.decay(step)
+            if finite is None:
+                torch._foreach_lerp_(own, leading, share)
+            else:
+                moves = torch._foreach_sub(leading, own)
+                torch._foreach_mul_(moves, finite * share)
+                torch._foreach_add_(own, moves)
         if self._copied:
             torch._foreach_copy_([tensor for tensor, _ in self._copied], [source for _, source in self._copied])

@@ -32,7 +32,13 @@ from parfocal.recipe.execution import Execution
 T = TypeVar("T")
 Job = Callable[[Team], T]
 
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Socket closed")
+_LOST_PEER = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Socket closed",
+    "ncclRemoteError",
+)
 
 
 def run_job(job: Job[T], execution: Execution, check: Callable[[Team], object]) -> T:

@@ -188,12 +188,17 @@ def _most_that_fit(layout: Layout, task: Task, survey: Survey, machine: Machine)
     """An estimate from the survey, and not a trial, so that all ranks come to the same answer."""
     recomputed = set(layout.recomputed)
     kept_inside = dict.fromkeys(recomputed, 0)
-    kept = sum(survey.input_bytes[name] for name in recomputed)
-    for name, size in survey.kept_bytes.items():
+    stage_starts = {layout.cuts[layout.pieces(stage).start - 1] for stage in range(1, layout.stages)}
+    by_stage = [0]
+    for name in survey.calls:
+        by_stage += [0] * (name in stage_starts)
+        by_stage[-1] += survey.input_bytes[name] * (name in recomputed)
         if owner := next((part for part in lineage(name) if part in recomputed), None):
-            kept_inside[owner] += size
+            kept_inside[owner] += survey.kept_bytes[name]
         else:
-            kept += size
+            by_stage[-1] += survey.kept_bytes[name]
+    # Under 1F1B a stage holds one micro-batch for itself and one for each stage after it.
+    kept = max(size * (layout.stages - stage) for stage, size in enumerate(by_stage))
     kept += max(kept_inside.values(), default=0)
     inputs = task.example_inputs(1)
     surveyed = inputs[0][0].numel()
@@ -201,8 +206,7 @@ def _most_that_fit(layout: Layout, task: Task, survey: Survey, machine: Machine)
     per_sample = max(1.0, kept * views * (1 if layout.precision.name == "fp32" else 0.7))
     if machine.memory is None:
         return int(_CPU_ACTIVATION_BYTES / per_sample)
-    # Weights, gradients, two moments, the reduction's buffer, and followers. Stages hold fewer weights but more
-    # micro-batches, so for activations they change nothing.
+    # Weights, gradients, two moments, the reduction's buffer, and followers.
     weights = sum(parameter.numel() for parameter in task.network.parameters()) * 4 / layout.stages
     resting = weights * ((4 + len(task.followers)) / layout.shards + 1)
     return int((machine.memory * _USABLE_MEMORY - resting) / (per_sample * _WORKING_ROOM))

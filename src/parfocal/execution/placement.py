@@ -1,5 +1,6 @@
 """One network on this process: cut, cast, recomputed, compiled and sharded, in that order, with its names intact."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,8 +20,12 @@ from parfocal.execution.norm_groups import NormGroups
 from parfocal.execution.stepping import gradient_of
 from parfocal.execution.world import World, summed
 from parfocal.models.freezing import set_training
+from parfocal.models.memory_format import to_channels_last
 from parfocal.models.random_layers import RandomLayers
 from parfocal.models.survey import Survey
+
+_HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+_LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}
 
 
 class Placed:
@@ -41,10 +46,12 @@ class Placed:
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(trained and parameter.requires_grad and name not in survey.unused)
         layout.precision.apply(network, world.device, trained=trained)
-        if world.device.type != "cpu":
+        if world.device.type != "cpu" and layout.shards == 1:  # FSDP moves one unit at a time, as it shards it
             self._root.to(world.device)
         if layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
+        if world.device.type == "cpu":
+            cpu_convolution.avoid_strided_pointwise(network)
         is_plain_fp32 = layout.precision.name == "fp32" and not layout.settings.compile
         if tuned and is_plain_fp32 and cpu_convolution.gains_here(world.device):
             cpu_convolution.use_patch_gradients(network)
@@ -96,7 +103,7 @@ class Placed:
     def _passing(self, rows: int, keys: Tensor | None, calls: Mapping[str, int] | None = None) -> Iterator[None]:
         self._rows = rows
         self._norms.set_rows(rows)
-        with self._random.keyed(keys, calls):
+        with self._random.keyed(keys, calls), self._world.layout.precision.wide_norms(self._world.device):
             yield
 
     def replay(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,14 +156,8 @@ class Placed:
         if world.replicas is None or retyped or not trainable:
             return self._root
         return DistributedDataParallel(
-            self._root, process_group=world.replicas, broadcast_buffers=False, gradient_as_bucket_view=True
+            self._root, process_group=world.replicas, gradient_as_bucket_view=True, **_LEAVE_BUFFERS
         )
-
-
-def to_channels_last(network: nn.Module) -> None:
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter) and module.weight.ndim == 4:
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside, outermost, select
+from parfocal.models.wide_norms import wide_norms
 from parfocal.recipe.execution import Half, PrecisionName
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,6 +50,10 @@ class Precision:
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return nullcontext() if self.name == "fp32" else torch.autocast(device.type, self.dtype)
+
+    def wide_norms(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Goes with `autocast`. A recomputation restores that by itself, and not this."""
+        return nullcontext() if self.name == "fp32" else wide_norms(device)
 
     def apply(self, network: nn.Module, device: torch.device, *, trained: bool) -> None:
         """Cast the weights and pin the forced modules. A follower keeps fp32 weights: it moves in tiny steps."""

@@ -1,6 +1,7 @@
 """From reduced gradients to new weights: the norm, unscaling, clipping and the optimizer, all in fp32."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from parfocal.optim.optimizers import FUSABLE, Optimization
 
 _MOMENTUM_KEYS = ("momentum_buffer", "exp_avg")
 _VALUES_AT_ONCE = 1 << 24
-"""Of what is stored in half precision, this much at a time is widened to fp32 for its step."""
+"""Where a step needs copies, such as of half tensors in fp32, it takes this much at a time."""
 
 
 class Stepper:
@@ -64,10 +65,8 @@ class Stepper:
                 torch._foreach_mul_(gradients, factors[0])
             elif factors is not None:
                 torch._foreach_mul_(gradients, [factor_of[name] for name in names])
-            if finite is not None and not self.is_fused:
-                for gradient in gradients:
-                    gradient.masked_fill_(~finite, 0)
-            self._run_optimizer(wide, step, finite)
+            with nullcontext() if finite is None or self.is_fused else self._undone_unless(finite, wide):
+                self._run_optimizer(wide, step, finite)
             for name, weight in wide.items():
                 weight.grad = None
                 if self.weights[name].dtype != weight.dtype:
@@ -89,15 +88,28 @@ class Stepper:
         self.state[name][key] = blank
         return blank
 
+    @contextmanager
+    def _undone_unless(self, finite: Tensor, wide: dict[str, Tensor]) -> Iterator[None]:
+        """Only fused optimizers can skip a step without the host's knowing."""
+
+        def moving() -> dict[tuple[str, str], Tensor]:
+            parts = ((name, key, t) for name in wide for key, t in (("", wide[name]), *self.state[name].items()))
+            return {(name, key): local(tensor) for name, key, tensor in parts if key != "step"}
+
+        before = {place: tensor.clone() for place, tensor in moving().items()}
+        yield
+        for place, tensor in moving().items():
+            tensor.copy_(tensor.where(finite, before.get(place, 0)))
+
     def _chunks(self, frozen: Collection[str]) -> Iterator[list[str]]:
         half = self._precision.half
-        widens = half.weights or half.gradients or half.optimizer_state or half.always
+        copies = half.weights or half.gradients or half.optimizer_state or half.always or not self.is_fused
         names: list[str] = []
         values = 0
         for name in (name for name in self.weights if name not in frozen):
             names.append(name)
             values += self.weights[name].numel()
-            if widens and values >= _VALUES_AT_ONCE:
+            if copies and values >= _VALUES_AT_ONCE:
                 yield names
                 names, values = [], 0
         if names:

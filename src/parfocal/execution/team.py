@@ -14,6 +14,7 @@ import torch.distributed as dist
 from parfocal.core.errors import BadInputError, ParfocalError
 from parfocal.core.messages import quiet
 from parfocal.execution.devices import find_device, using
+from parfocal.execution.heartbeat import heartbeat
 
 T = TypeVar("T")
 
@@ -102,7 +103,10 @@ def joined(device_name: str, store: dist.Store, rank: int, size: int, host_rank:
 def joined_under_torchrun(device_name: str) -> Iterator[Team]:
     store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
     host_rank, host_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    with joined(device_name, _fresh_keys(store, rank, size), rank, size, host_rank, host_size) as team:
+    with (
+        joined(device_name, _fresh_keys(store, rank, size), rank, size, host_rank, host_size) as team,
+        heartbeat(new_message_group()),
+    ):
         yield team
 
 

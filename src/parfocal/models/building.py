@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import timm
@@ -13,6 +14,7 @@ import parfocal.models.cnn_mini
 import parfocal.models.vit_mini  # noqa: F401 (both register themselves with timm)
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
+from parfocal.models.memory_format import settle_memory_format
 
 _SET_ELSEWHERE = {
     "pretrained": "model.pretrained",
@@ -64,6 +66,9 @@ def build_network(name: str, args: Mapping[str, Any], classes: int, shape: tuple
         ) from error
     if not isinstance(network, nn.Module):
         raise BadInputError(f"model.name: {name} returned a {type(network).__name__}, not a torch.nn.Module.")
+    if config is None:
+        with suppress(Exception):  # a network that takes no images at all is explained by `output_width`
+            settle_memory_format(network, shape)
     return network
 
 

@@ -62,7 +62,7 @@ def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module) -> 
     if "pos_embed" in name and tensor.ndim == wanted.ndim == 3:
         grid = getattr(getattr(network, "patch_embed", None), "grid_size", None) or [math.isqrt(wanted.shape[1])] * 2
         extra_tokens = wanted.shape[1] - math.prod(grid)
-        if 0 <= extra_tokens < tensor.shape[1] and math.sqrt(tensor.shape[1] - extra_tokens).is_integer():
+        if min(grid) and 0 <= extra_tokens < tensor.shape[1] and math.sqrt(tensor.shape[1] - extra_tokens).is_integer():
             return resample_abs_pos_embed(tensor, list(grid), num_prefix_tokens=extra_tokens)  # type: ignore[no-any-return]
     return tensor
 

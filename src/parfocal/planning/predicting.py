@@ -124,7 +124,7 @@ def _weigh(assembly: Assembly, layout: Layout, stage: int) -> _Stage:
         if block := next((owner for owner in owners if owner in blocks), None):
             blocks[block] += size * is_weight
         if tensor.requires_grad:
-            gradients += count * precision.gradient_dtype.itemsize
+            gradients += size if layout.shards > 1 else count * precision.gradient_dtype.itemsize
             moments += count * _moment_bytes(assembly.optimization.settings, precision.half.optimizer_state)
     return _Stage(stored, resting, gradients, moments, list(blocks.values()))
 

@@ -18,7 +18,6 @@ from parfocal.recipe.fields import (
 )
 
 DINO_DEFAULTS: dict[str, Any] = {
-    "train": {"epochs": 100},
     "optimizer": {"clip": {"norm": 3.0, "scope": "tensor"}},
     "schedule": {"warmup": "10%", "warmup_start": 0.0, "final_value": 1e-6},
     "weight_decay_schedule": {"kind": "cosine", "final": 10.0},

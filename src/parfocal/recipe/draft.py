@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from parfocal.core.errors import BadInputError
+from parfocal.core.files import user_path
 from parfocal.core.patterns import is_inside
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.dino import DINO_DEFAULTS
@@ -93,7 +94,7 @@ def _anchored(value: Any, key: Key, folder: Path) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if _holds_path(key) and isinstance(value, str) and not _NOT_A_PATH.fullmatch(value):
-        path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
+        path = folder / user_path(value)
         if "\\" in value and not os.path.lexists(path):
             path = folder / value.replace("\\", "/")
         return os.path.realpath(path) if ".." in path.parts else str(path.absolute())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.files import user_path
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
@@ -47,6 +48,15 @@ def refuse_untrusted(reference: str, key: str, run_folder: Path, trust_code: boo
         )
 
 
+def run_of(source: Source) -> Path | None:
+    """The run folder that this source is, or whose recipe it is."""
+    if isinstance(source, Mapping):
+        return None
+    path = user_path(source)
+    folder = path.parent if path.name == RUN_RECIPE else path
+    return folder if is_run(folder) else None
+
+
 def source_name(source: Source) -> str:
     """A short name for runs made from this source."""
     if isinstance(source, Mapping):
@@ -68,7 +78,7 @@ class _Loader:
             self.draft.merge(tree, Path.cwd(), {})
             return
         text = os.fspath(source)
-        path = Path(text).expanduser()
+        path = user_path(text)
         if is_run(path):
             self._read_file(path / RUN_RECIPE, ())
         elif path.is_file() and path.suffix.lower() in RECIPE_SUFFIXES:
@@ -96,7 +106,7 @@ class _Loader:
         for base in [] if bases is None else bases if isinstance(bases, list | tuple) else [bases]:
             if not isinstance(base, str | os.PathLike):
                 raise BadInputError(f"{place} should be a path, a bundled recipe's name, or a list of them.")
-            path = folder / Path(base).expanduser()
+            path = folder / user_path(base)
             if is_run(path):
                 path /= RUN_RECIPE
             elif not path.is_file():

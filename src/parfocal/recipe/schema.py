@@ -25,15 +25,15 @@ from parfocal.recipe.fields import (
 from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
 
 RECIPE_VERSION = 1
-DEFAULT_EPOCHS = 10
+DEFAULT_EPOCHS = {"classify": 10, "dino": 100}
 TASKS = ("classify", "dino")
 _NOT_FOR_DINO = [key for key in Augment.model_fields if key not in ("crop_ratio", "custom", "repeats")]
 
 
 class Model(Section):
     name: Text = "auto"
-    """Any timm model, `cnn_mini`, `vit_mini`, or `package.module:callable`. `auto` is the network that `pretrained` names, else
-    `resnet18`, or `vit_small_patch16_224` for DINO."""
+    """Any timm model, `cnn_mini`, `vit_mini`, or `package.module:callable`. `auto` is the network that `pretrained`
+    names, else `resnet18`, or `vit_small_patch16_224` for DINO."""
     pretrained: bool | Text = "auto"
     """`auto` (if the model has weights, except for DINO), true, false, a weights file, a run folder, a URL, or
     `hf-hub:OWNER/NAME`."""
@@ -61,7 +61,7 @@ class EarlyStopping(Section):
 
 class Train(Section):
     epochs: Positive | None = None
-    """The length of the run in epochs, which may be a fraction. Default: 10."""
+    """The length of the run in epochs, which may be a fraction. Default: 10, or 100 for DINO."""
     steps: Natural | None = None
     """Or its length in updates. An override of one replaces the other."""
     batch_size: Count = 64

@@ -10,19 +10,29 @@ from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Files
 from parfocal.data.decoding import IMAGE_SUFFIXES
 
+_TRAINING_NAMES = ("train", "training")
 _VALIDATION_NAMES = ("val", "valid", "validation")
-_SPLIT_NAMES = ("train", "test", *_VALIDATION_NAMES)
+_SPLIT_NAMES = (*_TRAINING_NAMES, *_VALIDATION_NAMES, "test", "testing")
 
 
 def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
     """`train/` and its sibling, unless `train` is just a class of vehicle."""
     children = {entry.name.lower(): Path(entry.path) for entry in _entries(folder) if entry.is_dir()}
-    if "train" not in children:
+    train, val = (
+        next((children[name] for name in names if name in children), None)
+        for names in (_TRAINING_NAMES, _VALIDATION_NAMES)
+    )
+    if train is None:
         return None
-    has_classes = any(entry.is_dir() for entry in _entries(children["train"]))
-    if not has_classes and not all(name in _SPLIT_NAMES for name in children):
+    others = [path for name, path in children.items() if name not in _SPLIT_NAMES and next(image_files(path), None)]
+    if others and not any(entry.is_dir() for entry in _entries(train)):
         return None
-    return children["train"], next((children[name] for name in _VALIDATION_NAMES if name in children), None)
+    if others:
+        log.warning(
+            f"{train} is taken for the training split, so the images in {some_of([path.name for path in others])} "
+            "are left out. If it is a class, rename it."
+        )
+    return train, val
 
 
 def image_files(folder: Path) -> Iterator[str]:
@@ -41,6 +51,9 @@ def read_class_folders(folder: Path, *, needs_labels: bool = True) -> Dataset:
         raise BadInputError(f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.")
     if loose := [path for path in found if "/" not in path]:
         log.warning(f"Images in {folder} that are in no class folder are left out: {some_of(loose, 3)}.")
+    used = {path.partition("/")[0] for path in paths}
+    if empty := [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in used]:
+        log.warning(f"These folders in {folder} hold no images, so they are no classes: {some_of(empty)}.")
     names = [class_name(path.partition("/")[0]) for path in paths]
     return Dataset.from_names(str(folder), Files(folder, paths), names)
 

@@ -12,6 +12,7 @@ from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description
 from parfocal.models.freezing import batch_norms, freeze
 from parfocal.models.heads import head_modules, is_linear
+from parfocal.models.pretrained import hub_class_names
 from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.classify.task import Classification, activation_of
@@ -51,14 +52,20 @@ def _start(request: Request, network: nn.Module, classes: tuple[str, ...]) -> bo
     asked, pretrained = request.recipe.model.new_head, request.pretrained
     if pretrained is None:
         return asked is not False
-    fits = pretrained.classes in (None, classes) and pretrained.config.get("num_classes", len(classes)) == len(classes)
-    keep_head = fits if asked == "auto" else not asked
+    namings = hub_class_names(pretrained.config) if pretrained.config.get("num_classes") is not None else []
+    namings += [] if pretrained.classes is None else [pretrained.classes]
+    keep_head = (classes in namings or not namings) if asked == "auto" else not asked
     if not request.loads_weights:
         return not keep_head
     kept = request.load_into(network, head_modules(network, len(classes)), keep_head=keep_head)
     if asked is False and not kept:
         raise BadInputError(f"model.new_head is false, but {request.origin} has no head for {len(classes)} classes.")
     log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head.")
+    if kept and asked == "auto" and not namings:
+        log.warning(
+            f"The head of {request.origin} is taken to have this data's classes, in their order, as it has "
+            f"{len(classes)} outputs. If it has others, set model.new_head=true."
+        )
     return not kept
 
 

@@ -19,6 +19,8 @@ class ClassificationLoss:
     def __init__(self, settings: Classify, classes: Sequence[str], counts: Indices) -> None:
         self._settings = settings
         self._class_weights = _class_weights(settings, classes, counts)
+        if self._class_weights is not None and not self._class_weights.any():
+            raise BadInputError("classify.class_weights are all 0, so nothing would be learned.")
         self._own = {t.name: import_callable(t.name, "classify.loss") for t in settings.loss if names_code(t.name)}
         for term in settings.loss:
             if term.name in self._own:

@@ -1,0 +1,29 @@
+"""Channels-last tensors, for the networks that can take them."""
+
+import torch
+from torch import Tensor, nn
+
+_PLAIN = "parfocal_needs_contiguous_tensors"
+
+
+def settle_memory_format(network: nn.Module, shape: tuple[int, int, int]) -> None:
+    """Batches arrive channels-last. A network that fails on those, as `x.view` does, gets them converted."""
+    channels, *size = shape
+    try:
+        with torch.no_grad():
+            network.eval()(torch.zeros(2, *size, channels).permute(0, 3, 1, 2))
+    except RuntimeError:
+        setattr(network, _PLAIN, True)
+        network.register_forward_pre_hook(_made_contiguous)
+
+
+def to_channels_last(network: nn.Module) -> None:
+    if any(hasattr(module, _PLAIN) for module in network.modules()):
+        return
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter) and module.weight.ndim == 4:
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def _made_contiguous(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    return args[0].clone(memory_format=torch.contiguous_format)  # with one channel, `contiguous` would change nothing
