@@ -8,10 +8,12 @@ On a CPU the peak comes from the allocator's own events, by way of the profiler;
 import argparse
 import gc
 import time
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 
 import torch
+from torch.profiler import ProfilerActivity, profile, record_function
 
 import parfocal
 from parfocal.core.messages import quiet
@@ -37,33 +39,29 @@ LAYOUTS = {
 
 def measure(recipe, team):
     """The fullest rank's peak in its second update, and the most that any holds in weights and optimizer state."""
-    assembly = assemble(recipe)
-    executor = Executor(assembly.task, assembly.survey, assembly.optimization, World(team, assembly.layout(team)), 0)
-    batches = executor.batches(partial(assembly.load, Loader(0)), range(2))
-    executor.update(next(batches))
-    gc.collect()
-    resting = sum(local(tensor).nbytes for tensor in state_tensors(executor).values())
-    if team.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    on_cpu = team.device.type == "cpu"
+    # From before anything is built, since the profiler sees only what is made while it runs.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) if on_cpu else nullcontext() as profiler:
+        assembly = assemble(recipe)
+        world = World(team, assembly.layout(team))
+        executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, 0)
+        batches = executor.batches(partial(assembly.load, Loader(0)), range(2))
         executor.update(next(batches))
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        # The profiler sees only what is made while it runs, so what is alive already is counted first.
-        alive = {s.data_ptr(): s.nbytes() for s in storages()}
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        gc.collect()
+        if not on_cpu:
+            torch.cuda.reset_peak_memory_stats()
+        with record_function("measured"):
             executor.update(next(batches))
-        events = sorted(
-            (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-        )
-        peak = sum(alive.values()) + max(accumulate(event.nbytes() for event in events))
-        if team.size > 1 and hasattr(executor.placed["raw"].entry, "reducer"):  # DDP's buckets are no Python objects
-            peak += sum(weight.nbytes for weight in executor.stepper.weights.values())
+    peak = profiled_peak(profiler.profiler.kineto_results.events()) if on_cpu else torch.cuda.max_memory_allocated()
+    resting = sum(local(tensor).nbytes for tensor in state_tensors(executor).values())
     return [max(figures) for figures in zip(*team.gather((peak, resting)), strict=True)]
 
 
-def storages():
-    tensors = (found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter))
-    return [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu]
+def profiled_peak(events):
+    start = next(event.start_ns() for event in events if event.name() == "measured")
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    totals = accumulate(size for _, size in changes)
+    return max(total for (moment, _), total in zip(changes, totals, strict=True) if moment >= start)
 
 
 def main():
@@ -75,6 +73,7 @@ def main():
         return
     print("| Network | Layout | Measured peak, MB | Predicted / measured | Weights and optimizer state / one process |")
     print("|---|---|---|---|---|")
+    missed = []
     for network, size in NETWORKS.items():
         for name, layout in LAYOUTS.items():
             if device == "cuda" and layout["processes"] > torch.cuda.device_count():
@@ -86,6 +85,10 @@ def main():
             peak, resting = run_job(partial(layout_memory.measure, recipe), recipe.execution, lambda _: None)
             if name == "one process":
                 whole = resting
+            if abs(predicted.peak_memory / peak - 1) > 0.1:
+                missed.append(f"{network}, {name}: the prediction is off by more than 10 %")
+            if name in ("2 shards", "2 stages") and resting / whole > 0.6:
+                missed.append(f"{network}, {name}: a rank holds more than 60 %")
             print(
                 f"| {network} | {name} | {peak / 1e6:.0f} | {predicted.peak_memory / peak:.2f} "
                 f"| {resting / whole:.2f} |",
@@ -94,7 +97,10 @@ def main():
     start = time.perf_counter()
     large = {"model.name": "vit_large_patch16_224", "train.batch_size": 4096}
     proposal = parfocal.plan("synthetic", large, devices=64, memory="6GB").execution
-    print(f"\nViT-L on 64 devices of 6 GB, in {time.perf_counter() - start:.0f} s: {proposal}")
+    seconds = time.perf_counter() - start
+    print(f"\nViT-L on 64 devices of 6 GB, in {seconds:.0f} s: {proposal}")
+    missed += ["plan took more than a minute"] * (seconds > 60)
+    print("\n".join(["Targets missed:", *missed]) if missed else "Every target is met.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 
 import parfocal
 
-from support import PROJECT, TINY_CNN, as_arguments
+from support import PROJECT, TINY_CNN, TINY_DINO, as_arguments
 
 PAGES = {path.name: path for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md")))}
 
@@ -34,7 +34,8 @@ def test_commands_run(page, command, run):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, name, *arguments = shlex.split(line, comments=True)
         if name in ("train", "align", "plan"):  # with a network that needs no download and no time
-            arguments[1:1] = as_arguments(TINY_CNN | {"train.epochs": 1, "train.batch_size": 16, "train.norm_batch": 2})
+            tiny = TINY_DINO if "task=dino" in line else {} if "model.pretrained" in line else TINY_CNN
+            arguments[1:1] = as_arguments(tiny | {"train.epochs": 1, "train.batch_size": 16, "train.norm_batch": 2})
         code, _, errors = command(name, *arguments)
         assert (program, code) == ("parfocal", 0), f"{line}\n{errors}"
 
@@ -47,7 +48,7 @@ def test_recipes_resolve(page, monkeypatch):
         Path(code.split()[1]).write_text(code)
     for text in blocks(page, "yaml"):
         Path("recipe.yaml").write_text(text)
-        assert parfocal.train("recipe.yaml", ["data.train=photos", "data.size=32"], dry_run=True).classes == 3
+        assert parfocal.train("recipe.yaml", ["data.train=photos", "data.size=32"], dry_run=True).samples["train"] == 36
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -32,6 +32,14 @@ TINY_RESNET = _COMMON | {
 VIT_SHAPE = {"embed_dim": 24, "depth": 4, "num_heads": 2, "patch_size": 4}
 VIT_DROPOUT = dict.fromkeys(["drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"], 0.1)
 TINY_VIT = _COMMON | {"model.name": "vit_tiny_patch16_224", "model.args": VIT_SHAPE | VIT_DROPOUT, "data.size": 16}
+TINY_DINO = _COMMON | {
+    "task": "dino",
+    "model.name": "vit_mini",
+    "model.args": VIT_SHAPE | {"depth": 2},
+    "data.size": 16,
+    "dino.views.local_crops": 2,
+    "dino.head": {"outputs": 50, "hidden": 32, "bottleneck": 16},
+}
 
 
 def write_photos(folder, per_class, seed=0, classes=COLOURS):

@@ -80,7 +80,22 @@ def _moved_twice(commit, statistics, finite):
     commit(statistics, finite)
 
 
+def _teacher_moved_early(loss, executor, batch, outputs, rows):
+    if rows.start:
+        executor._followers[0].move(batch.step, None)
+    return loss(executor, batch, outputs, rows)
+
+
+def _centre_moved_early(loss, executor, batch, outputs, rows):
+    total = loss(executor, batch, outputs, rows)
+    if not rows.start:
+        executor.task_state["center"].lerp_(outputs[-1][0].mean(0), 0.1)
+    return total
+
+
 FAULTS = {
+    "a teacher moved per micro-batch": (Executor, "_loss", _teacher_moved_early),
+    "a centre moved per micro-batch": (Executor, "_loss", _centre_moved_early),
     "no division by the micro-batch count": (
         Executor,
         "_loss",

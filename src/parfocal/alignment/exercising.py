@@ -28,7 +28,7 @@ def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
     with torch.no_grad():
         for name, weight in assembly.task.network.named_parameters():
             if weight.abs().max() < _AS_GOOD_AS_ZERO:
-                weight += _PERTURBATION * torch.randn(weight.shape, generator=generator)
+                weight.add_(torch.randn(weight.shape, generator=generator), alpha=_PERTURBATION)
                 perturbed.append(name)
     task = assembly.task
     task.followers = {name: replace(one, decay=partial(_brisk, one.decay)) for name, one in task.followers.items()}
@@ -61,7 +61,7 @@ def in_fp64(task: Task) -> None:
 
 def unkeyed_draws(network: nn.Module, random_layers: Mapping[str, int], images: Tensor) -> list[str]:
     """The modules that still draw from PyTorch's own generator when every sample has its key. Takes over `network`."""
-    masks, found, inside = RandomLayers(network, random_layers), {}, ["the network"]
+    masks, found, inside = RandomLayers(network, random_layers), dict[str, None](), ["the network"]
     latest: list[Tensor] = []
 
     def look() -> None:

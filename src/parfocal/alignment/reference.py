@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from parfocal.core.contracts import TRAINED, Batch, Task
 from parfocal.core.patterns import outermost, select
 from parfocal.models.freezing import batch_norms, set_training
+from parfocal.models.memory_format import avoid_strided_pointwise
 from parfocal.models.noise import sample_keys
 from parfocal.models.random_layers import RandomLayers
 from parfocal.models.wide_norms import wide_norms
@@ -57,6 +58,7 @@ class Reference:
         used = {TRAINED, *(one.weights for one in task.passes)}
         self._networks = {name: copy.deepcopy(task.network).to(device, self._wide) for name in used}
         self.network = self._networks[TRAINED]
+        avoid_strided_pointwise(self.network, device)
         self._masks = RandomLayers(self.network, random_layers)
         for name, network in self._networks.items():
             set_training(network, name == TRAINED, () if name == TRAINED else task.followers[name].training_modules)
@@ -106,8 +108,7 @@ class Reference:
                     torch.autocast(self._device.type, self._half, enabled=self._half is not None),
                     nullcontext() if self._half is None else wide_norms(self._device),
                 ):
-                    plain = images.to(self._wide, memory_format=torch.contiguous_format, copy=True)
-                    by_view.append(self._networks[one.weights](plain))
+                    by_view.append(self._networks[one.weights](images.to(self._wide)))
             outputs.append(torch.cat(by_view).to(self._wide))
         return outputs
 

@@ -1,5 +1,6 @@
 """`plan`."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -90,4 +91,4 @@ def _bytes(memory: str | int) -> int:
         return memory
     if (found := _SIZE.fullmatch(str(memory).strip())) is None or not float(found[1]):
         raise BadInputError(f"--memory should be one device's memory with its unit, such as 80GB, not {memory!r}.")
-    return round(float(found[1]) * (1024 if found[3] else 1000) ** (" KMGT".index(found[2].upper())))
+    return round(float(found[1]) * math.pow(1024 if found[3] else 1000, " KMGT".index(found[2].upper())))

@@ -1,7 +1,6 @@
-"""Convolutions on a CPU, where oneDNN's backward pass is slow or crashes.
+"""A faster weight gradient for convolutions on small AVX2 CPUs, where oneDNN's reaches half the machine's rate.
 
-On small AVX2 machines its weight gradient reaches half the machine's rate. Ours is the same sum, as matrix products
-over patches, a few images at a time so that they stay in the cache.
+It is the same sum, as matrix products over patches, a few images at a time so that they stay in the cache.
 """
 
 from functools import partial
@@ -13,7 +12,6 @@ from torch.nn import functional
 
 _PATCHES_AT_ONCE = 3200
 _FEWEST_CHANNELS = 32
-_WIDEST_VECTOR = 16
 _MOST_THREADS = 4
 """The gain was measured on few cores, and products this small would not keep many busy."""
 
@@ -21,22 +19,6 @@ _MOST_THREADS = 4
 def gains_here(device: torch.device) -> bool:
     is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
     return device.type == "cpu" and is_avx2 and torch.get_num_threads() <= _MOST_THREADS
-
-
-def avoid_strided_pointwise(network: nn.Module) -> None:
-    """On channels-last tensors, a strided 1×1 convolution of few channels segfaults. Striding first is the same."""
-    for module in network.modules():
-        if (
-            type(module) is nn.Conv2d
-            and (module.kernel_size, module.padding) == ((1, 1), (0, 0))
-            and module.stride != (1, 1)
-            and module.in_channels % _WIDEST_VECTOR
-        ):
-            module._conv_forward = partial(_stride_first, module.stride, module.groups)  # type: ignore[method-assign]
-
-
-def _stride_first(stride: Any, groups: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.conv2d(input[..., :: stride[0], :: stride[1]], weight, bias, groups=groups)
 
 
 def use_patch_gradients(network: nn.Module) -> None:

@@ -23,7 +23,7 @@ class NormGroups:
     def __init__(self, network: nn.Module, norm_batch: int | None, across: Any) -> None:
         """`across` is the process group that holds one group of samples between them, if any."""
         self.norm_batch, self.across, self.groups = norm_batch, across, 1
-        norm: nn.Module
+        norm: Any
         for norm in batch_norms(network).values():
             norm.forward = _GroupedForward(self, norm, norm.forward)
 

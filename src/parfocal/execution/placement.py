@@ -20,7 +20,7 @@ from parfocal.execution.norm_groups import NormGroups
 from parfocal.execution.stepping import gradient_of
 from parfocal.execution.world import World, summed
 from parfocal.models.freezing import set_training
-from parfocal.models.memory_format import to_channels_last
+from parfocal.models.memory_format import avoid_strided_pointwise, to_channels_last
 from parfocal.models.random_layers import RandomLayers
 from parfocal.models.survey import Survey
 
@@ -50,8 +50,7 @@ class Placed:
             self._root.to(world.device)
         if layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
-        if world.device.type == "cpu":
-            cpu_convolution.avoid_strided_pointwise(network)
+        avoid_strided_pointwise(network, world.device)
         is_plain_fp32 = layout.precision.name == "fp32" and not layout.settings.compile
         if tuned and is_plain_fp32 and cpu_convolution.gains_here(world.device):
             cpu_convolution.use_patch_gradients(network)

@@ -1,8 +1,12 @@
 """Channels-last tensors, for the networks that can take them."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+_WIDEST_VECTOR = 16
 _PLAIN = "parfocal_needs_contiguous_tensors"
 
 
@@ -23,6 +27,22 @@ def to_channels_last(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter) and module.weight.ndim == 4:
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def avoid_strided_pointwise(network: nn.Module, device: torch.device) -> None:
+    """On a CPU, the backward pass of a strided 1×1 convolution of few channels segfaults. Striding first is equal."""
+    for module in network.modules() if device.type == "cpu" else ():
+        if (
+            type(module) is nn.Conv2d
+            and (module.kernel_size, module.padding) == ((1, 1), (0, 0))
+            and module.stride != (1, 1)
+            and module.in_channels % _WIDEST_VECTOR
+        ):
+            module._conv_forward = partial(_stride_first, module.stride, module.groups)  # type: ignore[method-assign]
+
+
+def _stride_first(stride: Any, groups: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return nn.functional.conv2d(input[..., :: stride[0], :: stride[1]], weight, bias, groups=groups)
 
 
 def _made_contiguous(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:

@@ -13,7 +13,7 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def vit_mini(pretrained: bool = False, **arguments: Any) -> VisionTransformer:
-    shape = {"patch_size": 16, "embed_dim": 96, "depth": 3, "num_heads": 3, "mlp_ratio": 2}
+    shape: dict[str, Any] = {"patch_size": 16, "embed_dim": 96, "depth": 3, "num_heads": 3, "mlp_ratio": 2}
     return build_model_with_cfg(
         VisionTransformer, "vit_mini", pretrained, pretrained_filter_fn=checkpoint_filter_fn, **shape | arguments
     )

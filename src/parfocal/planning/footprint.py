@@ -46,7 +46,7 @@ class Footprint:
     def peak(self, samples: int, gradient_bytes: float = 0) -> float:
         """Of the whole network, where `gradient_bytes` come into being as the backward pass goes."""
         if len(self.small.activations) != len(self.large.activations):  # the network's code branches on the size
-            return _at(samples, self.small.activations.max(), self.large.activations.max()) + gradient_bytes
+            return float(_at(samples, self.small.activations.max(), self.large.activations.max()) + gradient_bytes)
         activations = _at(samples, self.small.activations, self.large.activations)
         return float((activations + self.large.gradients * gradient_bytes).max())
 
@@ -71,7 +71,7 @@ def measure_footprint(task: Task, survey: Survey, layout: Layout) -> Footprint:
 
 def _trace(task: Task, placed: Placed, samples: int) -> _Trace:
     weights = [weight for weight in placed.weights.values() if weight.requires_grad]
-    meter, kept_before = _Meter(placed.network), {}
+    meter, kept_before = _Meter(placed.network), dict[str, float]()
 
     def mark(name: str, *_: object) -> None:
         if not meter.is_going_back and torch.is_grad_enabled():
@@ -83,7 +83,7 @@ def _trace(task: Task, placed: Placed, samples: int) -> _Trace:
         for weight in weights:
             stack.enter_context(weight.register_post_accumulate_grad_hook(meter.take_gradient))
         stack.enter_context(meter)
-        outputs = []
+        outputs: list[Tensor] = []
         for one, example in zip(task.passes, task.example_inputs(samples), strict=True):
             at_start, starts = meter.alive, dict[str, int]()
             images = torch.empty(example.shape, device="cpu").contiguous(memory_format=torch.channels_last)
@@ -105,7 +105,7 @@ class _Meter(TorchDispatchMode):
     """Follows the storages that operations make, until Python lets go of them."""
 
     def __init__(self, network: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.alive, self.is_going_back = 0, False
         self.history: list[tuple[int, int]] = []
         self._gradients = 0

@@ -1,7 +1,7 @@
 """The peak tensor memory and the traffic of each device in a layout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.nn import Parameter
 
@@ -44,7 +44,7 @@ class _Stage:
 def predict(assembly: Assembly, layout: Layout, footprint: Footprint) -> Prediction:
     by_stage = [_predict_stage(assembly, layout, footprint, stage) for stage in range(layout.stages)]
     fullest = max(by_stage, key=lambda prediction: prediction.peak_memory)
-    return Prediction(**vars(fullest) | {"traffic": max(prediction.traffic for prediction in by_stage)})
+    return replace(fullest, traffic=max(prediction.traffic for prediction in by_stage))
 
 
 def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, stage: int) -> Prediction:
