@@ -91,7 +91,7 @@ def test_summing_the_views_first_changes_nothing(local_crops, samples, seed):
 def test_the_published_schedules_are_the_originals():
     small = {key: value for key, value in TINY_DINO.items() if key != "task"}
     lengths = {"data.train": "synthetic", "train.epochs": 5, "train.epoch_size": 32}
-    warmup = {"schedule.0.end": "2 epochs - 1", "schedule.1.begin": "2 epochs"}
+    warmup = {"schedule.windows.0.end": "2 epochs - 1", "schedule.windows.1.begin": "2 epochs"}
     assembly = assemble(load_recipe("dino-vit-base", small | lengths | warmup))
     found = {
         "lr": assembly.optimization.lr,

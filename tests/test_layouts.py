@@ -22,7 +22,7 @@ from parfocal.models.survey import survey_network
 from parfocal.recipe.execution import LossScale
 from parfocal.recipe.loading import load_recipe
 
-from support import TINY_CNN, TINY_RESNET, TINY_VIT, Bench, assert_identical
+from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, assert_identical
 
 
 @pytest.mark.parametrize(
@@ -220,3 +220,20 @@ def test_an_update_on_the_meta_device_neither_mixes_devices_nor_reads(network, o
             bench.executor.update(batch)
     assert all(tensor.is_meta for name, tensor in state_tensors(bench.executor).items() if not name.endswith("/step"))
     assert bench.executor.stepper.steps_taken == 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY_DINO,
+        TINY_FACES | {"recognize.classes": 99, "recognize.sample_ratio": 0.2, "execution.centers.precision": "bf16"},
+        TINY_FACES | {"optimizer": {"name": "sgd", "clip": 1.0}},
+    ],
+    ids=["dino", "sampled centres", "all centres"],
+)
+def test_nor_does_an_update_of_the_other_tasks(settings):
+    bench = Bench(settings, Team(torch.device("meta")))
+    batch = bench.batch(0)
+    with OneDevice():
+        bench.executor.update(batch)
+    assert bench.executor.stepper.steps_taken == 1

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,25 @@ TINY_DINO = _COMMON | {
     "dino.views.local_crops": 2,
     "dino.head": {"outputs": 50, "hidden": 32, "bottleneck": 16},
 }
+TINY_FACES = _COMMON | {
+    "task": "recognize",
+    "model.name": "iresnet18",
+    "model.args": {"depths": [1, 1, 1, 1], "widths": [4, 4, 8, 8]},
+    "data.size": 24,
+    "recognize.embedding_size": 12,
+}
+
+
+def write_people(folder, names, per_person=4, seed=0):
+    """Each name gets a pattern of its own, under noise. Files are named as LFW's are."""
+    for name in names:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        pattern = np.random.RandomState(zlib.crc32(name.encode())).randint(256, size=(3, 3, 3))
+        noise = np.random.RandomState(seed).normal(0, 8, (per_person, 24, 24, 3))
+        for number, pixels in enumerate(pattern.repeat(8, 0).repeat(8, 1) + noise, start=1):
+            picture = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+            picture.save(folder / name / f"{Path(name).name}_{number:04d}.jpg", quality=95)
+    return folder
 
 
 def write_photos(folder, per_class, seed=0, classes=COLOURS):

@@ -12,15 +12,18 @@ import torch
 from parfocal import BadInputError
 from parfocal.alignment.job import AlignmentJob
 from parfocal.engine import agreement
+from parfocal.engine.run import Run
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
 from parfocal.execution import stepping
+from parfocal.execution.centers.softmax import SplitSoftmax
+from parfocal.execution.centers.training import SplitCenters
 from parfocal.execution.executor import Executor
 from parfocal.execution.launching import launch
 from parfocal.execution.norm_groups import RunningStatistics
 from parfocal.execution.precision import DTYPES
 from parfocal.execution.sharded import local
-from parfocal.execution.state import state_tensors
+from parfocal.execution.state import gathered_rows, state_tensors
 from parfocal.execution.stepping import Stepper
 from parfocal.execution.team import alone
 from parfocal.recipe.loading import load_recipe
@@ -68,9 +71,9 @@ def _dropped_stage(backward, executor, batch):
     return pending
 
 
-def _norm_of_own_stage(measure, stepper, loss_scale):
+def _norm_of_own_stage(measure, *args):
     with mock.patch.object(stepping, "summed", lambda tensor, group: tensor):
-        return measure(stepper, loss_scale)
+        return measure(*args)
 
 
 def _moved_twice(commit, statistics, finite):
@@ -93,7 +96,15 @@ def _centre_moved_early(loss, executor, batch, outputs, rows):
     return total
 
 
+def _last_micro_batch_only(gradient, softmax, *args):
+    first = softmax._scored[0]
+    softmax._scored[0] = replace(first, true_slopes=first.true_slopes * (len(softmax._scored) == 1))
+    return gradient(softmax, *args)
+
+
 FAULTS = {
+    "centres that never move": (SplitCenters, "step", lambda *_: None),
+    "a centre gradient from one micro-batch": (SplitSoftmax, "gradient", _last_micro_batch_only),
     "a teacher moved per micro-batch": (Executor, "_loss", _teacher_moved_early),
     "a centre moved per micro-batch": (Executor, "_loss", _centre_moved_early),
     "no division by the micro-batch count": (
@@ -166,3 +177,11 @@ def as_two_hosts(photos, overrides, second_host, team):
     with mock.patch.object(agreement, "_SECONDS_FOR_FILES_TO_SHOW", 0.5), pytest.raises(BadInputError) as refusal:
         job(replace(team, host_size=1))
     return str(refusal.value)
+
+
+def train_on(overrides, folder, team):
+    """Train or resume, and give all the centres that the ranks hold at the end."""
+    with mock.patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
+        TrainingJob(load_recipe("synthetic", overrides), RunFolder(Path(folder)), resume=True, trust_code=False)(team)
+    executor = finish.call_args.args[0]._executor
+    return gathered_rows(executor, executor.centers.table.tensors)

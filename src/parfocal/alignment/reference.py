@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from parfocal.core.contracts import TRAINED, Batch, Task
+from parfocal.core.contracts import CENTERS, TRAINED, Batch, ClassCenters, Task
 from parfocal.core.patterns import outermost, select
+from parfocal.models.embedding import unit_length
 from parfocal.models.freezing import batch_norms, set_training
 from parfocal.models.memory_format import avoid_strided_pointwise
 from parfocal.models.noise import sample_keys
@@ -68,10 +69,12 @@ class Reference:
     def gradients(self, state: State, batch: Batch, loss_scale: float) -> Gradients:
         """The gradient of the mean loss at `state`, one BatchNorm group after another."""
         for name, network in self._networks.items():
-            network.load_state_dict(part_of(state, name))
+            network.load_state_dict({key: t for key, t in part_of(state, name).items() if key != CENTERS})
         size, batch = self._recipe.train.batch_size, batch.to(self._device)
         group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
-        weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        weights: State = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        if self._task.centers is not None:
+            weights[CENTERS] = state[f"{TRAINED}/{CENTERS}"].to(self._device, self._wide, copy=True).requires_grad_()
         totals = {name: torch.zeros_like(state[f"{TRAINED}/{name}"]) for name in weights}
         self._task.state = {
             name: tensor.to(self._device, self._wide) for name, tensor in part_of(state, "task").items()
@@ -79,7 +82,10 @@ class Reference:
         means: dict[str, Tensor] = {}
         with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group):
             for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
-                loss = self._task.loss(self._outputs(batch, rows), batch, rows)
+                outputs = self._outputs(batch, rows)
+                if self._task.centers is not None:
+                    outputs += _plain_softmax(self._task.centers, weights[CENTERS], outputs[0], batch, rows)
+                loss = self._task.loss(outputs, batch, rows)
                 for name, total in {"loss": loss.total, **loss.statistics}.items():
                     means[name] = means.get(name, 0) + total.detach() / size
                 found = torch.autograd.grad(
@@ -119,10 +125,11 @@ def updated(
     buffers: State,
     task: Task,
     optimization: Optimization,
-    step: int,
+    batch: Batch,
     applied: int,
 ) -> State:
     """The state after clipping these gradients, one step of the stock optimizer, and moving the followers."""
+    step, centers = batch.step, task.centers
     after = {name: tensor.clone() for name, tensor in before.items()}
     after |= buffers
     weights = {name: after[f"{TRAINED}/{name}"] for name in gradients}
@@ -131,23 +138,29 @@ def updated(
     for name, weight in weights.items():
         weight.grad = gradients[name].clone()
         optimizer.state[weight] = part_of(after, f"optimizer/{name}")
+        if name == CENTERS:
+            optimizer.state[weight]["step"] = torch.tensor(float(applied))
     for group in optimizer.param_groups:
         group["step"] = torch.tensor(float(applied))
     if (clip := optimization.settings.clip).norm is not None:
-        together = {
-            "global": [list(weights.values())],
-            "group": [group["params"] for group in optimizer.param_groups],
-            "tensor": [[weight] for weight in weights.values()],
-        }
-        for clipped in together[clip.scope]:
+        together: dict[object, list[Tensor]] = {}
+        for name, weight in weights.items():
+            own_group = name if name == CENTERS else optimization.scales[name]
+            if name != CENTERS or (centers and centers.clipped):
+                together.setdefault({"global": None, "group": own_group, "tensor": name}[clip.scope], []).append(weight)
+        for clipped in together.values():
             nn.utils.clip_grad_norm_(clipped, clip.norm)
     optimizer.step()
     for name, weight in weights.items():
         after |= {
             f"optimizer/{name}/{key}": value for key, value in optimizer.state[weight].items() if value is not None
         }
+    if centers is not None and not centers.dense_update:
+        sampled = centers.sample(step, batch.labels, range(centers.classes))
+        for name in (name for name in before if CENTERS in name.split("/")):
+            after[name] = before[name].index_copy(0, sampled, after[name][sampled])
     for follower_name, follower in task.followers.items():
-        for name in (*weights, *(() if follower.buffers == "own" else part_of(buffers, TRAINED))):
+        for name in (*(weights.keys() - {CENTERS}), *(() if follower.buffers == "own" else part_of(buffers, TRAINED))):
             own, leading, kept = before[f"{follower_name}/{name}"], after[f"{TRAINED}/{name}"], follower.decay(step)
             is_averaged = name in weights or (follower.buffers == "average" and ".running_" in f".{name}")
             after[f"{follower_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading
@@ -156,6 +169,16 @@ def updated(
 
 def part_of(state: State, prefix: str) -> State:
     return {name.removeprefix(f"{prefix}/"): tensor for name, tensor in state.items() if name.startswith(f"{prefix}/")}
+
+
+def _plain_softmax(
+    centers: ClassCenters, rows: Tensor, embeddings: Tensor, batch: Batch, samples: range
+) -> list[Tensor]:
+    sampled = centers.sample(batch.step, batch.labels.cpu(), range(centers.classes)).to(rows.device)
+    cosines = unit_length(embeddings) @ unit_length(rows[sampled]).T
+    labels = torch.searchsorted(sampled, batch.labels[batch.local(samples)])
+    logits = cosines.scatter(1, labels[:, None], centers.margin(cosines.gather(1, labels[:, None]))) * centers.scale
+    return [nn.functional.cross_entropy(logits, labels, reduction="none"), cosines.argmax(1) == labels]
 
 
 @contextmanager

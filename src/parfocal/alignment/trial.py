@@ -1,5 +1,6 @@
 """A few updates in a layout, each compared with the reference from the same state."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +11,13 @@ from parfocal.alignment.comparing import LIMITS, Difference, change_errors, erro
 from parfocal.alignment.exercising import biting_clip
 from parfocal.alignment.reference import Gradients, Reference, State, part_of, updated
 from parfocal.alignment.watching import Energies, first_to_depart, watching
-from parfocal.core.contracts import TRAINED, Batch
+from parfocal.core.contracts import CENTERS, TRAINED, Batch
 from parfocal.core.errors import RunFailedError
 from parfocal.core.progress import Progress
 from parfocal.data.loading import Loader
 from parfocal.engine.assembly import Assembly
 from parfocal.execution import state
+from parfocal.execution.centers.table import WEIGHT
 from parfocal.execution.devices import using
 from parfocal.execution.executor import Executor
 from parfocal.execution.layout import Layout
@@ -97,6 +99,9 @@ class Trial:
             pending = executor.backward(batch)
         found = {name: weight.grad for name, weight in executor.stepper.weights.items() if weight.grad is not None}
         gradients = {name: gradient / loss_scale for name, gradient in state.gathered(executor, found).items()}
+        if (centers := executor.centers) is not None:
+            parts = [centers.table.tensors[WEIGHT][:0], *(part for _, _, part in centers.gradients(of_all=True))]
+            gradients |= state.gathered_rows(executor, {CENTERS: torch.cat([part.cpu() for part in parts])})
         executor.apply(pending)
         applied, after, everyones_energies = (
             not executor.tally.take().skipped,
@@ -106,7 +111,7 @@ class Trial:
         if applied and self._team.is_main:
             whole_batch = self._whole_batch(batch.step)
             expected, expected_energies = self._expected(before, whole_batch, loss_scale)
-            self._record(batch.step, float(pending.sums["loss"]), gradients, expected, before, after)
+            self._record(whole_batch, float(pending.sums["loss"]), gradients, expected, before, after)
             findings = self.findings
             if findings.first_departure is None and not findings.agrees:
                 layer = first_to_depart(everyones_energies, expected_energies, findings.limit)
@@ -135,16 +140,16 @@ class Trial:
         return expected, energies
 
     def _record(
-        self, step: int, loss_sum: float, gradients: State, expected: Gradients, before: State, after: State
+        self, batch: Batch, loss_sum: float, gradients: State, expected: Gradients, before: State, after: State
     ) -> None:
         # The optimizer gets the layout's own gradients: Adam would turn their rounding into errors of its own.
         task, applied = self._assembly.task, self.findings.updates
-        wanted = updated(before, gradients, expected.buffers, task, self._optimization, step, applied)
+        wanted = updated(before, gradients, expected.buffers, task, self._optimization, batch, applied)
         precision, wide = self._layout.precision, next(iter(expected.by_name.values())).dtype
         is_rounded = (precision.half.weights or precision.always) and not precision.half.master_weights
         weights_as = precision.dtype if is_rounded else wide
 
-        def changes(network: str, names: State, stored_as: torch.dtype = wide) -> dict[str, float]:
+        def changes(network: str, names: Iterable[str], stored_as: torch.dtype = wide) -> dict[str, float]:
             own = part_of(wanted, network)
             return change_errors(
                 part_of(before, network), part_of(after, network), {n: own[n] for n in names}, stored_as
@@ -152,18 +157,22 @@ class Trial:
 
         buffers = part_of(expected.buffers, TRAINED)
         moments = {name: tensor for name, tensor in part_of(wanted, "optimizer").items() if not name.endswith("/step")}
+        network = {name: gradient for name, gradient in gradients.items() if name != CENTERS}
+        of_centers = {name: moments.pop(name) for name in list(moments) if name.startswith(f"{CENTERS}/")}
+        centers_as = torch.bfloat16 if self._layout.settings.centers.precision == "bf16" else wide
         loss = torch.tensor(loss_sum / self._layout.batch_size, dtype=torch.float64)
         by_kind = {
             "loss": errors({"loss": loss}, {"loss": torch.tensor(expected.loss, dtype=torch.float64)}),
             "gradient": errors(gradients, expected.by_name),
             "buffer": changes(TRAINED, buffers),
             "state": changes("task", part_of(expected.buffers, "task")),
-            "optimizer state": _by_key(part_of(after, "optimizer"), moments),
-            "update": changes(TRAINED, gradients, weights_as),
-            **{name: changes(name, gradients | buffers, weights_as) for name in task.followers},
+            "optimizer state": _by_key(part_of(after, "optimizer"), moments)
+            | changes("optimizer", of_centers, centers_as),
+            "update": changes(TRAINED, network, weights_as) | changes(TRAINED, gradients.keys() - network, centers_as),
+            **{name: changes(name, network | buffers, weights_as) for name in task.followers},
         }
         for kind, found in by_kind.items():
-            self.findings.differences += [Difference(name, kind, error, step) for name, error in found.items()]
+            self.findings.differences += [Difference(name, kind, error, batch.step) for name, error in found.items()]
         self.findings.exercised |= {name for name, gradient in expected.by_name.items() if gradient.any()}
 
     def _first_tensor_to_depart(self) -> str | None:
@@ -176,7 +185,13 @@ class Trial:
         return f"the {first.kind} of {first.name}"
 
     def _state(self) -> State:
-        return state.gathered(self._executor, state.state_tensors(self._executor))
+        executor = self._executor
+        whole = state.gathered(executor, state.state_tensors(executor))
+        for key, rows in state.gathered_rows(
+            executor, executor.centers.table.tensors if executor.centers else {}
+        ).items():
+            whole[f"{TRAINED}/{CENTERS}" if key == WEIGHT else f"optimizer/{CENTERS}/{key}"] = rows
+        return whole
 
     def _whole_batch(self, step: int) -> Batch:
         return next(self._assembly.load(Loader(0), range(self._layout.batch_size), range(step, step + 1)))
@@ -185,6 +200,8 @@ class Trial:
         task = self._assembly.task
         start = {f"{w}/{name}": t for w in (TRAINED, *task.followers) for name, t in task.network.state_dict().items()}
         start |= {f"task/{name}": tensor for name, tensor in task.state.items()}
+        if task.centers is not None:
+            start[f"{TRAINED}/{CENTERS}"] = task.centers.initial(range(task.centers.classes))
         return self._in_fp32.gradients(start, self._whole_batch(0), 1.0)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.files import user_path
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
+from parfocal.data.identities import open_identity_splits, open_pairs
 from parfocal.data.sources import find_splits
 from parfocal.data.splits import Splits, open_splits, open_validation
 from parfocal.deploy.opening import ModelSource, find_model
@@ -25,6 +27,7 @@ from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Overrides
 from parfocal.tasks.classify.metrics import ClassifierScoring
 from parfocal.tasks.dino.scoring import FeatureScoring
+from parfocal.tasks.recognize.scoring import PairScoring, note_sorted_pairs
 
 
 def eval(
@@ -37,18 +40,21 @@ def eval(
     """Score a run folder, an exported `.onnx` file or a hub model on labelled images.
 
     Without `data`, a run is scored on its own validation data. Labels are matched to the model's classes by name.
-    A backbone without classes is scored by k-NN and a linear probe.
+    A recognition model is scored on pairs, and a backbone by k-NN and a linear probe. The override `task=recognize` or
+    `task=dino` scores the embeddings of any model in those ways.
     """
     source = find_model(model, overrides, trust_code=trust_code)
     if data is not None:
         where = SYNTHETIC if data == SYNTHETIC else str(user_path(data).absolute())
         named: dict[str, object] = {"val": {"val": where}}
-        if not source.description.classes:  # a training split beside the images is their gallery
+        if source.settings.task == "dino":  # a training split beside the images is their gallery
             train, val = find_splits(Path(where))
             stored = source.settings.data.train
             named["train"] = str(train) if val is not None else stored if stored and Path(stored).exists() else None
         source = replace(source, settings=source.settings.changed(data=named))
-    job = _EvaluationJob(source) if source.description.classes else _ProbingJob(source)
+    if source.settings.task == "classify" and not source.description.classes:
+        raise BadInputError(f"{source.name} has no classes, so it cannot be scored as a classifier.")
+    job = _JOBS[source.settings.task](source)
     return run_job(job, execution_of(source), lambda _: job.datasets())
 
 
@@ -59,8 +65,7 @@ class _EvaluationJob:
     def datasets(self) -> dict[str, Dataset]:
         source, data = self.source, self.source.settings.data
         size = source.description.preprocessing.size
-        if data.val in ("auto", 0) or (isinstance(data.val, float) and data.train is None):
-            raise BadInputError(f"{source.name} has no validation data of its own. Name some: parfocal eval MODEL DATA")
+        _check_has_data(source)
         opened = (
             open_splits(data, source.settings.seed, size).val
             if isinstance(data.val, float)
@@ -68,13 +73,7 @@ class _EvaluationJob:
         )
         if not opened:
             raise BadInputError(f"No image of {data.train} was held out. Name some data: parfocal eval MODEL DATA")
-        if isinstance(data.val, float) and source.run is not None:
-            held_out = RunRecord.read(source.run.record).data.get("data.val.val")
-            if held_out is None or held_out.fingerprint != opened["val"].fingerprint():
-                raise BadInputError(
-                    f"These are not the images that {source.name} held out, so it may have trained on them: the files "
-                    f"in {data.train}, the seed or data.val have changed. Name other images: parfocal eval MODEL DATA"
-                )
+        _check_held_out(source, opened)
         namings = [source.description.classes, *source.other_class_names]
         return {
             name: images.relabelled(max(namings, key=lambda names: len({*names} & {*images.classes})), source.name)
@@ -113,9 +112,55 @@ class _ProbingJob:
         return _result(scores, runner)
 
 
+@dataclass(frozen=True)
+class _VerificationJob:
+    source: ModelSource
+
+    def datasets(self) -> Mapping[str, Dataset]:
+        source, size = self.source, self.source.description.preprocessing.size
+        _check_has_data(source)
+        if isinstance(source.settings.data.val, float):
+            _check_held_out(source, held_out := open_identity_splits(source.settings, size).val)
+            return held_out
+        opened = open_pairs(source.settings, size)
+        for images in opened.values():
+            note_sorted_pairs(images)
+        return opened
+
+    def __call__(self, team: Team) -> EvalResult:
+        datasets, runner = self.datasets(), model_runner(self.source, "embeddings", team)
+        scoring = PairScoring(self.source.settings.recognize.verification.far, self.source.flip_test)
+        return _result({name: scoring(runner, images, "evaluating") for name, images in datasets.items()}, runner)
+
+
+_JOBS: dict[str, type[_EvaluationJob | _VerificationJob | _ProbingJob]] = {
+    "classify": _EvaluationJob,
+    "recognize": _VerificationJob,
+    "dino": _ProbingJob,
+}
+
+
+def _check_has_data(source: ModelSource) -> None:
+    data = source.settings.data
+    if data.val in ("auto", 0) or (isinstance(data.val, float) and data.train is None):
+        raise BadInputError(f"{source.name} has no validation data of its own. Name some: parfocal eval MODEL DATA")
+
+
+def _check_held_out(source: ModelSource, opened: Mapping[str, Dataset]) -> None:
+    data = source.settings.data
+    if isinstance(data.val, float) and source.run is not None:
+        held_out = RunRecord.read(source.run.record).data.get("data.val.val")
+        if held_out is None or held_out.fingerprint != opened["val"].fingerprint():
+            raise BadInputError(
+                f"These are not the images that {source.name} held out, so it may have trained on them: the files "
+                f"in {data.train}, the seed or data.val have changed. Name other images: parfocal eval MODEL DATA"
+            )
+
+
 def _result(scores: dict[str, Scores], runner: BatchRunner) -> EvalResult:
-    if skipped := sorted(set().union(*runner.gather(runner.feed.skipped))):
+    if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
     first = next(iter(scores.values()))
     loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
-    return EvalResult(joined_metrics(scores), first.samples, skipped, loss, first.details.get("per_class", {}))
+    details = dict(first.details)
+    return EvalResult(joined_metrics(scores), first.samples, skipped, loss, details.pop("per_class", {}), details)

@@ -57,8 +57,9 @@ def plan(
         raise BadInputError("--devices and --devices-per-host should be at least 1.")
     size, recipe = _bytes(memory), load_recipe(source, overrides, trust_code=trust_code)
     if recipe.data.train is None:
-        log.info(f"The recipe names no data, so {_CLASSES_WITHOUT_DATA} classes are assumed.")
-        recipe = recipe.changed(data={"train": SYNTHETIC, "synthetic": {"classes": _CLASSES_WITHOUT_DATA}, "val": 0})
+        classes = recipe.recognize.classes or _CLASSES_WITHOUT_DATA
+        log.info(f"The recipe names no data, so {classes:,} classes are assumed.")
+        recipe = recipe.changed(data={"train": SYNTHETIC, "synthetic": {"classes": classes}, "val": 0})
     precision = recipe.execution.precision
     if precision == "auto":
         precision = "fp32" if recipe.execution.device == "cpu" else "bf16"

@@ -44,13 +44,17 @@ class EvalResult:
     skipped: list[str]
     loss: float | None
     per_class: dict[str, dict[str, float]]
+    details: dict[str, Any]
+    """For pairs: their number, the folds' `deviation`, the best `threshold` as a cosine, and the `roc`."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     path: str
-    label: str
+    label: str | None
+    """None where no identity of a gallery is above the threshold."""
     score: float
+    """A probability, or for a gallery the cosine with its nearest image."""
     top: dict[str, float]
     """The likeliest classes with their scores, best first."""
 

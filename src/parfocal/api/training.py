@@ -18,6 +18,7 @@ from parfocal.recipe.loading import Source, load_recipe, run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")
+_MOST_CLASS_NAMES = 100_000
 Output = str | os.PathLike[str] | None
 
 
@@ -79,8 +80,8 @@ def _dry_run(recipe: Recipe, trust_code: bool) -> DryRunResult:
         steps=assembly.clock.total,
         parameters=count_parameters(network),
         macs=count_macs(network, assembly.description.preprocessing.shape),
-        classes=len(assembly.description.classes),
-        class_names=list(assembly.description.classes),
+        classes=len(assembly.classes),
+        class_names=list(assembly.classes[:_MOST_CLASS_NAMES]),
         samples={"train": len(splits.train)} | {name: len(images) for name, images in splits.val.items()},
         layout=str(assembly.layout(team)),
     )

@@ -120,6 +120,12 @@ def predict(
     model: Model,
     rest: Images,
     top: Annotated[int, typer.Option("--top", metavar="K", help="Show the K likeliest classes.")] = 1,
+    gallery: Annotated[
+        Path | None, typer.Option("--gallery", metavar="FOLDER", help="Name the nearest of these known identities.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option("--threshold", metavar="COSINE", help="For --gallery. Default: the model's own.")
+    ] = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -127,7 +133,9 @@ def predict(
     """Label images."""
     images, overrides = _paths_and_overrides(rest)
     perform(
-        lambda: parfocal.predict(model, images, overrides, top=top, trust_code=trust_code),
+        lambda: parfocal.predict(
+            model, images, overrides, top=top, gallery=gallery, threshold=threshold, trust_code=trust_code
+        ),
         showing.predictions,
         as_json,
         debug,

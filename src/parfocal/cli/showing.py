@@ -51,8 +51,9 @@ def dry_run(result: results.DryRunResult) -> str:
     """Valid YAML, so that it can be saved as a recipe."""
     from parfocal.recipe.parsing import to_yaml
 
+    names = ", ".join(map(repr, result.class_names[:10]))
     summary = [
-        f"classes: {result.classes:,} ({some_of([repr(name) for name in result.class_names], 10)})",
+        f"classes: {result.classes:,}" + (f" ({names}{', …' * (result.classes > 10)})" if names else ""),
         f"images: {', '.join(f'{count:,} {name}' for name, count in result.samples.items())}",
         f"parameters: {result.parameters:,}",
         f"multiply-adds per image: {result.macs:,}",
@@ -73,14 +74,20 @@ def evaluation(result: results.EvalResult) -> str:
     ]
     loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
     summary = f"{result.samples:,} images: {_metrics(result.metrics)}{loss}"
+    if "pairs" in (details := result.details):
+        summary += (
+            f"\n{details['pairs']:,} pairs: the folds deviate by {details['deviation']:.2%}, "
+            f"and the best threshold is a cosine of {details['threshold']}"
+        )
     return f"{table(rows)}\n\n{summary}" if classes else summary
 
 
 def predictions(result: results.PredictResult) -> str:
-    return "\n".join(
-        "\t".join([one.path, *(f"{label}\t{score:.4f}" for label, score in one.top.items())])
-        for one in result.predictions
-    )
+    lines = []
+    for one in result.predictions:
+        ranking = [*([("(none)", one.score)] if one.label is None else []), *one.top.items()][: len(one.top)]
+        lines.append("\t".join([one.path, *(f"{label}\t{score:.4f}" for label, score in ranking)]))
+    return "\n".join(lines)
 
 
 def embeddings(result: results.EmbedResult) -> str:
@@ -126,6 +133,7 @@ def plan(result: PlanResult) -> str:
     labels = {
         "weights": "weights",
         "optimizer_state": "optimizer state",
+        **({"centers": "class centres"} if any(one.centers for one in shown.values()) else {}),
         "gradients": "gradients",
         "activations": "activations",
         "peak_memory": "peak memory",

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 TRAINED = "raw"
 """The name of the weights that the optimizer moves, beside those of the followers."""
+CENTERS = "class_centers"
+"""The name of a task's `centers` among the trained weights."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,30 @@ class Follower:
 
 
 @dataclass(frozen=True)
+class ClassCenters:
+    """A softmax over `scale` × the cosines of the first pass's output with one trained row for each class.
+
+    The rows are too many for a module, so the executor holds them, split by class. It adds two entries to the outputs
+    that `Task.loss` gets: each sample's cross-entropy, which must enter the loss with weight 1, and whether its own
+    class was the nearest.
+    """
+
+    classes: int
+    width: int
+    scale: float
+    margin: Callable[[Tensor], Tensor]
+    """What becomes of the cosine with the true class."""
+    initial: Callable[[range], Tensor]
+    """The first values of these classes' rows."""
+    sample: Callable[[int, Tensor, range], Tensor]
+    """(step, the whole update's labels, some classes): those of them that are in this update's softmax, in order."""
+    sample_ratio: float
+    dense_update: bool
+    """Whether the optimizer also steps the rows that were not sampled."""
+    clipped: bool
+
+
+@dataclass(frozen=True)
 class Loss:
     """Sums over samples, so that they add up over micro-batches and processes. The executor divides once."""
 
@@ -125,6 +151,7 @@ class Task(ABC):
     """The metric that picks the best weights. Higher is better."""
     state: Mapping[str, Tensor] = MappingProxyType({})
     """What the loss depends on beside the networks. The executor moves it to the device, advances it and saves it."""
+    centers: ClassCenters | None = None
     sample_group: int = 1
     """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
 

@@ -15,7 +15,7 @@ from parfocal.core.callables import import_callable
 from parfocal.core.errors import BadInputError, first_line, suggestion
 from parfocal.data.cropping import CenterCrop, PaddedCrop, ResizedCrop
 from parfocal.data.preprocessing import Pixels, Preprocessing
-from parfocal.recipe.data import Augment, CustomTransform, Erase
+from parfocal.recipe.data import Affine, Augment, CustomTransform, Erase
 
 Step = Callable[[Image.Image], Image.Image]
 
@@ -24,7 +24,7 @@ _ERASE_TRIES = 10
 
 
 class Augmentation:
-    """Crop, flip, colour jitter, policy, the user's own transforms, erasing: in this order."""
+    """Crop, flip, affine, colour jitter, policy, the user's own transforms, erasing: in this order."""
 
     def __init__(self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool) -> None:
         self._preprocessing, self._erase = preprocessing, augment.erase
@@ -39,6 +39,10 @@ class Augmentation:
             self._steps.append(_Sometimes(augment.flip, _Flip(Image.Transpose.FLIP_LEFT_RIGHT)))
         if augment.vertical_flip:
             self._steps.append(_Sometimes(augment.vertical_flip, _Flip(Image.Transpose.FLIP_TOP_BOTTOM)))
+        if (affine := augment.affine) != Affine():
+            shear, mode = (-affine.shear, affine.shear) * 2, transforms.InterpolationMode.BILINEAR
+            shift = (affine.shift, affine.shift)
+            self._steps.append(transforms.RandomAffine(affine.degrees, shift, affine.zoom, shear, mode, affine.fill))
         strengths = augment.color_jitter.model_dump(exclude={"probability"})
         if any(strengths.values()):
             self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -61,6 +61,20 @@ class Arrays:
 
 
 @dataclass(frozen=True)
+class Numbers(Sequence[str]):
+    """The classes `0`, `1`, …, which as so many texts would take gigabytes."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, place: Any) -> Any:
+        found = range(self.size)[place]
+        return tuple(map(str, found)) if isinstance(found, range) else str(found)
+
+
+@dataclass(frozen=True)
 class Dataset:
     origin: str
     """What to call it in a message."""
@@ -68,7 +82,7 @@ class Dataset:
     rows: Indices
     """The place in the store of each sample."""
     labels: Indices
-    classes: tuple[str, ...]
+    classes: Sequence[str]
 
     @classmethod
     def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:

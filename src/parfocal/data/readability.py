@@ -13,12 +13,11 @@ _TRIES_PER_CLASS = 20
 
 def check_readable(images: Dataset) -> None:
     """Refuse a set in which nothing can be read, and warn of a class in which nothing can."""
-    order, counts = np.argsort(images.labels, kind="stable"), images.class_counts()
-    ends, failures = np.cumsum(counts), {}
-    for label in (tried := np.flatnonzero(counts)[:_MOST_CLASSES]):
-        members = order[ends[label] - counts[label] : ends[label]]
+    order, failures = np.argsort(images.labels, kind="stable"), {}
+    starts = np.flatnonzero(np.diff(images.labels[order])) + 1
+    for members in (tried := np.split(order, starts[:_MOST_CLASSES])[:_MOST_CLASSES]):
         if failure := _failure(images, members[:: -(-len(members) // _TRIES_PER_CLASS)]):
-            failures[images.classes[label]] = failure
+            failures[images.classes[images.label(members[0])]] = failure
     if failures:
         example = f"For example, {next(iter(failures.values()))}. Convert them to JPEG or PNG, or remove them."
         if len(failures) == len(tried):

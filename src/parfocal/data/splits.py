@@ -14,7 +14,7 @@ from parfocal.data.sources import find_splits, open_dataset
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
 
-DEFAULT_HOLD_OUT = {"classify": 0.1, "dino": 0.0}
+DEFAULT_HOLD_OUT = {"classify": 0.1, "recognize": 0.1, "dino": 0.0}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
     train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
     if data.val != "auto":
         return {"train": str(train), "val": data.val}
+    if task == "recognize" and Path(train).suffix == ".rec" and (pickles := sorted(Path(train).parent.glob("*.bin"))):
+        return {"train": str(train), "val": {path.stem: str(path) for path in pickles}}
     return {"train": str(train), "val": DEFAULT_HOLD_OUT[task] if val is None else str(val)}
 
 
@@ -55,12 +57,14 @@ def hold_out(images: Dataset, fraction: float, seed: int) -> Splits:
 
 
 def open_validation(data: Data, size: tuple[int, int]) -> dict[str, Dataset]:
+    return {name: open_split(str(path), data, size) for name, path in validation_paths(data).items()}
+
+
+def validation_paths(data: Data) -> dict[str, Path]:
     """The sets that `data.val` names by path. A folder with splits inside stands for its validation split."""
-    opened = {}
-    for name, where in (data.val if isinstance(data.val, dict) else {"val": str(data.val)}).items():
-        train, val = find_splits(Path(where))
-        opened[name] = open_split(str(val or train), data, size)
-    return opened
+    named = data.val if isinstance(data.val, dict) else {"val": str(data.val)}
+    found = {name: find_splits(Path(where)) for name, where in named.items()}
+    return {name: val or train for name, (train, val) in found.items()}
 
 
 def stratified_sample(dataset: Dataset, limit: int, seed: int) -> Dataset:

@@ -20,7 +20,8 @@ from parfocal.engine.resolving import resolve_preprocessing
 from parfocal.engine.run_folder import RunFolder
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description, read_description, run_weights
-from parfocal.models.heads import Backbone, WithEmbeddings, head_modules
+from parfocal.models.embedding import EMBEDDING_LAYER, UnitEmbeddings, embedding_layer
+from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_modules
 from parfocal.models.loading import load_weights
 from parfocal.models.pretrained import hub_class_names, is_hub_name, named_weights
 from parfocal.models.weight_files import is_safetensors, read_tensors
@@ -29,8 +30,9 @@ from parfocal.recipe.loading import is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
 from parfocal.recipe.schema import Recipe
 
-_INHERITED_SECTIONS = ("seed", "data", "evaluate", "dino")
+_INHERITED_SECTIONS = ("seed", "data", "evaluate", "recognize", "dino")
 _KEYS_IN_USE = (
+    "task",
     *_INHERITED_SECTIONS,
     "execution.device",
     "execution.processes",
@@ -55,6 +57,11 @@ class ModelSource:
     def is_onnx(self) -> bool:
         return self.file.suffix.lower() == ".onnx"
 
+    @property
+    def flip_test(self) -> bool:
+        asked, recognition = self.settings.recognize.verification.flip_test, self.description.recognition
+        return bool(recognition and recognition.flip_test) if asked == "auto" else asked
+
     def load_network(self) -> nn.Module:
         """In evaluation mode, from images to the description's `outputs`."""
         described, shape = self.description, self.description.preprocessing.shape
@@ -64,12 +71,17 @@ class ModelSource:
             args["img_size"] = shape[1] if shape[1] == shape[2] else list(shape[1:])
         with borrowed_globals(0):
             network = build_network(described.network, args, classes, shape)
+            if (recognition := described.recognition) and recognition.embedding_layer:
+                width = output_width(network, described.network, shape)
+                append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
         if not load_weights(
             network, read_tensors(self.file), head_modules(network, classes), self.name, keep_head=True
         ):
             raise BadInputError(f"{self.name} has no weights for its head of {classes} classes.")
         output_width(network, described.network, shape, classes)
-        return (WithEmbeddings(network, classes) if classes else Backbone(network)).eval()
+        if classes:
+            return WithEmbeddings(network, classes).eval()
+        return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()
 
 
 def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False) -> ModelSource:
@@ -87,7 +99,7 @@ def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trus
             draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
     own = description.preprocessing.as_recipe_keys()
-    draft.merge({"task": "classify" if description.classes else "dino"}, Path.cwd(), {})
+    draft.merge({"task": description.task}, Path.cwd(), {})
     draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()

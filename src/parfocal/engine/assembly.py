@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parfocal.core.contracts import Batch
+from parfocal.core.contracts import CENTERS, Batch
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.loading import Loader
@@ -15,19 +15,20 @@ from parfocal.data.stream import Order, TrainingBatches
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.builders.dino import build_dino
+from parfocal.engine.builders.recognize import build_recognition
 from parfocal.engine.resolving import resolve_inputs
 from parfocal.execution.devices import choose_precision, device_memory
 from parfocal.execution.layout import Layout, Machine, arrange
 from parfocal.execution.team import Team
 from parfocal.models.pretrained import Pretrained
 from parfocal.models.survey import Survey, survey_network
-from parfocal.optim.groups import parameter_scales
+from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
 from parfocal.optim.schedules import TimedSchedule
 from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
 
-_BUILDERS = {"classify": build_classification, "dino": build_dino}
+_BUILDERS = {"classify": build_classification, "recognize": build_recognition, "dino": build_dino}
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def assemble_resolved(
         raise BadInputError("train.early_stopping needs validation data. Set data.val.")
     optimization = Optimization(
         recipe.optimizer,
-        parameter_scales(task.network, recipe.optimizer),
+        parameter_scales(task.network, recipe.optimizer) | ({CENTERS: Scales(1.0, 1.0)} if task.centers else {}),
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )

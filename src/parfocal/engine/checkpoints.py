@@ -3,6 +3,7 @@
 checkpoints/step-00000120/
     state.json          the format version, the counters, and the checksum of each file
     tensors/            one safetensors file per process, each tensor with its offset in the whole
+    centers/            a recognition run's class centres and their optimizer state, by ranges of classes
     model.safetensors   the run's best model at that moment, if there was one
 """
 
@@ -22,7 +23,9 @@ from torch.distributed.checkpoint import CheckpointException, HuggingFaceStorage
 from parfocal.core.errors import BadInputError, RunFailedError, first_line, some_of
 from parfocal.core.files import flush_to_disk, read_text, read_versioned_json, write_json
 from parfocal.core.messages import log
+from parfocal.engine.center_files import save_centers
 from parfocal.engine.run_folder import RunFolder, place_copy
+from parfocal.execution.centers.table import CenterTable
 from parfocal.execution.sharded import host_copy
 from parfocal.execution.team import Team, new_message_group
 from parfocal.models.description import RUN_WEIGHTS
@@ -88,10 +91,18 @@ class CheckpointWriter:
         self._group = new_message_group() if team.size > 1 else None
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
+    def save(
+        self, step: int, tensors: Mapping[str, Tensor], values: Mapping[str, Any], centers: CenterTable | None
+    ) -> None:
         self.wait()
         partial = self._folder.checkpoints / ".partial"
         self._team.from_main(lambda: self._begin(partial))
+        if centers is not None:
+            try:
+                save_centers(centers, partial)
+            except OSError as error:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise self._failure(error) from error
         copies = {name: host_copy(tensor) for name, tensor in tensors.items()}
         thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending = thread.submit(self._write, partial, step, copies, values)

@@ -31,6 +31,7 @@ class Deployed(BaseModel):
     metrics: dict[str, float] = Field(default_factory=dict)
     loss: float | None = None
     per_class: dict[str, dict[str, float]] = Field(default_factory=dict)
+    threshold: float | None = None
 
 
 class SplitRecord(BaseModel):

@@ -9,12 +9,13 @@ from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.data.splits import locate_splits
 from parfocal.models.building import timm_config
+from parfocal.models.face_networks import is_face_network
 from parfocal.models.pretrained import Pretrained, data_defaults, is_hub_name, named_weights, own_weights
 from parfocal.recipe.data import Data
 from parfocal.recipe.loading import refuse_untrusted
 from parfocal.recipe.schema import DEFAULT_EPOCHS, Model, Recipe
 
-DEFAULT_NETWORK = {"classify": "resnet18", "dino": "vit_small_patch16_224"}
+DEFAULT_NETWORK = {"classify": "resnet18", "recognize": "resnet18", "dino": "vit_small_patch16_224"}
 _SMALL_IMAGE = 64
 
 
@@ -27,11 +28,12 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
     )
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
+    crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"
     divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
     resolved = recipe.changed(
         model=model,
         data=data,
-        augment=autos(recipe.augment, crop="padded" if is_small else "resized") if recipe.task == "classify" else {},
+        augment=autos(recipe.augment, crop=crop) if recipe.task != "dino" else {},
         train=autos(train, norm_batch=max(divisors, default=train.batch_size))
         | ({"epochs": DEFAULT_EPOCHS[recipe.task]} if train.epochs is None and train.steps is None else {}),
     )

@@ -18,7 +18,7 @@ from parfocal.recipe.loading import is_run, load_recipe
 from parfocal.recipe.schema import Recipe
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "data.workers", "train.stop_at")
-_PATH_KEYS = ("data.train", "data.val", "data.root", "dino.knn.gallery")
+_PATH_KEYS = ("data.train", "data.val", "data.root", "dino.knn.gallery", "recognize.verification.root")
 _CHECKED_BY_EFFECT = (*_PATH_KEYS, "train.epochs", "train.steps")
 """Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
 
@@ -80,13 +80,19 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
             raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
     tree, train = requested.as_tree(), requested.train
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
-    gallery = {"knn": stored.recipe.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}}
+    before = stored.recipe
+    moved = {
+        "dino": {"knn": before.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}},
+        "recognize": {
+            "verification": before.recognize.verification.model_dump() | {"root": requested.recognize.verification.root}
+        },
+    }
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
         data={"workers": requested.data.workers, "root": requested.data.root}
         | locate_splits(requested.data, requested.task),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
-        **({"dino": gallery} if requested.task == "dino" else {}),
+        **{task: keys for task, keys in moved.items() if task == requested.task},
     )
     assembly = assemble_resolved(recipe)
     _check_data(assembly, stored.record)

@@ -10,6 +10,7 @@ from parfocal.core.errors import DivergedError, ParfocalError, some_of
 from parfocal.core.messages import log
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.cadence import Cadence
+from parfocal.engine.center_files import load_centers
 from parfocal.engine.checkpoints import Checkpoint, CheckpointWriter
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.pace import Pace
@@ -42,6 +43,7 @@ class Run:
         self.step, self.note = 0, ""
         self.saved_at: int | None = None
         self._standing, self._pace = Standing(), Pace()
+        self._centers = executor.centers.table if executor.centers else None
         self._checkpoints = CheckpointWriter(folder, self.team, assembly.recipe.checkpoint.keep)
 
     @property
@@ -50,6 +52,8 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state.load_state(self._executor, checkpoint.values["executor"], checkpoint.shapes(), checkpoint.fill)
+        if self._centers is not None:
+            load_centers(self._centers, checkpoint.path)
         self.step = self.saved_at = checkpoint.step
         self._standing = Standing.model_validate(checkpoint.values["standing"])
         self._feed.skipped.update(checkpoint.values["skipped"])
@@ -99,7 +103,9 @@ class Run:
                 tensors = state.network_tensors(self._executor, best.weights)
                 weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
                 if self.team.is_main:
-                    write_weights(self._folder.weights, weights, self._assembly.description)
+                    write_weights(
+                        self._folder.weights, weights, self._assembly.description.with_threshold(best.threshold)
+                    )
                 self._write_record("running")
 
     def save(self) -> None:
@@ -111,7 +117,7 @@ class Run:
                     "standing": self._standing.model_dump(),
                     "skipped": self._all_skipped(),
                 }
-                self._checkpoints.save(self.step, state.state_tensors(self._executor), values)
+                self._checkpoints.save(self.step, state.state_tensors(self._executor), values, self._centers)
             self.saved_at, self.cadence.last_save = self.step, time.monotonic()
 
     def finish(self) -> None:

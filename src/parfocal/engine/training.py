@@ -124,7 +124,11 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
     recipe, splits = assembly.recipe, assembly.splits
     validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
     held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
-    classes = f"{len(assembly.description.classes):,} classes, " if assembly.description.classes else ""
+    classes = (
+        f"{len(assembly.classes):,} {'identities' if assembly.task.centers else 'classes'}, "
+        if assembly.classes
+        else ""
+    )
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters), {classes}"
         f"{len(splits.train):,} training and {validation} validation images{held_out}.\n"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from parfocal.core.contracts import TRAINED, Batch, Task
 from parfocal.core.errors import DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.execution.centers.training import SplitCenters
 from parfocal.execution.cutting import Values
 from parfocal.execution.divergence import first_non_finite
 from parfocal.execution.flows import Flow, InTurn, Pipelined, Work
@@ -21,7 +22,7 @@ from parfocal.execution.inference import BatchRunner, Feed
 from parfocal.execution.loss_scaling import LossScaler
 from parfocal.execution.norm_groups import RunningStatistics
 from parfocal.execution.placement import Placed
-from parfocal.execution.stepping import Stepper
+from parfocal.execution.stepping import Stepper, clip_factor
 from parfocal.execution.tally import Reading, Tally, UpdateSums
 from parfocal.execution.world import World
 from parfocal.models.noise import sample_keys
@@ -57,6 +58,9 @@ class Executor:
         self.task_state = task.state = {name: tensor.to(world.device) for name, tensor in task.state.items()}
         self._statistics = RunningStatistics(self._in_passes, world)
         self._sums = UpdateSums(world)
+        wide = torch.promote_types(next(task.network.parameters(), torch.empty(0)).dtype, torch.float32)
+        self.centers = SplitCenters(task.centers, optimization, world, seed, wide) if task.centers else None
+        self._clip = optimization.settings.clip
         self._flow: Flow = InTurn(trained.entry, world)
         if world.pipeline is not None:
             self._flow = Pipelined(trained.entry, world, [one.is_trained for one in task.passes])
@@ -75,7 +79,7 @@ class Executor:
         self.apply(self.backward(batch))
 
     def backward(self, batch: Batch) -> Pending:
-        batch = self._with_labels(batch.to(self.world.device))
+        on_host, batch = batch, self._with_labels(batch.to(self.world.device))
         work = Work(partial(self._inputs, batch), partial(self._forward, batch.step), partial(self._loss, batch))
         # DDP regroups its buckets after its first pass, which changes the order in which three or more replicas
         # are summed. A pass that is thrown away makes a resumed run round as the undisturbed one does.
@@ -83,10 +87,12 @@ class Executor:
         if self._latest is None:
             with buffers_kept(self._in_passes), borrowed_globals():
                 self._flow.prepare(work)
-        self._latest = batch
+        self._latest = on_host
         for _ in range(1 + settles_buckets):
             self.stepper.discard_gradients()
             self._sums.clear()
+            if self.centers is not None:
+                self.centers.begin(on_host)
             with self._memory_explained(), self._unkeyed_draws(batch.step), self._statistics.collecting():
                 self._flow.run(work)
         self.placed[TRAINED].finish_reduction()
@@ -96,7 +102,7 @@ class Executor:
         step, loss_is_finite = pending.batch.step, pending.sums["loss"].isfinite()
         frozen = self._task.frozen(step)
         self.stepper.discard_gradients(frozen)
-        norm, factors = self.stepper.measure(self.scaler.scale)
+        norm, factors, centers_factor = self._measure()
         finite = norm.isfinite() & loss_is_finite
         means = {name: total / self._layout.batch_size for name, total in pending.sums.items()}
         figures = {**self._task.figures(means), "grad_norm": norm}
@@ -104,6 +110,8 @@ class Executor:
         applies = bool(finite) if self.reads_each_update else True
         if applies:
             unread = None if self.reads_each_update else finite
+            if self.centers is not None:
+                self.centers.step(step, self.stepper.steps_taken, centers_factor, unread)
             self.stepper.step(step, factors, unread, frozen)
             for name, value in self._task.next_state(means).items():
                 self.task_state[name].copy_(value.where(finite, self.task_state[name]))
@@ -141,6 +149,14 @@ class Executor:
         placed = self.placed[weights]
         return BatchRunner(placed.infer, feed, self.world.team, self.world, placed.evaluating)
 
+    def _measure(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradient's norm, the network's factors, and the centres' one. Unclipped centres stay out of the norm."""
+        if self.centers is None or not self.centers.is_clipped or self._clip.norm is None:
+            return *self.stepper.measure(self.scaler.scale), None
+        squares = self.centers.squared_norm()
+        norm, factors = self.stepper.measure(self.scaler.scale, squares)
+        return norm, factors, clip_factor(self._clip.norm, norm if self._clip.scope == "global" else squares.sqrt())
+
     def _inputs(self, batch: Batch, rows: range) -> list[Values]:
         return [(tensor,) for tensor in self._task.inputs(batch, rows)]
 
@@ -159,6 +175,8 @@ class Executor:
 
     def _loss(self, batch: Batch, outputs: list[Values], rows: range) -> Tensor:
         wide = [output.to(torch.promote_types(output.dtype, torch.float32)) for (output,) in outputs]
+        if self.centers is not None:
+            wide += self.centers.score(wide[0], batch.labels[batch.local(rows)])
         loss = self._task.loss(wide, batch, rows)
         self._sums.add({"loss": loss.total, **loss.statistics})
         # DDP and FSDP take the mean over replicas, which completes the division by the whole batch.

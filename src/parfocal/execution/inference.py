@@ -52,6 +52,10 @@ class BatchRunner:
     def gather(self, value: T) -> list[T]:
         return self.team.gather(value)
 
+    def skipped(self) -> list[str]:
+        """The images that any process could not read."""
+        return sorted(set().union(*self.gather(self.feed.skipped)))
+
     def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
         world = self.world
         replica, replicas = (world.replica, world.layout.replicas) if world else (self.team.rank, self.team.size)

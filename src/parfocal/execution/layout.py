@@ -96,6 +96,8 @@ def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machi
             f"Use execution.processes={fewer} or {fewer + stages}."
         )
     replicas = machine.processes // stages
+    if task.centers is not None and task.centers.classes < replicas:
+        raise BadInputError(f"{task.centers.classes} classes cannot be split among {replicas} replicas. Use fewer.")
     precision = Precision.choose(machine.precision, settings.half, network)
     if forced := next((name for name in (*precision.never, *precision.always) if holds_cut(name, cuts)), None):
         raise BadInputError(f"execution.pipeline cuts through {forced!r}, whose precision is forced. Name its parts.")
@@ -209,4 +211,6 @@ def _most_that_fit(layout: Layout, task: Task, survey: Survey, machine: Machine)
     # Weights, gradients, two moments, the reduction's buffer, and followers.
     weights = sum(parameter.numel() for parameter in task.network.parameters()) * 4 / layout.stages
     resting = weights * ((4 + len(task.followers)) / layout.shards + 1)
+    if task.centers is not None and not layout.settings.centers.host:  # with one moment
+        resting += 2 * task.centers.classes * task.centers.width * layout.settings.centers.itemsize / layout.replicas
     return int((machine.memory * _USABLE_MEMORY - resting) / (per_sample * _WORKING_ROOM))

@@ -74,3 +74,10 @@ def gathered(executor: Executor, tensors: Mapping[str, Tensor]) -> dict[str, Ten
             is_shard = name in parts and parts[name][0] == rank // world.layout.replicas
             parts[name] = (rank // world.layout.replicas, [*parts[name][1], part] if is_shard else [part])
     return {name: torch.cat(shards) if len(shards) > 1 else shards[0] for name, (_, shards) in parts.items()}
+
+
+def gathered_rows(executor: Executor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same for tensors with a row for each of this process's class centres."""
+    own = {name: t.to("cpu", torch.promote_types(t.dtype, torch.float32), copy=True) for name, t in tensors.items()}
+    parts = executor.world.team.gather_on_main(own)
+    return {name: torch.cat([part[name] for part in parts]) for name in own} if parts else {}

@@ -32,8 +32,11 @@ class Stepper:
         own_groups = [self._groups.index(optimization.scales[name]) for name in self.weights]
         self._group_of = torch.tensor(own_groups, dtype=torch.int64).to(world.device)
 
-    def measure(self, loss_scale: float) -> tuple[Tensor, Tensor | None]:
-        """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any."""
+    def measure(self, loss_scale: float, more_squares: Tensor | float = 0.0) -> tuple[Tensor, Tensor | None]:
+        """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any.
+
+        `more_squares` is the squared norm of a part of the gradient that is not here.
+        """
         gradients = [local(gradient_of(weight)) for weight in self.weights.values()]
         squares = torch.zeros(0, device=self._world.device)
         if gradients:
@@ -44,7 +47,7 @@ class Stepper:
             squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares), self._world.pipeline
         )
         clip = self._optimization.settings.clip
-        norm = by_group.sum().sqrt()
+        norm = (by_group.sum() + more_squares).sqrt()
         if clip.norm is None:
             return norm, None if loss_scale == 1 else torch.full_like(squares, 1 / loss_scale)
         clipped = {
@@ -52,7 +55,7 @@ class Stepper:
             "group": by_group[self._group_of].sqrt(),
             "tensor": squares.sqrt(),
         }
-        return norm, (clip.norm / (clipped[clip.scope] + 1e-6)).clamp_max(1) / loss_scale
+        return norm, clip_factor(clip.norm, clipped[clip.scope]) / loss_scale
 
     @torch.no_grad()
     def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
@@ -144,6 +147,10 @@ class Stepper:
     def _stored_dtype(self, key: str, weight: Tensor) -> torch.dtype:
         is_half = self._precision.half.optimizer_state and key in _MOMENTUM_KEYS
         return self._precision.dtype if is_half else torch.promote_types(weight.dtype, torch.float32)
+
+
+def clip_factor(limit: float, norm: Tensor) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp_max(1)
 
 
 def gradient_of(weight: Tensor) -> Tensor:

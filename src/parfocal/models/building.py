@@ -11,7 +11,8 @@ from timm.models import PretrainedCfg
 from torch import nn
 
 import parfocal.models.cnn_mini
-import parfocal.models.vit_mini  # noqa: F401 (both register themselves with timm)
+import parfocal.models.face_networks
+import parfocal.models.vit_mini  # noqa: F401 (they register themselves with timm)
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
 from parfocal.models.memory_format import settle_memory_format

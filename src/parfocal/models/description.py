@@ -12,6 +12,7 @@ from torch import Tensor
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_versioned_json, replacing
 from parfocal.data.preprocessing import Preprocessing
+from parfocal.recipe.fields import TaskName
 from parfocal.recipe.loading import is_run
 
 METADATA_KEY = "parfocal"
@@ -19,21 +20,38 @@ DESCRIPTION_VERSION = 1
 RUN_WEIGHTS = "model.safetensors"
 
 
+class Recognition(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    embedding_size: int
+    embedding_layer: bool
+    """Whether one was added to the named network."""
+    flip_test: bool
+    """Whether the threshold is for the sum of the embeddings of an image and its mirror image."""
+    threshold: float | None = None
+    """Two images are of one identity if their cosine is above this. None without validation."""
+
+
 class Description(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = DESCRIPTION_VERSION
-    task: Literal["classify", "dino"] = "classify"
+    task: TaskName = "classify"
     classes: tuple[str, ...]
     activation: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the logits into scores."""
     preprocessing: Preprocessing
     network: str
     network_args: dict[str, JsonValue]
+    recognition: Recognition | None = None
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return ("logits", "embeddings") if self.classes else ("embeddings",)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        recognition = self.recognition and self.recognition.model_copy(update={"threshold": threshold})
+        return self.model_copy(update={"recognition": recognition})
 
     @classmethod
     def from_json(cls, text: str, origin: object) -> Self:

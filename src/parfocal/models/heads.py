@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parfocal.core.errors import BadInputError
+
 
 def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
     """The modules that turn embeddings into logits: timm's classifier, else the last layer of the right width."""
@@ -19,6 +21,19 @@ def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
 
 def is_linear(module: Any) -> bool:
     return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1))
+
+
+def append_module(backbone: nn.Module, name: str, module: nn.Module, **methods: Any) -> None:
+    """Make the backbone end in this module, in place. A wrapper would put a prefix before the names that users type."""
+    base: Any = type(backbone)
+
+    def forward(self: nn.Module, images: Tensor) -> Tensor:
+        return self.get_submodule(name)(base.forward(self, images))  # type: ignore[no-any-return]
+
+    if hasattr(backbone, name):
+        raise BadInputError(f"The network has a module called {name!r}, and the task needs that name. Rename it.")
+    backbone.add_module(name, module)
+    backbone.__class__ = type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__} | methods)
 
 
 class Backbone(nn.Module):

@@ -35,6 +35,8 @@ class Pretrained:
     """The keys of `data` that they were trained with."""
     classes: tuple[str, ...] | None = None
     """The classes of their head, if it is a run's."""
+    embedding_size: int | None = None
+    """If they are a recognition run's."""
     config: dict[str, Any] = field(default_factory=dict)
     """timm's record of them, if they are a hub's."""
 
@@ -98,6 +100,7 @@ def named_weights(where: str) -> Pretrained:
         network_args=description.network_args,
         data=description.preprocessing.as_recipe_keys(),
         classes=description.classes,
+        embedding_size=description.recognition.embedding_size if description.recognition else None,
     )
 
 

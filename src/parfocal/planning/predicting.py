@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch.nn import Parameter
 
+from parfocal.core.contracts import ClassCenters
 from parfocal.core.patterns import lineage
 from parfocal.engine.assembly import Assembly
+from parfocal.execution.centers.softmax import MOST_COSINES_KEPT
+from parfocal.execution.centers.table import rows_at_once, stored_keys
 from parfocal.execution.layout import Layout
 from parfocal.optim.optimizers import FUSABLE
 from parfocal.planning.footprint import Footprint
@@ -27,6 +30,8 @@ class Prediction:
     """With all else that lives only during an update: the batch, gathered weights, and a pipeline's buffers."""
     traffic: int
     """What one device sends in each update."""
+    centers: int = 0
+    """A recognition run's class centres with their optimizer state, unless they are in host memory."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,28 @@ def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, sta
     weights, moments = part.resting / shards, part.moments / shards
     peak = weights + moments + gradients + transient
     traffic = _reduction_traffic(layout, part, passes) + sum(crossing) * layout.share
-    return Prediction(str(layout), *map(round, (peak, weights, moments, gradients, transient, traffic)))
+    centers = 0.0
+    if assembly.task.centers is not None and not end:
+        centers, working, sent = _weigh_centers(assembly.task.centers, assembly.optimization.settings, layout)
+        peak, transient, traffic = peak + centers + working, transient + working, traffic + sent
+    return Prediction(str(layout), *map(round, (peak, weights, moments, gradients, transient, traffic, centers)))
+
+
+def _weigh_centers(centers: ClassCenters, optimizer: Optimizer, layout: Layout) -> tuple[float, float, float]:
+    """What rests on the device, what an update needs beside it, and what it sends."""
+    storage, own, tensors = (
+        layout.settings.centers,
+        math.ceil(centers.classes / layout.replicas),
+        len(stored_keys(optimizer)),
+    )
+    sampled, batch = math.ceil(own * centers.sample_ratio), layout.batch_size
+    chunk = min(sampled, rows_at_once(centers.width, layout.settings.device))
+    kept_cosines = sampled * batch if sampled * batch <= MOST_COSINES_KEPT else 0
+    # For each sampled class an index and a length. For a chunk its rows, state, gradient, and cosines and slopes.
+    working = 12 * sampled + 4 * kept_cosines + 4 * chunk * ((tensors + 2) * centers.width + 3 * batch)
+    # The embeddings are gathered, and two sums as wide as they are all-reduced.
+    sent = (layout.replicas - 1) / layout.replicas * 5 * 4 * batch * centers.width
+    return 0 if storage.host else own * centers.width * storage.itemsize * tensors, working, sent
 
 
 def _reduction_traffic(layout: Layout, part: _Stage, passes: int) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from parfocal.core.errors import BadInputError
@@ -13,6 +14,7 @@ from parfocal.planning.predicting import Prediction, predict
 USABLE_SHARE = 0.85
 """Of a device's memory, for tensors. The rest is for the driver, kernels' workspaces and the allocator's slack."""
 _STAGE_COUNTS = (2, 3, 4, 6, 8, 12, 16)
+_CENTER_STORAGES = ({"precision": "fp32"}, {"precision": "bf16"}, {"host": True})
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,14 @@ class Planner:
         machine = self.machine
         spans_hosts = machine.processes > machine.host_processes > 1
         shardings = [False, *(["host"] if spans_hosts else []), *([True] if machine.processes > 1 else [])]
-        for stages in (1, *(count for count in _STAGE_COUNTS if machine.processes % count == 0)):
+        stage_counts = [1, *(count for count in _STAGE_COUNTS if machine.processes % count == 0)]
+        storages: list[dict[str, Any]] = [{}]
+        if self.assembly.task.centers is not None:
+            storages = [{"centers": keys} for keys in _CENTER_STORAGES]
+        for storage, stages in product(storages, stage_counts):
             for recompute in (False, True):
                 for shard in shardings if machine.processes > stages else [False]:
-                    yield {"shard": shard, "recompute": recompute, "pipeline": [] if stages == 1 else stages}
+                    yield {"shard": shard, "recompute": recompute, "pipeline": [] if stages == 1 else stages} | storage
 
     def _sizes(self, layout: Layout) -> list[int]:
         """Largest first, and one for each number of passes. A pipeline needs several passes to keep its stages busy."""

@@ -33,7 +33,7 @@ class Synthetic(Section):
 
 class Data(Section):
     train: Text | None = None
-    """Class folders, a `path label` list file, an IDX or CIFAR folder, or `synthetic`."""
+    """Class folders, a `path label` list file, an IDX or CIFAR folder, a RecordIO file, or `synthetic`."""
     val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
     """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
     `auto` is the validation split found with the training split, else 0.1, or 0 for DINO."""
@@ -96,6 +96,24 @@ class Erase(Section):
         return {"probability": value} if type(value) in (int, float) else value
 
 
+class Affine(Section):
+    degrees: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """Rotate by up to this much, either way. A bare number for `affine` sets it."""
+    shear: Annotated[float, Field(ge=0, lt=90)] = 0.0
+    """Shear along both axes by up to this many degrees."""
+    zoom: Range = (1.0, 1.0)
+    """Scale by a factor in this range."""
+    shift: Probability = 0.0
+    """Move by up to this share of each side."""
+    fill: Annotated[int, Field(ge=0, le=255)] = 0
+    """The grey level of what comes into view."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_degrees(cls, value: Any) -> Any:
+        return {"degrees": value} if type(value) in (int, float) else value
+
+
 class CustomTransform(Section):
     name: Code
     """`package.module:callable`, called once with `args`. What it returns maps a Pillow image to one of equal size."""
@@ -111,7 +129,7 @@ class CustomTransform(Section):
 class Augment(Section):
     crop: Auto | Literal["resized", "padded", "center"] = "auto"
     """A random `resized` crop; a random crop of the `padded` image; or the `center`, as in evaluation.
-    `auto` is `padded` up to 64 pixels, else `resized`."""
+    `auto` is `padded` up to 64 pixels, else `resized`; and `center` for the face networks, whose images are aligned."""
     crop_area: AreaRange = (0.35, 1.0)
     """The share of the image in a resized crop. Long runs from scratch usually start at 0.08."""
     crop_ratio: Range = (3 / 4, 4 / 3)
@@ -122,6 +140,7 @@ class Augment(Section):
     """The chance of a left-right flip. Set it to 0 for text and digits."""
     vertical_flip: Probability = 0.0
     """The chance of an upside-down flip."""
+    affine: Affine = Affine()
     color_jitter: Jitter = Jitter()
     policy: Text | None = None
     """`randaugment`, `autoaugment`, `trivialaugment`, or a timm policy string such as `rand-m9-mstd0.5-inc1`."""

@@ -14,16 +14,22 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.files import user_path
 from parfocal.core.patterns import is_inside
 from parfocal.recipe.data import SYNTHETIC
-from parfocal.recipe.dino import DINO_DEFAULTS
 from parfocal.recipe.explaining import explain, section_at
 from parfocal.recipe.parsing import Key, parse_value
-from parfocal.recipe.schema import Recipe
+from parfocal.recipe.schema import TASK_DEFAULTS, Recipe
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """`KEY=VALUE` texts, or dotted keys mapped to values."""
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATH_KEYS = ("data.train", "data.val", "data.root", "model.pretrained", "dino.knn.gallery")
+_PATH_KEYS = (
+    "data.train",
+    "data.val",
+    "data.root",
+    "model.pretrained",
+    "dino.knn.gallery",
+    "recognize.verification.root",
+)
 _NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|")
 _LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
@@ -52,7 +58,7 @@ class Draft:
         return keys
 
     def validated(self) -> Recipe:
-        tree = copy.deepcopy(DINO_DEFAULTS) if self.tree.get("task") == "dino" else {}
+        tree = copy.deepcopy(TASK_DEFAULTS.get(str(self.tree.get("task")), {}))
         for name in [name for name in tree if name.endswith("schedule")]:
             given = self.tree.get(name)
             if isinstance(given, dict) and given.get("windows"):

@@ -55,6 +55,17 @@ class LossScale(Section):
         return {"initial": value, "dynamic": False} if type(value) in (int, float) else value
 
 
+class Centers(Section):
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """How a recognition run stores its class centres and their optimizer state. `bf16` is rounded stochastically."""
+    host: bool = False
+    """Keep them in host memory, and move only the sampled rows to the device."""
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
+
 class Execution(Section):
     device: Annotated[str, AfterValidator(check_device_name)] = "auto"
     """`cuda`, `mps`, `xpu` or `cpu`. `auto` is the accelerator if there is one."""
@@ -64,6 +75,7 @@ class Execution(Section):
     """`fp32`, `bf16` or `fp16`. `auto` is half precision on a GPU that is faster with it, else fp32."""
     half: Half = Half()
     loss_scale: LossScale = LossScale()
+    centers: Centers = Centers()
     micro_batch: Auto | Count = "auto"
     """Samples in one forward and backward pass. `auto` is the most that fit and respect `train.norm_batch`."""
     recompute: bool | Count | Patterns = False

@@ -58,6 +58,7 @@ def _code(value: str) -> str:
 
 
 Auto = Literal["auto"]
+TaskName = Literal["classify", "recognize", "dino"]
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from parfocal.core.callables import names_code
 from parfocal.recipe.classify import Classify
 from parfocal.recipe.data import Augment, Data
-from parfocal.recipe.dino import Dino
+from parfocal.recipe.dino import DINO_DEFAULTS, Dino
 from parfocal.recipe.execution import Execution
 from parfocal.recipe.fields import (
     Auto,
@@ -20,20 +20,23 @@ from parfocal.recipe.fields import (
     Positive,
     Section,
     Several,
+    TaskName,
     Text,
 )
 from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
+from parfocal.recipe.recognize import RECOGNIZE_DEFAULTS, Recognize
 
 RECIPE_VERSION = 1
-DEFAULT_EPOCHS = {"classify": 10, "dino": 100}
-TASKS = ("classify", "dino")
+DEFAULT_EPOCHS = {"classify": 10, "recognize": 10, "dino": 100}
+TASKS = ("classify", "recognize", "dino")
+TASK_DEFAULTS = {"recognize": RECOGNIZE_DEFAULTS, "dino": DINO_DEFAULTS}
 _NOT_FOR_DINO = [key for key in Augment.model_fields if key not in ("crop_ratio", "custom", "repeats")]
 
 
 class Model(Section):
     name: Text = "auto"
-    """Any timm model, `cnn_mini`, `vit_mini`, or `package.module:callable`. `auto` is the network that `pretrained`
-    names, else `resnet18`, or `vit_small_patch16_224` for DINO."""
+    """Any timm model, one of our own (`iresnet50`, …), or `package.module:callable`. `auto` is the network that
+    `pretrained` names, else `resnet18`, or `vit_small_patch16_224` for DINO."""
     pretrained: bool | Text = "auto"
     """`auto` (if the model has weights, except for DINO), true, false, a weights file, a run folder, a URL, or
     `hf-hub:OWNER/NAME`."""
@@ -93,11 +96,11 @@ class Evaluate(Section):
     every: Duration = "1 epoch"
     """The time between evaluations; 0 evaluates only at the end."""
     at_start: Auto | bool = "auto"
-    """Evaluate before update 0. `auto`: if the head was fitted, and for DINO."""
+    """Evaluate before update 0. `auto`: if the head was fitted, and for recognition and DINO."""
     top_k: Several[Count] = (1, 5)
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
-    """The metric that picks the best weights: one of the top-k accuracies, or `mean_recall`."""
+    """The metric that picks the best weights: a top-k accuracy or `mean_recall`, or any of the task's own."""
 
 
 class Checkpoint(Section):
@@ -119,8 +122,8 @@ class Recipe(Section):
 
     version: Annotated[int, Field(ge=1, le=RECIPE_VERSION)] = RECIPE_VERSION
     """The recipe format."""
-    task: Literal["classify", "dino"] = "classify"
-    """`classify`, or `dino` for unlabelled images. Each has its own section, and DINO changes some defaults."""
+    task: TaskName = "classify"
+    """`classify`, `recognize` or `dino`. Each has its own section, and the last two change some defaults."""
     seed: Natural = 0
     """Every random choice follows from it."""
     model: Model = Model()
@@ -136,6 +139,7 @@ class Recipe(Section):
     log: Log = Log()
     execution: Execution = Execution()
     classify: Classify = Classify()
+    recognize: Recognize = Recognize()
     dino: Dino = Dino()
 
     @model_validator(mode="after")
@@ -143,6 +147,11 @@ class Recipe(Section):
         for name in TASKS:
             if name != self.task and getattr(self, name) != Recipe.model_fields[name].default:
                 raise ValueError(f"the section `{name}` has no effect, as the task is {self.task}; add task={name}")
+        if self.task == "recognize":
+            if self.augment.mixup or self.augment.cutmix:
+                raise ValueError("a margin needs one identity per image, so turn off augment.mixup and augment.cutmix")
+            if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
+                raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
         if self.task == "dino":
             if unused := [key for key in _NOT_FOR_DINO if getattr(self.augment, key) != getattr(Augment(), key)]:
                 raise ValueError(f"augment.{unused[0]} has no effect on DINO, whose crops are set in dino.views")

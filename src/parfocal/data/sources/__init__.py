@@ -5,30 +5,42 @@ from pathlib import Path
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
-from parfocal.data.sources import cifar, folders, idx, lists
+from parfocal.data.sources import cifar, folders, idx, lists, recordio
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The training split at `path`, and the validation split that comes with it, if any."""
     if path.is_dir():
-        for find in (idx.find_splits, cifar.find_splits, folders.find_splits):
+        for find in (idx.find_splits, cifar.find_splits, recordio.find_splits, folders.find_splits):
             if (found := find(path)) is not None:
                 return found
     return path, None
 
 
-def open_dataset(path: Path, list_root: Path | None = None, *, needs_labels: bool = True) -> Dataset:
-    """One split, in whichever layout it has."""
+def open_dataset(
+    path: Path,
+    list_root: Path | None = None,
+    *,
+    needs_labels: bool = True,
+    class_depth: int | None = 1,
+    class_count: int | None = None,
+) -> Dataset:
+    """One split, in whichever layout it has.
+
+    `class_depth` levels of folders name a class, or all of them. With `class_count`, labels are numbers below it.
+    """
     if not path.exists():
         raise BadInputError(f"{path} does not exist.{similar_path(path)}")
     if cifar.holds_split(path):
         return cifar.read_split(path)
     if path.is_dir():
-        return folders.read_class_folders(path, needs_labels=needs_labels)
+        return folders.read_class_folders(path, class_depth, needs_labels=needs_labels)
+    if path.suffix.lower() == ".rec":
+        return recordio.read_records(path, class_count)
     if idx.holds_images(path):
         return idx.read_split(path)
     if path.suffix.lower() in IMAGE_SUFFIXES:
         raise BadInputError(f"{path} is a single image. Name a folder that holds one folder of images per class.")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise BadInputError(f"{path} is an archive. Unpack it, and name the folder.")
-    return lists.read_list(path, list_root or path.parent)
+    return lists.read_list(path, list_root or path.parent, class_count)

@@ -10,8 +10,8 @@ from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Files
 from parfocal.data.decoding import IMAGE_SUFFIXES
 
-_TRAINING_NAMES = ("train", "training")
-_VALIDATION_NAMES = ("val", "valid", "validation")
+_TRAINING_NAMES = ("train", "training", "images_background")
+_VALIDATION_NAMES = ("val", "valid", "validation", "images_evaluation")
 _SPLIT_NAMES = (*_TRAINING_NAMES, *_VALIDATION_NAMES, "test", "testing")
 
 
@@ -40,7 +40,7 @@ def image_files(folder: Path) -> Iterator[str]:
     return _walk(folder, "", frozenset())
 
 
-def read_class_folders(folder: Path, *, needs_labels: bool = True) -> Dataset:
+def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: bool = True) -> Dataset:
     """Where labels are not needed and some image is in no class folder, all are of one nameless class."""
     found = list(image_files(folder))
     paths = [path for path in found if "/" in path]
@@ -54,7 +54,7 @@ def read_class_folders(folder: Path, *, needs_labels: bool = True) -> Dataset:
     used = {path.partition("/")[0] for path in paths}
     if empty := [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in used]:
         log.warning(f"These folders in {folder} hold no images, so they are no classes: {some_of(empty)}.")
-    names = [class_name(path.partition("/")[0]) for path in paths]
+    names = [class_name("/".join(path.split("/")[:-1][:depth])) for path in paths]
     return Dataset.from_names(str(folder), Files(folder, paths), names)
 
 

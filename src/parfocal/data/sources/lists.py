@@ -7,9 +7,11 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from parfocal.core.errors import BadInputError
 from parfocal.core.files import read_text
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset, Files, Numbers
 from parfocal.data.decoding import IMAGE_SUFFIXES
 from parfocal.data.sources.folders import class_name
 
@@ -18,8 +20,8 @@ _END_OF_PATH = re.compile(rf"(?:{_SUFFIX})[\"']?(?=\s)", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(\d+)\.0+")
 
 
-def read_list(path: Path, root: Path) -> Dataset:
-    find = _file_finder(root)
+def read_list(path: Path, root: Path, class_count: int | None = None) -> Dataset:
+    find = file_finder(root)
     paths, names = [], []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not (line := line.strip()):
@@ -28,6 +30,8 @@ def read_list(path: Path, root: Path) -> Dataset:
         if found := next(((file, label) for written, label in readings if (file := find(written))), None):
             paths.append(found[0])
             names.append(class_name(whole[1] if (whole := _WHOLE_NUMBER.fullmatch(found[1])) else found[1]))
+            if class_count and not (names[-1].isdecimal() and len(names[-1]) < 19 and int(names[-1]) < class_count):
+                raise label_outside(f"{path}:{number}", names[-1], class_count)
         elif line.startswith("#"):
             continue
         elif not readings or find(line):
@@ -39,23 +43,33 @@ def read_list(path: Path, root: Path) -> Dataset:
             )
     if not paths:
         raise BadInputError(f"{path} lists no images. Each line is `path label`.")
+    if class_count:
+        labels = np.fromiter(map(int, names), np.int64, len(names))
+        return Dataset(str(path), Files(root, paths), np.arange(len(paths)), labels, Numbers(class_count))
     return Dataset.from_names(str(path), Files(root, paths), names)
+
+
+def label_outside(place: str, label: object, class_count: int) -> BadInputError:
+    return BadInputError(
+        f"{place}: the label {label} is not one of the {class_count:,} classes, which count from 0. "
+        "Correct it, or set recognize.classes."
+    )
 
 
 def _readings(line: str) -> Iterator[tuple[str, str]]:
     """Ways to cut a line into path and label, likeliest first. Both may hold spaces."""
     cuts = [found.end() for found in _END_OF_PATH.finditer(line)] + [line.rfind("\t"), line.rfind(" ")]
     for cut in cuts:
-        written, label = (_unquoted(part.strip()) for part in (line[:cut], line[cut:]))
+        written, label = (unquoted(part.strip()) for part in (line[:cut], line[cut:]))
         if cut > 0 and written and label and "\t" not in label:
             yield written, " ".join(label.split())
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
-def _file_finder(root: Path) -> Callable[[str], str | None]:
+def file_finder(root: Path) -> Callable[[str], str | None]:
     """Finds a file as it is really spelled. One listing per folder is far quicker than asking for each file."""
 
     @functools.cache

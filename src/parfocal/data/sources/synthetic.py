@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from parfocal.data.dataset import Dataset
+from parfocal.data.dataset import Dataset, Numbers
 from parfocal.recipe.data import SYNTHETIC, Synthetic
 
 
@@ -31,5 +31,4 @@ class _Noise:
 
 def synthetic_dataset(settings: Synthetic, size: tuple[int, int]) -> Dataset:
     rows = np.arange(settings.samples)
-    classes = tuple(str(label) for label in range(settings.classes))
-    return Dataset(SYNTHETIC, _Noise(settings.classes, size), rows, rows % settings.classes, classes)
+    return Dataset(SYNTHETIC, _Noise(settings.classes, size), rows, rows % settings.classes, Numbers(settings.classes))

@@ -6,25 +6,21 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
 from parfocal.data.splits import open_splits
-from parfocal.engine.builders.common import Built, Request, clock_of
+from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
 from parfocal.engine.resolving import autos
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description
-from parfocal.models.freezing import batch_norms, freeze
+from parfocal.models.freezing import freeze
 from parfocal.models.heads import head_modules, is_linear
 from parfocal.models.pretrained import hub_class_names
-from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.classify.task import Classification, activation_of
-
-_GENTLER_FINE_TUNING = 0.1
-"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate."""
 
 
 def build_classification(request: Request) -> Built:
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = open_splits(recipe.data, recipe.seed, preprocessing.size)
-    classes, model = splits.train.classes, recipe.model
+    classes, model = tuple(splits.train.classes), recipe.model
     if len(classes) < 2:
         raise BadInputError(
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
@@ -79,12 +75,9 @@ def _resolve(recipe: Recipe, network: nn.Module, classes: int, *, new_head: bool
     fit_head = recipe.classify.fit_head
     if fit_head == "auto":
         fit_head = is_pretrained and new_head and can_fit and all(p.requires_grad for p in heads[0].parameters())
-    rate = USUAL_RATE[recipe.optimizer.name]
-    if is_pretrained and not batch_norms(network):
-        rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
     return recipe.changed(
         model={"new_head": new_head},
-        optimizer=autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name]),
+        optimizer=usual_optimizer(recipe, network),
         evaluate=autos(recipe.evaluate, at_start=fit_head),
         classify={"fit_head": fit_head},
     )

@@ -1,9 +1,10 @@
 """What the builders of all tasks take and give."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,12 +14,18 @@ from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits
 from parfocal.data.stream import Transform
+from parfocal.engine.resolving import autos
 from parfocal.models.description import Description
+from parfocal.models.freezing import batch_norms
 from parfocal.models.loading import load_weights
 from parfocal.models.pretrained import Pretrained
 from parfocal.models.weight_files import read_tensors
+from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
 from parfocal.recipe.durations import Clock
 from parfocal.recipe.schema import Recipe, Train
+
+_GENTLER_FINE_TUNING = 0.1
+"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,19 @@ class Built:
     transform: Transform
     task: Task
     clock: Clock
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """What training tells apart: the classes of the model, or the identities of the centres."""
+        return self.splits.train.classes if self.task.centers else self.description.classes
+
+
+def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
+    """The keys of `optimizer` that are still `auto`, for training with labels."""
+    rate = USUAL_RATE[recipe.optimizer.name]
+    if recipe.model.pretrained is not False and not batch_norms(backbone):
+        rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
+    return autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name])
 
 
 def clock_of(train: Train, samples: int) -> Clock:

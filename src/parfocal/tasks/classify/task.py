@@ -1,13 +1,12 @@
 """The classification task."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parfocal.core.contracts import TRAINED, Batch, Follower, Images, Loss, Runner, Scores, Task
+from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores, Task
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.data.dataset import Dataset
 from parfocal.data.preprocessing import Normalizer, Preprocessing
@@ -16,15 +15,13 @@ from parfocal.models.heads import Embeddings, head_modules
 from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
 from parfocal.recipe.classify import Classify
 from parfocal.recipe.fields import decided
-from parfocal.recipe.optimization import Ema
 from parfocal.recipe.schema import Recipe
+from parfocal.tasks.averaging import averaged_weights
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
 from parfocal.tasks.classify.mixing import Mixer
 from parfocal.tasks.features import all_features
 from parfocal.tasks.linear_head import fit_linear_head
-
-AVERAGED = "ema"
 
 
 def activation_of(settings: Classify) -> str:
@@ -41,8 +38,7 @@ class Classification(Task):
         self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch_size, norm_batch, preprocessing.size)
 
         self.network = network
-        average = Follower(partial(_average_decay, recipe.ema), recipe.ema.buffers)
-        self.followers = {AVERAGED: average} if recipe.ema.decay else {}
+        self.followers = averaged_weights(recipe.ema)
         self.candidates = (TRAINED, *self.followers)
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.metric = recipe.evaluate.metric
@@ -99,7 +95,3 @@ class Classification(Task):
                 if has_bias:
                     head.bias.copy_(bias)
         return True
-
-
-def _average_decay(ema: Ema, step: int) -> float:
-    return min(ema.decay, (1 + step) / (10 + step)) if ema.warmup else ema.decay

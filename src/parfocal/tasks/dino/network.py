@@ -8,6 +8,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from parfocal.models.heads import append_module
 from parfocal.recipe.dino import Head
 
 HEAD = "dino_head"
@@ -66,17 +67,8 @@ class DinoHead(nn.Module):
 
 
 def add_head(backbone: nn.Module, head: DinoHead) -> None:
-    """Make the backbone end in the head, in place. A wrapper would put a prefix before every name that users type."""
-    base: Any = type(backbone)
-
-    def forward(self: nn.Module, images: Tensor) -> Tensor:
-        return self.get_submodule(HEAD)(base.forward(self, images))  # type: ignore[no-any-return]
-
-    methods: dict[str, Any] = {"forward": forward, "__module__": base.__module__}
-    if isinstance(backbone, VisionTransformer) and backbone.dynamic_img_size and backbone.pos_embed is not None:
-        methods["_pos_embed"] = _add_positions
-    backbone.add_module(HEAD, head)
-    backbone.__class__ = type(base.__name__, (base,), methods)
+    is_vit = isinstance(backbone, VisionTransformer) and backbone.dynamic_img_size and backbone.pos_embed is not None
+    append_module(backbone, HEAD, head, **({"_pos_embed": _add_positions} if is_vit else {}))
 
 
 def _add_positions(self: Any, patches: Tensor) -> Tensor:
