@@ -11,7 +11,7 @@ import pytest
 
 import parfocal
 
-from support import PROJECT, TINY_CNN, TINY_DINO, as_arguments
+from support import PROJECT, TINY_CNN, TINY_DINO, as_arguments, write_people
 
 PAGES = {path.name: path for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md")))}
 
@@ -23,6 +23,7 @@ def blocks(page, language):
 @pytest.fixture
 def _users_files(photos):
     shutil.copytree(photos, "photos")
+    write_people(Path("people"), "abcde")
     shutil.copy("photos/val/red/0.jpg", "photo.jpg")
 
 

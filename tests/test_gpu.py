@@ -6,11 +6,12 @@ import torch
 import parfocal
 from parfocal.execution.team import alone
 
-from support import TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
+from support import TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a CUDA device")
 ON_GPU = {"execution.device": "cuda", "train.batch_size": 16, "train.norm_batch": 4, "ema": 0.9, "optimizer.clip": 1.0}
+SAMPLED = {"recognize.classes": 101, "recognize.sample_ratio": 0.2}
 NETWORKS = pytest.mark.parametrize("network", [TINY_VIT, TINY_RESNET], ids=["vit", "resnet"])
 
 
@@ -76,3 +77,20 @@ def test_a_checkpoint_of_two_gpus_resumes_on_the_cpu(photos, layout):
     parfocal.train(photos, settings | on_gpus, output="both")
     parfocal.train(photos, settings, output="both", resume=True)
     assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY_DINO,
+        TINY_FACES | SAMPLED,
+        TINY_FACES | SAMPLED | {"execution.centers": {"host": True, "precision": "bf16"}},
+    ],
+    ids=["dino", "centres", "centres on the host"],
+)
+def test_the_other_tasks_compute_what_the_cpu_does(settings, processes):
+    if processes > GPUS:
+        pytest.skip("needs two CUDA devices")
+    on_gpus = {"execution.device": "cuda", "execution.processes": processes, "train.norm_batch": 4}
+    assert parfocal.align("synthetic", settings | on_gpus, reference_device="cpu").aligned

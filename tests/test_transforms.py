@@ -14,8 +14,11 @@ from parfocal.data.augmentation import Augmentation
 from parfocal.data.cropping import random_box
 from parfocal.data.decoding import decode
 from parfocal.data.preprocessing import Normalizer, Preprocessing
+from parfocal.engine.assembly import assemble
 from parfocal.engine.resolving import resolve_inputs
 from parfocal.recipe.loading import load_recipe
+
+from support import TINY_CNN
 
 
 def resolved(**overrides):
@@ -158,3 +161,11 @@ def test_decoding_turns_scales_and_flattens():
     assert np.asarray(decode(saved(deep, "PNG"), 1)).tolist() == [[0, 128, 255]]
     assert decode(saved(Image.new("RGBA", (1, 1), (0, 0, 0, 51)), "PNG"), 3).getpixel((0, 0)) == (204, 204, 204)
     assert decode(saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"), 3).getpixel((0, 0)) == (0, 255, 255)
+
+
+def test_an_affine_change_fills_with_its_grey_level():
+    augment = {"crop": "center", "affine": {"zoom": [0.5, 0.5], "fill": 200}}
+    (pixels,) = assemble(load_recipe("synthetic", TINY_CNN | {"augment": augment})).transform(
+        Image.new("RGB", (16, 16))
+    )
+    assert ((pixels[..., 0] == 0).sum(), pixels[0, 0].tolist()) == (64, [200] * 3)
