@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.recipe.loading import load_recipe
 
-from support import TINY_DINO, Bench, assert_identical, last_state, logged
+from support import TINY_DINO, Bench, assert_identical, last_state, logged, write_photos
 from support.ranks import Align, on_ranks
 
 DINO_CNN = TINY_DINO | {"model.name": "cnn_mini", "model.args": {"widths": [8, 8, 8]}, "train.norm_batch": 2}
@@ -52,7 +53,7 @@ def test_a_backbone_embeds_exports_is_probed_and_starts_a_classifier(backbone, p
 def test_knn_is_shown_beside_the_untrained_figure(photos, messages):
     result = parfocal.train(photos, DINO_CNN | {"train.steps": 2, "evaluate.every": 2})
     assert [entry["step"] for entry in logged(result.run, "eval")] == [0, 2]
-    assert "at update 0)" in messages[-1]
+    assert any("at update 0)" in message for message in messages)
     assert result.metrics["knn_top1"] == max(entry["metrics"]["knn_top1"] for entry in logged(result.run, "eval"))
     assert logged(result.run, "train")[0].keys() >= {"teacher_entropy", "feature_spread"}
 
@@ -73,6 +74,7 @@ def test_a_flat_or_nested_folder_of_tiny_grey_and_thin_images_trains():
         ({"data.size": 19}, "Use data.size=20"),
         ({"data.val": 0.2}, "needs labels.*data.val=0"),
         ({"data.val": "flat"}, "has no labels"),
+        ({"dino.knn.gallery": "flat"}, "Name them in data.val"),
         ({"augment.mixup": 0.2}, "no effect on DINO"),
         ({"task": "classify"}, "add task=dino"),
     ],
@@ -164,3 +166,38 @@ def test_a_teacher_or_centre_that_moves_per_micro_batch_is_caught():
     results = on_ranks(1, {kind: Align(settings, fault, updates=3) for kind, fault in faults.items()})
     for kind, result in results.items():
         assert (result.aligned, result.worst_by_kind[kind] > 0.01) == (False, True)
+
+
+def test_no_image_is_its_own_neighbour():
+    write_photos(Path("noise"), 10, classes="abcd")
+    settings = TINY_DINO | {"train.steps": 0, "data.val": "noise", "dino.knn.k": 1}
+    result = parfocal.train("noise", settings)
+    assert result.metrics == parfocal.eval(result.run, "noise", ["dino.knn.gallery=noise"]).metrics
+    assert result.metrics["knn_top1"] < 0.6
+
+
+@pytest.mark.parametrize("name", ["deit_tiny_distilled_patch16_224", "vit_relpos_small_patch16_224", "vit_mini"])
+def test_the_network_that_is_trained_is_the_one_that_is_deployed(name):
+    network, images = Bench(TINY_DINO | {"model.name": name}).network.eval(), torch.randn(2, 3, 16, 16)
+    stock = timm.create_model(name, num_classes=0, img_size=16, **TINY_DINO["model.args"]).eval()
+    assert not stock.load_state_dict(network.state_dict(), strict=False).missing_keys
+    torch.testing.assert_close(network(images), stock(images))
+
+
+def test_one_setting_leaves_the_tasks_other_defaults():
+    given = ["task=dino", "optimizer.clip=1.0", "dino.views.color_jitter.hue=0.05", "schedule=linear"]
+    recipe = load_recipe("synthetic", given)
+    assert (recipe.optimizer.clip.scope, recipe.dino.views.color_jitter.brightness) == ("tensor", 0.4)
+    assert (recipe.schedule.kind, recipe.schedule.warmup) == ("linear", "10%")
+
+
+def test_unlabelled_splits_train_without_knn_and_a_resume_needs_the_same_gallery(photos):
+    for split in ("train", "val"):
+        shutil.copytree(photos / split / "red", f"d/{split}")
+    assert parfocal.train("d", TINY_DINO, dry_run=True).samples == {"train": 12}
+    settings = TINY_DINO | {"train.steps": 0, "data.val": photos / "val", "dino.knn.gallery": "gallery"}
+    shutil.copytree(photos / "train", "gallery")
+    parfocal.train("d", settings)
+    Path("gallery/red/0.jpg").unlink()
+    with pytest.raises(BadInputError, match="the gallery of val had 36 images and now has 35"):
+        parfocal.train("d", settings, resume=True)

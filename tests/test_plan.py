@@ -3,7 +3,7 @@ import pytest
 import parfocal
 from parfocal import BadInputError
 
-from support import TINY_VIT
+from support import TINY_DINO, TINY_VIT
 
 VIT_SMALL = {
     "model.name": "vit_small_patch16_224",
@@ -53,3 +53,12 @@ def test_a_recipe_without_data_is_planned_and_a_size_needs_its_unit():
     )
     with pytest.raises(BadInputError, match="such as 80GB"):
         planned(memory="80")
+
+
+def test_the_activations_of_dinos_loss_are_counted():
+    def activations(outputs):
+        settings = TINY_DINO | {"dino.head.outputs": outputs, "dino.head.bottleneck": 1}
+        return parfocal.plan("synthetic", settings, devices=1, memory="80GB").current.activations
+
+    outputs_of_student_and_teacher = 8 * 6 * 4 * 100_000
+    assert activations(200_000) - activations(100_000) > 2 * outputs_of_student_and_teacher

@@ -154,3 +154,14 @@ def test_plan_counts_the_centres_and_halves_them_where_it_must():
     fitting, halved = planned(8_000_000), planned(80_000_000)
     assert (fitting.proposed.centers, fitting.execution["centers"]) == (1_000_000 * 512 * 8, {"precision": "fp32"})
     assert (halved.proposed.centers, halved.execution["centers"]) == (10_000_000 * 512 * 4, {"precision": "bf16"})
+
+
+def test_other_data_does_not_inherit_the_runs_root(people):
+    Path("pairs.txt").write_text("1\nAnn 1 2\nAnn 1 Bob 1")
+    rooted = {"data.val": "pairs.txt", "recognize.verification.root": people / "val", "train.steps": 0}
+    run = parfocal.train(people, TINY_FACES | rooted).run
+    assert parfocal.eval(run, "pairs.txt").samples == 3
+    shutil.copy("pairs.txt", "other.txt")
+    with pytest.raises(BadInputError, match="there is no image"):
+        parfocal.eval(run, "other.txt")
+    assert parfocal.eval(run, "other.txt", {"recognize.verification.root": people / "val"}).samples == 3

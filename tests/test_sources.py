@@ -214,3 +214,10 @@ def test_a_tiff_of_unknown_scale_is_not_guessed_at(values):
 def test_validating_on_the_training_data_is_pointed_out(photos, messages):
     parfocal.train(photos / "train", TINY_CNN | {"data.val": photos / "train"}, dry_run=True)
     assert "data.val is the training data" in messages[0]
+
+
+def test_a_stray_word_among_numbered_labels_is_pointed_out(messages):
+    write_photos(Path(), 3, classes=["a"])
+    Path("list.txt").write_text("a/0.jpg 0\na/1.jpg n/a\na/2.jpg 1")
+    splits_of("list.txt", "data.val=0")
+    assert messages[0].endswith("are classes too: n/a.")

@@ -183,3 +183,10 @@ def test_divergence_keeps_the_last_good_checkpoint(photos):
     with pytest.raises(RunFailedError, match="diverged"):
         parfocal.train(photos, TINY_CNN | settings, output="run")
     assert all(tensor.abs().max() < 1e3 for tensor in last_state("run").values())
+
+
+def test_a_tie_that_no_loss_decides_goes_to_the_later_weights():
+    standing = Standing()
+    for step in (0, 5):
+        standing.consider([Deployed(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], EarlyStopping())
+    assert standing.best.step == 5

@@ -95,3 +95,11 @@ def test_a_resnet_is_filled_by_name(publish):
 def test_another_family_is_refused_by_name(publish):
     with pytest.raises(BadInputError, match="swin"):
         find_model(publish({"model_type": "swin"}, {}))
+
+
+def test_positions_are_resized_without_antialiasing(publish):
+    tensors, _ = transformer("dinov2", torch.zeros(1, 3, 8, 8))
+    tensors["embeddings.position_embeddings"] = positions = torch.randn(1, 26, 8)
+    network = find_model(publish({"model_type": "dinov2", **SIZES}, tensors)).load_network().network
+    expected = functional.interpolate(positions[:, 1:].mT.view(1, 8, 5, 5), (2, 2), mode="bicubic")
+    torch.testing.assert_close(network.pos_embed[:, 1:], expected.flatten(2).mT)

@@ -11,6 +11,7 @@ from parfocal.core.contracts import Scores
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.files import user_path
 from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
 from parfocal.data.identities import open_identity_splits, open_pairs
 from parfocal.data.sources import find_splits
@@ -24,7 +25,7 @@ from parfocal.execution.inference import BatchRunner
 from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team
 from parfocal.recipe.data import SYNTHETIC
-from parfocal.recipe.draft import Overrides
+from parfocal.recipe.draft import Draft, Overrides
 from parfocal.tasks.classify.metrics import ClassifierScoring
 from parfocal.tasks.dino.scoring import FeatureScoring
 from parfocal.tasks.recognize.scoring import PairScoring, note_sorted_pairs
@@ -45,13 +46,7 @@ def eval(
     """
     source = find_model(model, overrides, trust_code=trust_code)
     if data is not None:
-        where = SYNTHETIC if data == SYNTHETIC else str(user_path(data).absolute())
-        named: dict[str, object] = {"val": {"val": where}}
-        if source.settings.task == "dino":  # a training split beside the images is their gallery
-            train, val = find_splits(Path(where))
-            stored = source.settings.data.train
-            named["train"] = str(train) if val is not None else stored if stored and Path(stored).exists() else None
-        source = replace(source, settings=source.settings.changed(data=named))
+        source = _on_data(source, SYNTHETIC if data == SYNTHETIC else str(user_path(data).absolute()))
     if source.settings.task == "classify" and not source.description.classes:
         raise BadInputError(f"{source.name} has no classes, so it cannot be scored as a classifier.")
     job = _JOBS[source.settings.task](source)
@@ -105,7 +100,9 @@ class _ProbingJob:
         scores = {}
         for name, scoring in scorings.items():
             if scoring.gallery is None:
-                log.info(f"Each image of {name} is matched with the others. A linear probe needs dino.knn.gallery.")
+                log.info(
+                    f"A linear probe for {name} needs other images to be fitted on. Name them in dino.knn.gallery."
+                )
             scores[name] = replace(scoring, probe_seed=self.source.settings.seed)(
                 runner, splits.val[name], "evaluating"
             )
@@ -138,6 +135,26 @@ _JOBS: dict[str, type[_EvaluationJob | _VerificationJob | _ProbingJob]] = {
     "recognize": _VerificationJob,
     "dino": _ProbingJob,
 }
+
+
+def _on_data(source: ModelSource, where: str) -> ModelSource:
+    """The run's roots and gallery belong to its own data, so other data gets only those that the user gives now."""
+    settings = source.settings
+    train, val = find_splits(Path(where))
+    if str(val or train) == settings.data.val:
+        return source
+    if str(val or train) == settings.data.train and settings.task != "dino":
+        log.warning(f"{source.name} was trained on {where}, so these scores say little of new images.")
+    draft = Draft(settings.as_tree())
+    paths: dict[str, object] = {"data.root": None, "data.train": str(train) if val is not None else None}
+    paths |= {"dino": {"dino.knn.gallery": None}, "recognize": {"recognize.verification.root": None}}.get(
+        settings.task, {}
+    )
+    draft.override(
+        {key: value for key, value in paths.items() if not any(is_inside(key, given) for given in source.given)}
+    )
+    draft.override({"data.val": {"val": where}})
+    return replace(source, settings=draft.validated())
 
 
 def _check_has_data(source: ModelSource) -> None:

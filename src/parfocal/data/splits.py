@@ -1,6 +1,6 @@
 """The training set and the validation sets of a recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.sources import find_splits, open_dataset
+from parfocal.data.sources.folders import image_files
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
 
@@ -22,6 +23,8 @@ class Splits:
     train: Dataset
     val: dict[str, Dataset]
     """The first picks the best model."""
+    galleries: dict[str, Dataset] = field(default_factory=dict)
+    """What the validation sets of these names are searched in."""
 
 
 def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
@@ -31,6 +34,9 @@ def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
     train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
     if data.val != "auto":
         return {"train": str(train), "val": data.val}
+    if task == "dino" and val is not None and val.is_dir() and "/" not in next(image_files(val), ""):
+        log.info(f"{val} has no class folders, so there is no k-NN accuracy.")
+        val = None
     if task == "recognize" and Path(train).suffix == ".rec" and (pickles := sorted(Path(train).parent.glob("*.bin"))):
         return {"train": str(train), "val": {path.stem: str(path) for path in pickles}}
     return {"train": str(train), "val": DEFAULT_HOLD_OUT[task] if val is None else str(val)}

@@ -52,6 +52,8 @@ class ModelSource:
     """The run's data and evaluation settings under the user's overrides. Its `execution` was another machine's."""
     other_class_names: Sequence[tuple[str, ...]] = ()
     run: RunFolder | None = None
+    given: Sequence[str] = ()
+    """The keys that the user has overridden."""
 
     @property
     def is_onnx(self) -> bool:
@@ -111,7 +113,7 @@ def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trus
     if preprocessing.as_recipe_keys() | {"crop_fraction": settings.data.crop_fraction} == own:
         preprocessing = description.preprocessing
     source = ModelSource(
-        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run
+        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run, keys
     )
     if source.is_onnx and preprocessing.shape != description.preprocessing.shape:
         raise BadInputError(

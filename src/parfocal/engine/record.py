@@ -66,6 +66,7 @@ class RunRecord(BaseModel):
 
 def describe_splits(splits: Splits) -> dict[str, SplitRecord]:
     named = {"data.train": splits.train} | {f"data.val.{name}": images for name, images in splits.val.items()}
+    named |= {f"the gallery of {name}": images for name, images in splits.galleries.items()}
     return {key: SplitRecord(samples=len(images), fingerprint=images.fingerprint()) for key, images in named.items()}
 
 

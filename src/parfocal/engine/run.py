@@ -127,6 +127,8 @@ class Run:
         # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.
         if self._standing.evaluated_at != self.step:
             self.evaluate()
+        if is_over and self.step and (best := self._standing.best) and best.step == 0:
+            log.warning(f"No later weights beat those of update 0 on {best.chosen_by}, so those are the run's model.")
         if self.has_given_up and is_over:
             log.info(f"Stopped early: {self._standing.without_gain} evaluations in a row brought no gain.")
         self.end("finished" if is_over else "stopped")

@@ -33,7 +33,7 @@ class Standing(BaseModel):
             self.mark, self.without_gain = value, 0
         else:
             self.without_gain += 1
-        if self.best is not None and _merit(leader) <= _merit(self.best):
+        if self.best is not None and _merit(leader) < _merit(self.best):
             return None
         self.best = leader
         return leader
@@ -62,5 +62,5 @@ def joined_metrics(scores: Mapping[str, Scores]) -> dict[str, float]:
 
 
 def _merit(candidate: Deployed) -> tuple[float, float]:
-    """Small validation sets often tie on the metric, and then the loss decides."""
+    """Small validation sets often tie on the metric, and then the loss decides. If it cannot, the later weights win."""
     return candidate.metrics[str(candidate.chosen_by)], -(math.inf if candidate.loss is None else candidate.loss)

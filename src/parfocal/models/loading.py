@@ -29,6 +29,10 @@ def load_weights(
     tensors = dict(stored)
     if unfilled(tensors, backbone):
         tensors = in_timm_layout(tensors)
+        for name in {"pos_embed"} & tensors.keys() & set(unfilled(tensors, backbone)) - stored.keys():
+            tensors[name] = _reshaped(
+                name, tensors[name], wanted[name], network, antialias=False
+            )  # as Transformers does
     if unfilled(tensors, backbone):
         converted = _converted_by_timm(tensors, network)
         tensors = min(converted, tensors, key=lambda candidate: len(unfilled(candidate, backbone)))
@@ -53,7 +57,7 @@ def _converted_by_timm(tensors: dict[str, Tensor], network: nn.Module) -> dict[s
         return tensors
 
 
-def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module) -> Tensor:
+def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module, *, antialias: bool = True) -> Tensor:
     is_grey_or_colour_conv = tensor.ndim == wanted.ndim == 4 and {tensor.shape[1], wanted.shape[1]} == {1, 3}
     if is_grey_or_colour_conv:
         return (
@@ -63,7 +67,7 @@ def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module) -> 
         grid = getattr(getattr(network, "patch_embed", None), "grid_size", None) or [math.isqrt(wanted.shape[1])] * 2
         extra_tokens = wanted.shape[1] - math.prod(grid)
         if min(grid) and 0 <= extra_tokens < tensor.shape[1] and math.sqrt(tensor.shape[1] - extra_tokens).is_integer():
-            return resample_abs_pos_embed(tensor, list(grid), num_prefix_tokens=extra_tokens)  # type: ignore[no-any-return]
+            return resample_abs_pos_embed(tensor, list(grid), num_prefix_tokens=extra_tokens, antialias=antialias)  # type: ignore[no-any-return]
     return tensor
 
 

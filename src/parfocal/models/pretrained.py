@@ -149,7 +149,8 @@ def _from_transformers(repository: str, stored: dict[str, Any]) -> Pretrained:
     network, args = timm_counterpart(stored, origin)
     data = data_defaults(None) | preprocessing_keys(_hub_json(repository, "preprocessor_config.json"))
     has_head = any("Classification" in name for name in stored.get("architectures", ()))
-    names = [stored["id2label"][str(label)] for label in range(len(stored["id2label"]))] if has_head else []
+    labels = stored.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # a default is not written down
+    names = [labels[str(label)] for label in range(len(labels))] if has_head else []
     config = {"num_classes": len(names), "label_names": names}
     fetch = partial(download_from_hub, repository, _HUB_FILES)
     return Pretrained(origin, fetch, network=network, network_args=args, data=data, config=config)

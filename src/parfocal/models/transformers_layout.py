@@ -72,6 +72,8 @@ def preprocessing_keys(processor: Mapping[str, Any]) -> dict[str, Any]:
         "std": processor.get("image_std", [0.5] * 3),
         "interpolation": _FILTERS.get(processor.get("resample", 2), "bilinear"),
     }
+    if processor.get("do_normalize") is False:
+        keys |= {"mean": [0.0] * 3, "std": [1.0] * 3}
     if processor.get("do_center_crop"):
         return keys | {"size": crop, "resize": "shortest", "crop_fraction": min(1.0, crop[0] / size[0])}
     if processor.get("crop_pct") and size[0] < 384:  # from that size on, their processor squashes

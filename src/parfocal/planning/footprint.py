@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from parfocal.core.contracts import Task
+from parfocal.core.contracts import Batch, Task
 from parfocal.execution.layout import Layout
 from parfocal.execution.placement import Placed
 from parfocal.execution.team import Team
@@ -66,10 +66,10 @@ def measure_footprint(task: Task, survey: Survey, layout: Layout) -> Footprint:
             fake = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             setattr(module, name, fakes.setdefault(id(tensor), fake))
         placed = Placed(network, survey, World(Team(torch.device("cpu")), plain), tuned=False)
-        return Footprint(*(_trace(task, placed, samples) for samples in _TRACED_SIZES))
+        return Footprint(*(_trace(task, placed, samples, layout.batch_size) for samples in _TRACED_SIZES))
 
 
-def _trace(task: Task, placed: Placed, samples: int) -> _Trace:
+def _trace(task: Task, placed: Placed, samples: int, batch_size: int) -> _Trace:
     weights = [weight for weight in placed.weights.values() if weight.requires_grad]
     meter, kept_before = _Meter(placed.network), dict[str, float]()
 
@@ -93,12 +93,23 @@ def _trace(task: Task, placed: Placed, samples: int) -> _Trace:
             del images
             for name, alive in (starts | {"": meter.alive}).items():
                 kept_before[name] = kept_before.get(name, 0.0) + alive - at_start
+        loss = _loss(task, [output.float() for output in outputs], samples, batch_size)
+        outputs.clear()
         meter.is_going_back = True
-        torch.stack([output.float().sum() for output in outputs if output.requires_grad]).sum().backward()
+        loss.backward()
     for weight in weights:
         weight.grad = None
     activations, gradients = np.array(meter.history, np.float64).T
     return _Trace(activations, gradients / max(1.0, gradients.max()), kept_before)
+
+
+def _loss(task: Task, outputs: list[Tensor], samples: int, batch_size: int) -> Tensor:
+    """The task's own where it can be traced, as DINO's holds several tensors as large as its outputs."""
+    labels = torch.zeros(max(samples, batch_size), dtype=torch.int64, device="cpu")
+    try:
+        return task.loss(outputs, Batch((), labels, labels), range(samples)).total
+    except Exception:  # it needs class centres, which are counted apart, or it looks at values
+        return torch.stack([output.sum() for output in outputs if output.requires_grad]).sum()
 
 
 class _Meter(TorchDispatchMode):

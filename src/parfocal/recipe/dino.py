@@ -1,6 +1,8 @@
 """The section `dino`, and the defaults that the task gives the other sections."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from parfocal.recipe.data import Jitter
 from parfocal.recipe.fields import (
@@ -10,6 +12,7 @@ from parfocal.recipe.fields import (
     Duration,
     Momentum,
     Natural,
+    NonNegative,
     Positive,
     Probability,
     Range,
@@ -25,18 +28,31 @@ DINO_DEFAULTS: dict[str, Any] = {
 }
 
 
+class ViewJitter(Jitter):
+    brightness: NonNegative = 0.4
+    """Scale brightness by up to this much, either way. A bare number for `color_jitter` sets the first three."""
+    contrast: NonNegative = 0.4
+    """The same for contrast."""
+    saturation: NonNegative = 0.2
+    """The same for saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """Turn the hue by up to this share of the colour wheel."""
+    probability: Probability = 0.8
+    """The share of crops that are jittered."""
+
+
 class Views(Section):
     global_area: AreaRange = (0.4, 1.0)
     """The share of the image in each of the two global crops, which have `data.size`."""
     local_crops: Natural = 8
     """How many local crops the student sees besides."""
     local_size: Auto | Count | tuple[Count, Count] = "auto"
-    """Their size. `auto` is 3/7 of `data.size`, rounded to whole patches."""
+    """Their size. `auto` is 3/7 of `data.size`, rounded to whole patches, if the network takes a second size."""
     local_area: AreaRange = (0.05, 0.4)
     """The share of the image in a local crop."""
     flip: Probability = 0.5
     """The chance of a left-right flip."""
-    color_jitter: Jitter = Jitter(brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1, probability=0.8)
+    color_jitter: ViewJitter = ViewJitter()
     grey: Probability = 0.2
     """The chance of losing all colour."""
     blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)

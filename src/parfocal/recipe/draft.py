@@ -58,12 +58,9 @@ class Draft:
         return keys
 
     def validated(self) -> Recipe:
-        tree = copy.deepcopy(TASK_DEFAULTS.get(str(self.tree.get("task")), {}))
-        for name in [name for name in tree if name.endswith("schedule")]:
-            given = self.tree.get(name)
-            if isinstance(given, dict) and given.get("windows"):
-                del tree[name]  # windows take the place of all other keys
+        tree: dict[str, Any] = {}
         _merge(tree, self.tree, ())
+        tree = _over_defaults(tree, TASK_DEFAULTS.get(str(tree.get("task")), {}), ())
         try:
             return Recipe.model_validate(tree)
         except ValidationError as error:
@@ -119,6 +116,14 @@ def _merge(base: dict[str, Any], child: dict[str, Any], key: Key) -> None:
                 _merge(base[name], value, (*key, name))
                 continue
         base[name] = value
+
+
+def _over_defaults(given: Any, defaults: Any, key: Key) -> Any:
+    """What is given, with a task's defaults for the rest. A short form such as `clip: 1.0` sets only its own key."""
+    opened = _opened(given, key) if key else given
+    if not isinstance(defaults, dict) or not isinstance(opened, dict) or opened.get("windows"):
+        return given  # windows take the place of all other keys
+    return defaults | {name: _over_defaults(value, defaults.get(name), (*key, name)) for name, value in opened.items()}
 
 
 def _assign(tree: dict[str, Any], key: Key, value: Any) -> None:

@@ -8,6 +8,9 @@ _NUMBER, _TEXT, _NULL = {"type": "number"}, {"type": "string"}, {"type": "null"}
 _SCHEDULE_IN_SHORT = [_TEXT, {"type": "array", "items": {"$ref": "#/$defs/Window"}}]
 _SHORT_FORMS: dict[str, list[Any]] = {
     "Jitter": [_NUMBER],
+    "ViewJitter": [_NUMBER],
+    "Affine": [_NUMBER],
+    "Margin": [_TEXT],
     "Erase": [_NUMBER],
     "Clip": [_NUMBER, _NULL],
     "Ema": [_NUMBER, {"type": "boolean"}, _NULL],

@@ -8,7 +8,7 @@ augment:
   crop: center
   flip: 0
   affine: {degrees: 12, shear: 10, zoom: [0.85, 1.15], shift: 0.06, fill: 255}
-train: {epochs: 18, batch_size: 128, norm_batch: 128}
+train: {epochs: 14, batch_size: 128, norm_batch: 128}
 optimizer: {lr: 5e-3}
 evaluate: {every: 25%}
 recognize: {embedding_size: 128, margin: {m2: 0.3}, scale: 32}

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from parfocal.core.errors import BadInputError
+from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.files import read_text
+from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Files, Numbers
 from parfocal.data.decoding import IMAGE_SUFFIXES
 from parfocal.data.sources.folders import class_name
@@ -43,6 +44,10 @@ def read_list(path: Path, root: Path, class_count: int | None = None) -> Dataset
             )
     if not paths:
         raise BadInputError(f"{path} lists no images. Each line is `path label`.")
+    if 0 < len(words := [name for name in names if not (name.isascii() and name.isdecimal())]) < len(names) / 2:
+        log.warning(
+            f"Most labels in {path} are whole numbers, but these are classes too: {some_of(sorted(set(words)))}."
+        )
     if class_count:
         labels = np.fromiter(map(int, names), np.int64, len(names))
         return Dataset(str(path), Files(root, paths), np.arange(len(paths)), labels, Numbers(class_count))

@@ -1,6 +1,5 @@
 """Pair lists: PLSC's `pathA<TAB>pathB<TAB>same`, and LFW's `pairs.txt`."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.files import read_text
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Files
-from parfocal.data.decoding import decode
+from parfocal.data.decoding import IMAGE_SUFFIXES, decode
 from parfocal.data.pairs import Mirrored, PairedImages
 from parfocal.data.sources.folders import class_name
 from parfocal.data.sources.lists import file_finder, unquoted
@@ -21,7 +20,6 @@ Line = tuple[int, list[str]]
 _Entry = tuple[list[str], bool]
 
 _SAME = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-_PATH = re.compile(r".+\.[A-Za-z]\w{1,3}")
 _MIRRORS_CHECKED = 4
 _JPEG_NOISE = 6
 
@@ -68,7 +66,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_path(field: str) -> bool:
-    return _PATH.fullmatch(field) is not None
+    return field[field.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
 def _is_lfw_header(fields: list[str]) -> bool:

@@ -80,9 +80,9 @@ def _read_index(records: Path) -> dict[int, int]:
 
 
 def _stated_class_count(records: Path) -> int | None:
-    """insightface writes `classes,height,width` into a file called `property`."""
+    """insightface writes `classes,height,width` of the training set into a file called `property`."""
     path = records.with_name("property")
-    first = read_text(path).partition(",")[0].strip() if path.is_file() else ""
+    first = read_text(path).partition(",")[0].strip() if path.is_file() and records.stem == "train" else ""
     return int(first) if first.isdecimal() else None
 
 

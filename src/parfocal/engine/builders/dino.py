@@ -10,6 +10,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Files
 from parfocal.data.multi_crop import MultiCrop
+from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits, hold_out, open_split, open_validation
 from parfocal.engine.builders.common import Built, Request, clock_of
 from parfocal.engine.resolving import autos
@@ -42,7 +43,7 @@ def build_dino(request: Request) -> Built:
         width = output_width(network, recipe.model.name, preprocessing.shape)
         add_head(network, DinoHead(width, recipe.dino.head, recipe.dino.gelu))
         if recipe.dino.views.local_crops:
-            _check_local_crops(network, recipe, (preprocessing.channels, *local_size), width)
+            local_size = _size_that_works(network, recipe, preprocessing, local_size, width)
     freeze(network, recipe.model.freeze)
     rate = USUAL_RATE[recipe.optimizer.name] * _RATE_AT_BATCH_256 * recipe.train.batch_size / 256
     rate *= 1 if recipe.model.pretrained is False else _FROM_PRETRAINED
@@ -80,14 +81,20 @@ def open_knn_splits(recipe: Recipe, size: tuple[int, int]) -> tuple[Splits, dict
         if isinstance(data.val, float)
         else Splits(train, open_validation(data, size))
     )
+    if recipe.dino.knn.gallery and not splits.val:
+        raise BadInputError("dino.knn.gallery needs labelled images to search it for. Name them in data.val.")
     val, scorings = {}, {}
     for name, images in splits.val.items():
         gallery = choose_gallery(
             recipe.dino.knn, splits.train, images, recipe.seed, Path(data.root) if data.root else None
         )
         val[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
+        if len(val[name].classes) < 2:
+            raise BadInputError(f"k-NN accuracy needs two classes or more, and {images.origin} has one.")
+        log.info(f"k-NN matches each image of {name} with {'the others' if gallery is None else gallery.origin}.")
         scorings[name] = FeatureScoring(recipe.dino.knn, gallery, len(val[name].classes))
-    return Splits(splits.train, val), scorings
+    galleries = {name: scoring.gallery for name, scoring in scorings.items() if scoring.gallery is not None}
+    return Splits(splits.train, val, galleries), scorings
 
 
 def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:
@@ -104,11 +111,18 @@ def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:
         kept = ({"act_layer": "gelu_tanh"} if is_vit and settings.gelu == "tanh" else {}) | args
         try:
             with request.initialising():
-                return build_network(model.name, wish | kept, 0, shape), kept
+                network = build_network(model.name, wish | kept, 0, shape)
+            break
         except BadInputError:
             if not wish:
                 raise
-    raise AssertionError
+    if settings.gelu == "tanh" and "act_layer" not in kept:
+        log.warning(
+            f"dino.gelu acts only on the head here. For {model.name} itself, try model.args.act_layer=gelu_tanh."
+        )
+    if settings.drop_path and "drop_path_rate" not in wish | kept:
+        log.info(f"{model.name} has no stochastic depth, so dino.drop_path has no effect.")
+    return network, kept
 
 
 def _local_size(recipe: Recipe, network: nn.Module, size: tuple[int, int]) -> tuple[int, int]:
@@ -131,11 +145,15 @@ def _local_size(recipe: Recipe, network: nn.Module, size: tuple[int, int]) -> tu
     return local
 
 
-def _check_local_crops(network: nn.Module, recipe: Recipe, shape: tuple[int, int, int], width: int) -> None:
+def _size_that_works(
+    network: nn.Module, recipe: Recipe, preprocessing: Preprocessing, size: tuple[int, int], width: int
+) -> tuple[int, int]:
     try:
-        output_width(network, recipe.model.name, shape, width)
+        output_width(network, recipe.model.name, (preprocessing.channels, *size), width)
     except BadInputError as error:
-        raise BadInputError(
-            f"{recipe.model.name} cannot take local crops of {shape[1]}×{shape[2]} beside the global ones. Set "
-            "dino.views.local_size to a size that it can take, such as data.size, or dino.views.local_crops=0."
-        ) from error
+        problem = f"{recipe.model.name} cannot take local crops of {size[0]}×{size[1]} beside the global ones"
+        if recipe.dino.views.local_size != "auto":
+            raise BadInputError(f"{problem}. Use dino.views.local_size=auto, or dino.views.local_crops=0.") from error
+        log.warning(f"{problem}, so they get data.size, which is slower. Consider fewer dino.views.local_crops.")
+        return preprocessing.size
+    return size

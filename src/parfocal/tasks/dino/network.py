@@ -67,7 +67,8 @@ class DinoHead(nn.Module):
 
 
 def add_head(backbone: nn.Module, head: DinoHead) -> None:
-    is_vit = isinstance(backbone, VisionTransformer) and backbone.dynamic_img_size and backbone.pos_embed is not None
+    is_plain = getattr(type(backbone), "_pos_embed", None) is VisionTransformer._pos_embed  # DeiT has one more token
+    is_vit = is_plain and backbone.dynamic_img_size and backbone.pos_embed is not None
     append_module(backbone, HEAD, head, **({"_pos_embed": _add_positions} if is_vit else {}))
 
 

@@ -1,10 +1,12 @@
 """Scoring features that were learned without labels: weighted k-NN, and a linear probe."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,12 +27,15 @@ _QUERIES_AT_ONCE = 256
 def choose_gallery(
     settings: Knn, train: Dataset, queries: Dataset, seed: int, list_root: Path | None
 ) -> Dataset | None:
-    """The labelled images to search, with all the classes of `queries`. None: each query searches the others."""
+    """The labelled images to search, which are never the queries. None: each query searches the others."""
     if settings.gallery is not None:
         train = open_dataset(find_splits(Path(settings.gallery))[0], list_root)
     elif not set(queries.classes) <= set(train.classes):
         return None
-    return stratified_sample(train, settings.gallery_samples, seed)
+    sample = stratified_sample(train, settings.gallery_samples, seed)
+    asked = {os.path.realpath(queries.name(index)) for index in range(len(queries))}
+    others = np.flatnonzero([os.path.realpath(sample.name(index)) not in asked for index in range(len(sample))])
+    return sample.subset(others) if len(others) else None
 
 
 def knn_votes(
