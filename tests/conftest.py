@@ -59,7 +59,8 @@ def exported(run, tmp_path_factory):
 @pytest.fixture
 def command(capfd, monkeypatch):
     """Runs the command in this process, and gives its exit code, standard output and standard error."""
-    monkeypatch.setattr("parfocal.cli.outcome.tune_allocator", lambda: None)
+    for setting in ("tune_allocator", "release_freed_memory"):
+        monkeypatch.setattr(f"parfocal.cli.outcome.{setting}", lambda: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["parfocal", *map(str, arguments)])

@@ -21,11 +21,13 @@ from support import TINY_CNN, Bench, as_arguments, assert_identical, child_envir
     "geometry",
     [{"kernel_size": 3, "padding": 1}, {"kernel_size": (3, 2), "stride": (2, 3), "padding": (0, 2), "bias": False}],
 )
-def test_patch_gradients_are_pytorchs(geometry, layout):
+@pytest.mark.parametrize("winograd_from", [1, 128])
+def test_patch_gradients_are_pytorchs(geometry, layout, winograd_from, monkeypatch):
+    monkeypatch.setattr("parfocal.execution.cpu_convolution._WINOGRAD_CHANNELS", winograd_from)
     stock = nn.Conv2d(32, 5, **geometry).double().to(memory_format=layout)
     fast = copy.deepcopy(stock)
     use_patch_gradients(fast)
-    images = torch.randn(7, 32, 33, 31, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
+    images = torch.randn(7, 32, 33, 30, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
     assert "_Convolution" in type(fast(images).grad_fn).__name__
     ours, theirs = (
         torch.autograd.grad(conv(images).sin().sum(), [images, *conv.parameters()]) for conv in (fast, stock)

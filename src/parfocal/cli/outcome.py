@@ -13,7 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from parfocal.core.allocator import tune_allocator
+from parfocal.core.allocator import release_freed_memory, tune_allocator
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
 from parfocal.core.messages import printable
 
@@ -35,6 +35,7 @@ def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, de
         message = str(error) if isinstance(error, ParfocalError) else _unforeseen(error, debug)
         _leave_cause_for_torchrun(error, message)
         _fail(message, getattr(error, "exit_code", 1), as_json, prefix="error: ")
+    release_freed_memory()
     _print_result(json.dumps(_plain(result)) if as_json else printable(show(result)))
     if getattr(result, "has_failed", False):
         sys.exit(1)

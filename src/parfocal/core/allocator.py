@@ -1,6 +1,7 @@
 """glibc's allocator, set for large tensors. It lasts for a whole process, so only the command sets it."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -39,6 +40,13 @@ def tune_allocator() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory() -> None:
+    """Once the work is done. Ending the process pages in more of PyTorch's libraries, on top of all that is kept."""
+    if "torch" in sys.modules and platform.libc_ver()[0] == "glibc":
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_the_command() -> bool:

@@ -10,7 +10,7 @@ from parfocal.core.files import flush_to_disk
 from parfocal.execution.centers.table import WEIGHT, CenterTable
 
 _FOLDER = "centers"
-_VALUES_PER_FILE = 1 << 24
+_VALUES_PER_FILE = 1 << 21
 
 
 def save_centers(table: CenterTable, checkpoint: Path) -> None:

@@ -3,6 +3,8 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
+from torch import nn
+
 from parfocal.core.errors import some_of
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
@@ -22,6 +24,7 @@ from parfocal.execution.layout import Layout
 from parfocal.execution.team import Team
 from parfocal.execution.world import World
 from parfocal.models.counting import count_parameters
+from parfocal.models.memory_format import to_channels_last
 from parfocal.recipe.data import Augment
 from parfocal.recipe.schema import Recipe
 
@@ -115,8 +118,14 @@ def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
     """The task's work before update 0, on the whole network in fp32, with the images shared among all processes."""
     unaugmented = Augmentation(Augment(crop="center", flip=0), feed.preprocessing, assembly.recipe.data.scaled_decode)
     feed = replace(feed, transform=unaugmented)
-    worked = assembly.task.prepare(lambda network: BatchRunner.of_whole(network, feed, team))
-    assembly.task.network.cpu()
+
+    def runner_for(network: nn.Module) -> BatchRunner:
+        to_channels_last(network)
+        return BatchRunner.of_whole(network, feed, team)
+
+    if worked := assembly.task.prepare(runner_for):
+        for weight in assembly.task.network.cpu().parameters():
+            weight.data = weight.data.contiguous()
     return worked
 
 

@@ -1,6 +1,6 @@
 """A faster weight gradient for convolutions on small AVX2 CPUs, where oneDNN's reaches half the machine's rate.
 
-It is the same sum, as matrix products over patches, a few images at a time so that they stay in the cache.
+It is the same sum, as matrix products over patches or Winograd tiles, a few images at a time to stay in the cache.
 """
 
 from functools import partial
@@ -12,6 +12,9 @@ from torch.nn import functional
 
 _PATCHES_AT_ONCE = 3200
 _FEWEST_CHANNELS = 32
+_TILES_AT_ONCE = 600
+_WINOGRAD_CHANNELS = 64
+"""With fewer, the transforms cost more than they save."""
 _MOST_THREADS = 4
 """The gain was measured on few cores, and products this small would not keep many busy."""
 
@@ -54,6 +57,10 @@ class _Convolution(torch.autograd.Function):
             gradient, images, weight, None, stride, padding, [1, 1], False, [0, 0], 1, wanted
         )
         of_bias = gradient.sum((0, 2, 3)) if context.needs_input_grad[2] else None
+        if (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1)) and min(
+            weight.shape[:2]
+        ) >= _WINOGRAD_CHANNELS:
+            return of_images, _winograd_weight_gradient(gradient, images), of_bias, None, None
         return of_images, _weight_gradient(gradient, images, weight.shape, stride, padding), of_bias, None, None
 
 
@@ -67,3 +74,29 @@ def _weight_gradient(gradient: Tensor, images: Tensor, shape: torch.Size, stride
         patches = padded.unfold(1, height, stride[0]).unfold(2, width, stride[1]).permute(0, 1, 2, 4, 5, 3)
         total.addmm_(their_gradient.permute(0, 2, 3, 1).reshape(-1, outputs).T, patches.reshape(-1, total.shape[1]))
     return total.view(outputs, height, width, inputs).permute(0, 3, 1, 2)
+
+
+def _winograd_weight_gradient(gradient: Tensor, images: Tensor) -> Tensor:
+    """Of a 3×3 convolution, by Winograd's F(2×2, 3×3): 16 products for each tile of four outputs, and not 36."""
+    of_inputs, of_outputs, of_kernel = (
+        torch.kron(matrix := gradient.new_tensor(rows), matrix)
+        for rows in (
+            [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
+            [[1, 0], [1, 1], [1, -1], [0, -1]],
+            [[1, 0.5, 0.5, 0], [0, 0.5, -0.5, 0], [0, 0.5, 0.5, 1]],
+        )
+    )
+    (_, outputs, height, width), inputs = gradient.shape, images.shape[1]
+
+    def transformed(values: Tensor, border: int, matrix: Tensor) -> Tensor:
+        """(16, tiles, channels)."""
+        padding = (0, 0, border, border + width % 2, border, border + height % 2)
+        side, padded = 2 + 2 * border, functional.pad(values.permute(0, 2, 3, 1), padding)
+        tiles = padded.unfold(1, side, 2).unfold(2, side, 2).permute(4, 5, 0, 1, 2, 3)
+        return (matrix @ tiles.reshape(side * side, -1)).view(16, -1, values.shape[1])
+
+    total, at_once = gradient.new_zeros(16, outputs, inputs), max(1, 4 * _TILES_AT_ONCE // (height * width))
+    for some_images, their_gradient in zip(images.split(at_once), gradient.split(at_once), strict=True):
+        total.baddbmm_(transformed(their_gradient, 0, of_outputs).mT, transformed(some_images, 1, of_inputs))
+    kernel = (of_kernel @ total.flatten(1)).view(3, 3, outputs, inputs)
+    return kernel.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)

@@ -24,9 +24,8 @@ def measuring_norm_inputs(network: nn.Module) -> Iterator[Moments]:
     moments: Moments = {}
 
     def add(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        values = args[0].movedim(1, -1).flatten(0, -2)
-        mean, variance = (centre := values.mean(0)).cpu().double(), (values - centre).square_().mean(0).cpu().double()
-        count = len(values)
+        mean, variance = (part.cpu().double() for part in _mean_and_variance(args[0]))
+        count = args[0].numel() // len(mean)
         moments[name] = moments.get(name, 0) + count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
 
     with ExitStack() as stack:
@@ -51,3 +50,10 @@ def rebase_norms(network: nn.Module, parts: Iterable[Moments]) -> None:
         norm.weight.copy_(slope * (variance + norm.eps).sqrt())
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(variance)
+
+
+def _mean_and_variance(values: Tensor) -> tuple[Tensor, Tensor]:
+    if values.is_cpu:  # BatchNorm's own kernel, which is several times faster there
+        return torch.batch_norm_update_stats(values, None, None, 0.0)
+    variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
+    return mean, variance

@@ -27,8 +27,8 @@ class _Scored:
     """For some samples of all replicas."""
 
     units: Tensor
-    places: Tensor
-    """Of their classes in this process's table. Those of other processes lie outside it."""
+    positions: Tensor
+    """Of their classes in this process's sample; −1 for those of other processes."""
     normalisers: Tensor
     """The logarithm of the softmax's denominator."""
     true_slopes: Tensor
@@ -45,7 +45,7 @@ class SplitSoftmax:
         self._on_device = self._at_home.to(table.device, non_blocking=True)
         self._inverse_lengths = torch.empty(len(self.sample), 1, dtype=table.wide, device=table.device)
         keeps = len(self.sample) * len(labels) <= MOST_COSINES_KEPT
-        self._cosines = self._inverse_lengths.new_empty(len(self.sample), len(labels)) if keeps else None
+        self._cosines = table.scratch(len(self.sample), len(labels)) if keeps else None
         self._scored: list[_Scored] = []
 
     def places(self, part: slice) -> Places:
@@ -68,7 +68,7 @@ class SplitSoftmax:
         (scored,), scale, inverse = self._scored, self._centers.scale, self._inverse_lengths[part]
         cosines = (rows @ scored.units.T).mul_(inverse) if self._cosines is None else self._cosines[part]
         slopes = torch.add(-scored.normalisers, cosines, alpha=scale).clamp_min_(_LOWEST_EXPONENT).exp_()
-        slopes = scored.true_slopes.where(self._on_device[part, None] == scored.places, slopes)
+        _put_at_true_classes(slopes, scored.positions - part.start, scored.true_slopes)
         slopes *= inverse * (scale / self._batch_size)
         # Only a row's direction counts, so the part of its gradient along itself is taken out.
         along = (slopes * cosines).sum(1, keepdim=True) * inverse
@@ -76,12 +76,14 @@ class SplitSoftmax:
 
     def _score(self, units: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scale, places = self._centers.scale, labels - self._table.classes.start
-        highest, total, pull = self._other_classes(units, places)
+        is_own = (places >= 0) & (places < len(self._table.classes))
+        positions = torch.searchsorted(self._on_device, places).where(is_own, -1)
+        highest, total, pull = self._other_classes(units, positions)
         overall = highest.clone()
         if self._group is not None:
             dist.all_reduce(overall, dist.ReduceOp.MAX, group=self._group)
         parts = torch.cat([total[:, None], pull], 1) * (highest - overall).exp()[:, None]
-        parts = summed(torch.cat([parts, self._true_centers(places)], 1), self._group)
+        parts = summed(torch.cat([parts, self._unit_centers(places * is_own) * is_own[:, None]], 1), self._group)
         total, pull, true_centers = parts[:, 0], *parts[:, 1:].chunk(2, 1)
         with torch.enable_grad():
             cosines = (units * true_centers).sum(1).requires_grad_()
@@ -90,11 +92,11 @@ class SplitSoftmax:
         normalisers = torch.logaddexp(overall + total.log(), logits)
         share = (overall - normalisers).exp()
         true_slopes = -total * share * margin_slopes
-        self._scored.append(_Scored(units, places, normalisers, true_slopes))
+        self._scored.append(_Scored(units, positions, normalisers, true_slopes))
         slopes = scale * (pull * share[:, None] + true_centers * true_slopes[:, None])
         return normalisers - logits, slopes, scale * cosines > overall
 
-    def _other_classes(self, units: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _other_classes(self, units: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Over the sampled classes here but a sample's own: the highest logit h, Σ exp(logit − h), and that sum with
         each term times its unit centre. Each row is read once."""
         scale, first = self._centers.scale, sum(len(one.units) for one in self._scored)
@@ -109,17 +111,16 @@ class SplitSoftmax:
             cosines = (rows @ units.T).mul_(inverse)
             if self._cosines is not None:
                 self._cosines[part, first : first + len(units)] = cosines
-            logits = cosines.mul_(scale).masked_fill_(self._on_device[part, None] == places, -torch.inf)
+            logits = cosines.mul_(scale)
+            _put_at_true_classes(logits, positions - part.start, logits.new_full((), -torch.inf))
             before, highest = highest, highest.maximum(logits.amax(0))
             terms, fading = logits.sub_(highest).clamp_min_(_LOWEST_EXPONENT).exp_(), (before - highest).exp()
             total = total * fading + terms.sum(0)
             pull.mul_(fading[:, None]).addmm_(terms.mul_(inverse).T, rows)
         return highest, total, pull
 
-    def _true_centers(self, places: Tensor) -> Tensor:
-        """Unit rows, and zeros for the classes of other processes."""
-        table, inside = self._table, places.clamp(0, len(self._table.classes) - 1)
-        return unit_length(table.read(WEIGHT, inside.to(table.home))) * (inside == places)[:, None]
+    def _unit_centers(self, places: Tensor) -> Tensor:
+        return unit_length(self._table.read(WEIGHT, places.to(self._table.home)))
 
     def _of_all(self, tensor: Tensor) -> Tensor:
         if self._group is None:
@@ -127,3 +128,10 @@ class SplitSoftmax:
         parts = [torch.empty_like(tensor) for _ in range(self._group.size())]
         dist.all_gather(parts, tensor.contiguous(), group=self._group)
         return torch.cat(parts)
+
+
+def _put_at_true_classes(chunk: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`chunk` is (classes, samples). Set each sample's value in its row, if that lies inside the chunk."""
+    if len(chunk):
+        inside = rows.clamp(0, len(chunk) - 1)[None]
+        chunk.scatter_(0, inside, values.where(inside == rows, chunk.gather(0, inside)))

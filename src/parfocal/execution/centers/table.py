@@ -48,6 +48,7 @@ class CenterTable:
         self.home = torch.device("cpu") if storage.host else device
         self.chunk = rows_at_once(centers.width, device.type)
         dtype = torch.bfloat16 if storage.precision == "bf16" else wide
+        self._scratch = torch.empty(0, dtype=wide, device=device)
         shape = (len(classes), centers.width)
         self.tensors = {key: torch.zeros(shape, dtype=dtype, device=self.home) for key in stored_keys(optimizer)}
         for places in self.slices():
@@ -56,6 +57,13 @@ class CenterTable:
     def slices(self, rows: int | None = None) -> Iterator[slice]:
         rows = len(self.classes) if rows is None else rows
         return (slice(start, min(start + self.chunk, rows)) for start in range(0, rows, self.chunk))
+
+    def scratch(self, rows: int, columns: int) -> Tensor:
+        """Room that is handed out again by the next call. Asking the allocator each time would fragment its heap."""
+        if len(self._scratch) < rows * columns:
+            self._scratch = self._scratch.new_empty(0)
+            self._scratch = self._scratch.new_empty((rows + columns) * columns)  # a rank's sample varies a little
+        return self._scratch[: rows * columns].view(rows, columns)
 
     def read(self, key: str, places: Places) -> Tensor:
         """The rows themselves where that is possible, else a copy."""
