@@ -1,6 +1,7 @@
 """From a function's result or error to standard output, standard error and the exit code."""
 
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -35,7 +36,8 @@ def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, de
         message = str(error) if isinstance(error, ParfocalError) else _unforeseen(error, debug)
         _leave_cause_for_torchrun(error, message)
         _fail(message, getattr(error, "exit_code", 1), as_json, prefix="error: ")
-    release_freed_memory()
+    gc.collect()
+    release_freed_memory()  # ending the process pages in more of PyTorch's libraries
     _print_result(json.dumps(_plain(result)) if as_json else printable(show(result)))
     if getattr(result, "has_failed", False):
         sys.exit(1)

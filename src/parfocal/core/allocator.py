@@ -1,7 +1,6 @@
 """glibc's allocator, set for large tensors. It lasts for a whole process, so only the command sets it."""
 
 import ctypes
-import gc
 import os
 import platform
 import sys
@@ -43,9 +42,8 @@ def tune_allocator() -> None:
 
 
 def release_freed_memory() -> None:
-    """Once the work is done. Ending the process pages in more of PyTorch's libraries, on top of all that is kept."""
-    if "torch" in sys.modules and platform.libc_ver()[0] == "glibc":
-        gc.collect()
+    """Hand what the allocator has kept back to the system, before work that could not reuse it. It sets nothing."""
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

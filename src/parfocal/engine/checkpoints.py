@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException, HuggingFaceStorageReader, HuggingFaceStorageWriter
 
+from parfocal.core.allocator import release_freed_memory
 from parfocal.core.errors import BadInputError, RunFailedError, first_line, some_of
 from parfocal.core.files import flush_to_disk, read_text, read_versioned_json, write_json
 from parfocal.core.messages import log
@@ -104,6 +105,7 @@ class CheckpointWriter:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise self._failure(error) from error
         copies = {name: host_copy(tensor) for name, tensor in tensors.items()}
+        release_freed_memory()  # the thread's buffers come from a heap of its own
         thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending = thread.submit(self._write, partial, step, copies, values)
         thread.shutdown(wait=False)
