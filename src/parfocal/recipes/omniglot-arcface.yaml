@@ -2,13 +2,13 @@
 task: recognize
 model:
   name: cnn_mini
-  args: {widths: [24, 48, 96, 96, 192]}
-data: {size: 32, channels: 1}
+  args: {widths: [16, 32, 64, 128]}
+data: {size: 28, channels: 1}
 augment:
   crop: center
   flip: 0
-  affine: {degrees: 12, shear: 10, zoom: [0.85, 1.15], shift: 0.06, fill: 255}
-train: {epochs: 14, batch_size: 128, norm_batch: 128}
+  affine: {degrees: 3, shear: 3, zoom: [0.94, 1.06], shift: 0.03, fill: 255}
+train: {epochs: 15, batch_size: 128, norm_batch: 128}
 optimizer: {lr: 5e-3}
-evaluate: {every: 25%}
-recognize: {embedding_size: 128, margin: {m2: 0.3}, scale: 32}
+evaluate: {every: 0}
+recognize: {margin: {m2: 0.2}, scale: 12}
