@@ -26,7 +26,7 @@ def to_channels_last(network: nn.Module) -> None:
         return
     for module in network.modules():
         if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter) and module.weight.ndim == 4:
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
 
 
 def avoid_strided_pointwise(network: nn.Module, device: torch.device) -> None:
