@@ -48,7 +48,7 @@ def _one_per_stratum(seed: int, total: int, count: int, among: range) -> Indices
     strata = np.arange((among.start - turn) * count // total - 1, (among.stop - turn) * count // total + 1)
     starts, ends = strata * total // count, (strata + 1) * total // count
     places: Indices = turn + starts + _scrambled(strata % count, seed) % (ends - starts)
-    return places[(among.start <= places) & (places < among.stop)]
+    return places[places.searchsorted(among.start) : places.searchsorted(among.stop)]
 
 
 def _scrambled(numbers: Indices, seed: int) -> Indices:
