@@ -56,4 +56,4 @@ def _scrambled(numbers: Indices, seed: int) -> Indices:
     bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return ((bits ^ (bits >> np.uint64(31))) >> np.uint64(1)).astype(np.int64)
+    return np.asarray((bits ^ (bits >> np.uint64(31))) >> np.uint64(1), np.int64)
