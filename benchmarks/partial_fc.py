@@ -17,8 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from parfocal.core.allocator import TUNABLES
+
 BATCH, WIDTH, UPDATES = 128, 512, 5
-KEEP_FREED_MEMORY = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**62}"
 
 
 def backbone():
@@ -67,7 +68,7 @@ def measured(command, **environment):
 
 def peer(classes, ratio, tuned):
     program = f"import partial_fc; partial_fc.dense_head({classes}, {ratio}, {tuned or None})"
-    output, memory = measured(["-c", program], GLIBC_TUNABLES=KEEP_FREED_MEMORY if tuned else "")
+    output, memory = measured(["-c", program], GLIBC_TUNABLES=TUNABLES if tuned else "")
     return json.loads(output)[1:], memory
 
 
@@ -95,7 +96,7 @@ def row(head, classes, ratio, result, plain=None):
     middle = statistics.median(seconds)
     speed = "" if plain is None else f"{statistics.median(plain[0]) / middle:.1f} ×"
     spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
-    return f"| {head} | {classes:,} | {ratio} | {middle:.2f} ({spread}) | {speed} | {memory:.1f} |"
+    print(f"| {head} | {classes:,} | {ratio} | {middle:.2f} ({spread}) | {speed} | {memory:.2f} |", flush=True)
 
 
 def main():
@@ -104,14 +105,13 @@ def main():
     parser.add_argument("--largest", type=int, default=5_000_000)
     arguments = parser.parse_args()
     classes = arguments.classes
-    rows = ["| Head | Classes | Ratio | Seconds per update | Speed | Peak GB |", "|---|---|---|---|---|---|"]
+    print("| Head | Classes | Ratio | Seconds per update | Speed | Peak GB |\n|---|---|---|---|---|---|")
     for ratio in (0.1, 1.0):
         plain = peer(classes, ratio, tuned=False)
-        rows.append(row("Plain dense", classes, ratio, plain, plain))
-        rows.append(row("Tuned dense", classes, ratio, peer(classes, ratio, tuned=True), plain))
-        rows.append(row("Parfocal", classes, ratio, ours(classes, ratio), plain))
-    rows.append(row("Parfocal, bf16 centres", arguments.largest, 0.1, ours(arguments.largest, 0.1, "bf16")))
-    print("\n".join(rows))
+        row("Plain dense", classes, ratio, plain, plain)
+        row("Tuned dense", classes, ratio, peer(classes, ratio, tuned=True), plain)
+        row("Parfocal", classes, ratio, ours(classes, ratio), plain)
+    row("Parfocal, bf16 centres", arguments.largest, 0.1, ours(arguments.largest, 0.1, "bf16"))
 
 
 if __name__ == "__main__":

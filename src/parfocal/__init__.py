@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from parfocal.api.exporting import export
     from parfocal.api.planning import plan
     from parfocal.api.predicting import embed, predict
+    from parfocal.api.quantizing import quantize
     from parfocal.api.training import train
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
@@ -24,6 +25,7 @@ _MODULE_OF = {
     "export": "exporting",
     "plan": "planning",
     "predict": "predicting",
+    "quantize": "quantizing",
     "train": "training",
 }
 
@@ -40,6 +42,7 @@ __all__ = [
     "export",
     "plan",
     "predict",
+    "quantize",
     "train",
 ]
 

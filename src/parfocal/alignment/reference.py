@@ -22,6 +22,7 @@ from parfocal.models.freezing import batch_norms, set_training
 from parfocal.models.memory_format import avoid_strided_pointwise
 from parfocal.models.noise import sample_keys
 from parfocal.models.random_layers import RandomLayers
+from parfocal.models.running_means import moving_means
 from parfocal.models.wide_norms import wide_norms
 from parfocal.optim.optimizers import Optimization
 from parfocal.recipe.execution import Half
@@ -70,6 +71,7 @@ class Reference:
         """The gradient of the mean loss at `state`, one BatchNorm group after another."""
         for name, network in self._networks.items():
             network.load_state_dict({key: t for key, t in part_of(state, name).items() if key != CENTERS})
+        self._task.adjust(self.network, batch.step)
         size, batch = self._recipe.train.batch_size, batch.to(self._device)
         group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
         weights: State = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -80,7 +82,7 @@ class Reference:
             name: tensor.to(self._device, self._wide) for name, tensor in part_of(state, "task").items()
         }
         means: dict[str, Tensor] = {}
-        with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group):
+        with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group), _means_moved(self.network):
             for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
                 outputs = self._outputs(batch, rows)
                 if self._task.centers is not None:
@@ -197,6 +199,18 @@ def _statistics_of_groups(network: nn.Module, groups: int) -> Iterator[None]:
             getattr(norm, name).copy_(state[name] + was_called * share * (getattr(norm, name) - state[name]))
         norm.num_batches_tracked.fill_(tracked + was_called * groups)
         norm.momentum = momentum
+
+
+@contextmanager
+def _means_moved(network: nn.Module) -> Iterator[None]:
+    means = moving_means(network)
+    for mean in means:
+        mean.total, mean.count = torch.zeros_like(mean.value), 0
+    yield
+    for mean in means:
+        if mean.count and mean.total is not None:
+            mean.value += mean.share * (mean.total / mean.count - mean.value)
+        mean.total = None
 
 
 def _set_precision(network: nn.Module, half: Half, dtype: torch.dtype, device: torch.device, *, trained: bool) -> None:

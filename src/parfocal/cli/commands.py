@@ -41,6 +41,8 @@ Images = Annotated[
 RunOutput = Annotated[
     Path | None, typer.Option("-o", "--output", metavar="RUN", help="The run folder. Default: in runs/.")
 ]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")]
+Opset = Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the Python code that a run folder names.")]
@@ -163,13 +165,13 @@ def embed(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")],
+    run: Run,
     overrides: Overrides = None,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="FILE", help="An .onnx or .pt2 file. Default: RUN/model.onnx."),
     ] = None,
-    opset: Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")] = None,
+    opset: Opset = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -178,6 +180,27 @@ def export(
     perform(
         lambda: parfocal.export(run, overrides or (), output=output, opset=opset, trust_code=trust_code),
         showing.export,
+        as_json,
+        debug,
+    )
+
+
+@app.command()
+def quantize(
+    run: Run,
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.onnx", help="Default: RUN/model.int8.onnx.")
+    ] = None,
+    opset: Opset = None,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a model as a calibrated integer ONNX file, and measure it."""
+    perform(
+        lambda: parfocal.quantize(run, overrides or (), output=output, opset=opset, trust_code=trust_code),
+        showing.quantization,
         as_json,
         debug,
     )

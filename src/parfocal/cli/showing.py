@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
     from parfocal.api import results
     from parfocal.api.planning import PlanResult
+    from parfocal.deploy.quantizing import QuantizeResult
 
 _MOST_CLASSES_SHOWN = 30
 
@@ -99,6 +100,30 @@ def export(result: results.ExportResult) -> str:
     return f"Wrote {result.path}{opset}. At batch 1, 2 and 7 it is within {result.max_abs_error:.1e} of PyTorch."
 
 
+def quantization(result: QuantizeResult) -> str:
+    rows = [(name, f"{value:.2%}", f"{result.quantized[name]:.2%}") for name, value in result.float.items()]
+    rows.append(("size", *map(_size, result.size.values())))
+    rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
+    speed, error = result.latency["float"] / result.latency["quantized"], result.simulation["max_abs_error"]
+    pace = f"{speed:.2f} times as fast as" if speed >= 1 else f"SLOWER, by {1 / speed:.2f} times, than"
+    sensitive = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in result.sensitivity.items()]
+    return "\n".join(
+        [
+            table([("in ONNX Runtime", "float", result.profile), *rows]),
+            "",
+            f"On {result.samples:,} images the agreement with float is {result.agreement:.2%}, at {result.sqnr:.1f} dB.",
+            f"On this machine the file is {pace} float.",
+            "It matches the simulation "
+            + (f"within {error:.1e} ({result.simulation['sqnr']:.0f} dB)." if error else "exactly."),
+            f"Integer operators: {_counted(result.integer_operators)}.",
+            f"Float operators: {_counted(result.float_operators)}.",
+            f"Layers in float: {', '.join(result.float_layers) or 'none'}.",
+            f"Most sensitive: {', '.join(sensitive[:3])}.",
+            f"Wrote {result.path} (opset {result.opset}).",
+        ]
+    )
+
+
 def alignment(result: AlignResult) -> str:
     verdict = "Aligned" if result.aligned else "NOT ALIGNED"
     lines = [
@@ -155,6 +180,10 @@ def plan(result: PlanResult) -> str:
     )
     launcher = "" if "processes" in changes else ", under torchrun"
     return "\n".join([*lines, f"For {result.devices} devices of {_size(result.memory)}{launcher}:", f"  {keys}"])
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
 
 def _size(count: int) -> str:

@@ -16,6 +16,7 @@ _TUNABLES = {
     "mxfast": 0,
     "hugetlb": 1,
 }
+TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _TUNABLES.items())
 
 
 def tune_allocator() -> None:
@@ -30,11 +31,10 @@ def tune_allocator() -> None:
     if is_set or platform.libc_ver()[0] != "glibc":
         return
     if _is_the_command():
-        settings = [tunables, *(f"glibc.malloc.{name}={value}" for name, value in _TUNABLES.items())]
         os.execve(
             sys.executable,
             [sys.executable, *sys.orig_argv[1:]],
-            os.environ | {"GLIBC_TUNABLES": ":".join(filter(None, settings))},
+            os.environ | {"GLIBC_TUNABLES": ":".join(filter(None, [tunables, TUNABLES]))},
         )
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)

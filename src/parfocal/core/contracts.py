@@ -152,6 +152,8 @@ class Task(ABC):
     state: Mapping[str, Tensor] = MappingProxyType({})
     """What the loss depends on beside the networks. The executor moves it to the device, advances it and saves it."""
     centers: ClassCenters | None = None
+    joined_modules: Sequence[tuple[str, str]] = ()
+    """Pairs of modules of which one reads the other's weights, so that they must be gathered together."""
     sample_group: int = 1
     """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
 
@@ -174,6 +176,10 @@ class Task(ABC):
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
         """Work on `network` before update 0, and say whether there was any. Never called on a resume."""
         return False
+
+    def adjust(self, network: nn.Module, step: int) -> None:
+        """Before each update: set what schedules decide about `network`, which is the trained one or a copy."""
+        return
 
     def frozen(self, step: int) -> Sequence[str]:
         """The parameters whose gradients are dropped in this update."""

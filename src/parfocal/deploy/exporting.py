@@ -2,30 +2,26 @@
 
 import logging
 import tempfile
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import onnx
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.files import check_writable, flush_to_disk
-from parfocal.data.preprocessing import Normalizer
 from parfocal.deploy.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.deploy.onnx_model import INPUT, OnnxModel
+from parfocal.deploy.verifying import Model, verify_export
 from parfocal.models.description import METADATA_KEY, Description
+from parfocal.quant.emitting import WIDE_OPSET, check_expressible, emitting
 from parfocal.version import __version__
 
 DEFAULT_OPSET = 18
-VERIFIED_BATCHES = (1, 2, 7)
-TOLERANCE = 1e-3
-"""Of the largest value of each output, or of 1 if that is larger."""
-
-Model = Callable[[Tensor], Sequence[Tensor]]
 
 
 def check_target(path: Path, opset: int | None) -> None:
@@ -39,22 +35,48 @@ def check_target(path: Path, opset: int | None) -> None:
             raise BadInputError(f"--opset should be from {OLDEST_OPSET} to {newest}, not {opset}.")
 
 
+def choose_opset(asked: int | None, description: Description) -> int:
+    settings = description.quantization
+    opset = asked or (WIDE_OPSET if settings and settings.widest > 8 else DEFAULT_OPSET)
+    if settings is not None:
+        check_expressible(settings, opset)
+    return opset
+
+
 def export_network(network: nn.Module, description: Description, path: Path, opset: int) -> float:
     """Write and verify the file, and return its largest error. One that fails is never left at `path`."""
+    with staged(path) as trial:
+        return write_verified(network, description, trial, opset)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A path to write to, which moves to `path` only if the block ends without an error."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A folder, because a model above 2 GB keeps its weights in a second file, which it finds by name.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder, _exporter_quiet():
-            trial = Path(folder, path.name)
-            program = _capture(network, description)
-            write = _write_onnx if path.suffix.lower() == ".onnx" else _write_pt2
-            error = _verify(write(program, description, trial, opset), network, description)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+            yield (trial := Path(folder, path.name))
             for file in sorted(Path(folder).iterdir(), key=lambda file: file == trial):
                 flush_to_disk(file)
                 file.replace(path.with_name(file.name))
     except OSError as failure:
         raise RunFailedError(f"Cannot write {path}: {failure.strerror or failure}.") from failure
-    return error
+
+
+def write_verified(network: nn.Module, description: Description, path: Path, opset: int) -> float:
+    is_quantized, is_onnx = description.quantization is not None, path.suffix.lower() == ".onnx"
+    if is_quantized and not is_onnx:
+        raise BadInputError("A quantized model is written only as ONNX. Name a file that ends in .onnx.")
+    with _exporter_quiet():
+        with emitting(network, description.preprocessing.shape) if is_quantized else nullcontext():
+            program = _capture(network, description)
+        exported = (_write_onnx if is_onnx else _write_pt2)(program, description, path, opset)
+    return verify_export(exported, network, description)
+
+
+class CaptureError(RunFailedError):
+    """The network's code does something that a graph cannot hold."""
 
 
 def _capture(network: nn.Module, description: Description) -> torch.export.ExportedProgram:
@@ -62,9 +84,17 @@ def _capture(network: nn.Module, description: Description) -> torch.export.Expor
     try:
         return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
     except Exception as error:
-        raise RunFailedError(
-            f"{description.network} cannot be captured with a free batch size: {first_line(error)}"
+        raise CaptureError(
+            f"{description.network} cannot be captured with a free batch size{_failing_module(error, network)}: "
+            f"{first_line(error)}"
         ) from error
+
+
+def _failing_module(error: Exception, network: nn.Module) -> str:
+    names = {id(module): name.removeprefix("network").lstrip(".") for name, module in network.named_modules()}
+    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = next((one for one in reversed(selves) if id(one) in names), None)
+    return "" if module is None else f", in {names[id(module)] or 'its own forward'} ({type(module).__name__})"
 
 
 def _write_onnx(program: torch.export.ExportedProgram, description: Description, path: Path, opset: int) -> Model:
@@ -111,30 +141,6 @@ def _write_pt2(program: torch.export.ExportedProgram, description: Description, 
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path, extra_files={METADATA_KEY: description.model_dump_json()})
     return torch.export.load(path).module()
-
-
-@torch.no_grad()
-def _verify(exported: Model, network: nn.Module, description: Description) -> float:
-    generator, worst = torch.Generator().manual_seed(0), 0.0
-    channels, *size = description.preprocessing.shape
-    for batch in VERIFIED_BATCHES:
-        # Blobs under a little grain: pure noise would look the same to a network in every image.
-        blobs = functional.interpolate(torch.rand(batch, channels, 6, 6, generator=generator), size, mode="bilinear")
-        pixels = (blobs * 223 + torch.rand(blobs.shape, generator=generator) * 32).to(torch.uint8)
-        images = Normalizer(description.preprocessing)(pixels)
-        try:
-            outputs = exported(images)
-        except Exception as failure:
-            raise RunFailedError(f"The export fails on a batch of {batch}: {first_line(failure)}") from failure
-        for name, actual, expected in zip(description.outputs, outputs, network(images), strict=True):
-            error = float((actual - expected).abs().max()) if actual.shape == expected.shape else torch.inf
-            if not error <= TOLERANCE * max(1.0, float(expected.abs().max())):
-                raise RunFailedError(
-                    f"The export failed its verification: on a batch of {batch}, its {name} differ from PyTorch's "
-                    f"by {error:.3g}. No file was written."
-                )
-            worst = max(worst, error)
-    return worst
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset, Files
-from parfocal.data.sources.folders import class_name, image_files
+from parfocal.data.sources.folders import class_name, folder_class, image_files
 from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.running import model_runner
 from parfocal.execution.team import Team
@@ -26,8 +26,8 @@ def open_gallery(folder: Path, depth: int | str) -> Dataset:
             f"--gallery: {folder} holds no images. Give it one folder, or one image, for each identity."
         )
     levels = depth if isinstance(depth, int) else None
-    names = ["/".join(path.split("/")[:-1][:levels]) or PurePosixPath(path).stem for path in paths]
-    return Dataset.from_names(str(folder), Files(folder, paths), [class_name(name) for name in names])
+    names = [folder_class(path, levels) or class_name(PurePosixPath(path).stem) for path in paths]
+    return Dataset.from_names(str(folder), Files(folder, paths), names)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ def lower_opset(model: onnx.ModelProto, opset: int) -> None:
     graph, entry = model.graph, next(entry for entry in model.opset_import if not entry.domain)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     nodes = [new for node in graph.node for new in _without_shape_slices(node, graph, opset)]
+    nodes = [new for node in nodes for new in _in_older_words(node, constants, graph, opset)]
     for node in nodes:
         if not defs.has(node.op_type, opset) or not _lower(node, constants, entry.version, opset):
             raise BadInputError(
@@ -62,3 +63,29 @@ def _without_shape_slices(node: onnx.NodeProto, graph: onnx.GraphProto, opset: i
     )
     yield helper.make_node("Shape", node.input, names[:1])
     yield helper.make_node("Slice", names, node.output)
+
+
+def _in_older_words(
+    node: onnx.NodeProto, constants: dict[str, onnx.TensorProto], graph: onnx.GraphProto, opset: int
+) -> Iterator[onnx.NodeProto]:
+    """Hard swish came with opset 14, and clipping integers with 12."""
+    (source, *others), result = node.input or [""], node.output[0]
+    if node.op_type == "HardSwish" and not defs.has("HardSwish", opset):
+        yield helper.make_node("HardSigmoid", [source], [f"{result}_gate"], alpha=1 / 6, beta=0.5)
+        yield helper.make_node("Mul", [source, f"{result}_gate"], [result])
+    elif (
+        node.op_type == "Clip"
+        and opset < 12
+        and (bounds := [constants[name] for name in others if name in constants])
+        and bounds[0].data_type != onnx.TensorProto.FLOAT
+    ):
+        names = [f"{result}_{part}" for part in ("float", "low", "high", "clipped")]
+        graph.initializer.extend(
+            numpy_helper.from_array(numpy_helper.to_array(bound).astype(np.float32), name)
+            for bound, name in zip(bounds, names[1:3], strict=True)
+        )
+        yield helper.make_node("Cast", [source], names[:1], to=onnx.TensorProto.FLOAT)
+        yield helper.make_node("Clip", names[:3], names[3:])
+        yield helper.make_node("Cast", names[3:], [result], to=bounds[0].data_type)
+    else:
+        yield node

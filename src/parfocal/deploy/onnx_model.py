@@ -14,11 +14,13 @@ INPUT = "images"
 
 
 class OnnxModel:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, threads: int | None = None, optimized: Path | None = None) -> None:
+        """`optimized` gets the graph that really runs."""
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = min(usable_cores(), torch.get_num_threads())
+        options.intra_op_num_threads = threads or min(usable_cores(), torch.get_num_threads())
+        options.optimized_model_filepath = str(optimized or "")
         options.log_severity_level = 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the decoder needs the cores too
         try:
@@ -31,5 +33,5 @@ class OnnxModel:
         self.description = Description.from_json(text, path)
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._session.run(list(self.description.outputs), {INPUT: np.ascontiguousarray(images.numpy())})
+        outputs = self._session.run(list(self.description.outputs), {INPUT: np.ascontiguousarray(images.cpu().numpy())})
         return tuple(map(torch.from_numpy, outputs))

@@ -25,6 +25,7 @@ from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_
 from parfocal.models.loading import load_weights
 from parfocal.models.pretrained import hub_class_names, is_hub_name, named_weights
 from parfocal.models.weight_files import is_safetensors, read_tensors
+from parfocal.quant.simulation import simulate
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.loading import is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
@@ -64,6 +65,14 @@ class ModelSource:
         asked, recognition = self.settings.recognize.verification.flip_test, self.description.recognition
         return bool(recognition and recognition.flip_test) if asked == "auto" else asked
 
+    def export_path(self, asked: str | os.PathLike[str] | None, suffix: str) -> Path:
+        """By default beside the weights, or for a hub model in the working folder."""
+        if self.is_onnx:
+            raise BadInputError(f"{self.name} is an export already. Name the run folder that it came from.")
+        if asked is not None:
+            return user_path(asked)
+        return Path(self.name.rpartition("/")[2] + suffix) if is_hub_name(self.name) else self.file.with_suffix(suffix)
+
     def load_network(self) -> nn.Module:
         """In evaluation mode, from images to the description's `outputs`."""
         described, shape = self.description, self.description.preprocessing.shape
@@ -76,6 +85,8 @@ class ModelSource:
             if (recognition := described.recognition) and recognition.embedding_layer:
                 width = output_width(network, described.network, shape)
                 append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
+            if described.quantization is not None:
+                simulate(network, described.quantization, shape)
         if not load_weights(
             network, read_tensors(self.file), head_modules(network, classes), self.name, keep_head=True
         ):
@@ -86,7 +97,10 @@ class ModelSource:
         return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()
 
 
-def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False) -> ModelSource:
+def find_model(
+    model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False, also_used: Sequence[str] = ()
+) -> ModelSource:
+    """`also_used` are the keys that the caller reads beside the usual ones."""
     name, draft = os.fspath(model), Draft()
     other_names: Sequence[tuple[str, ...]] = ()
     run = None
@@ -106,7 +120,7 @@ def find_model(model: str | os.PathLike[str], overrides: Overrides = (), *, trus
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()
     for key in keys:
-        if not any(is_inside(key, used) or is_inside(used, key) for used in _KEYS_IN_USE):
+        if not any(is_inside(key, used) or is_inside(used, key) for used in (*_KEYS_IN_USE, *also_used)):
             log.warning(f"{key} has no effect on a model that is already trained.")
     settings = settings.changed(data=resolve_preprocessing(settings.data, own, {}))
     preprocessing = Preprocessing.from_recipe(settings.data)

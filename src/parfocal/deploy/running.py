@@ -35,17 +35,18 @@ def execution_of(source: ModelSource) -> Execution:
     return execution.model_copy(update={"device": "cpu"})
 
 
-def model_runner(source: ModelSource, output: str, team: Team) -> BatchRunner:
+def model_runner(
+    source: ModelSource, output: str, team: Team, model: Callable[[Tensor], Sequence[Tensor]] | None = None
+) -> BatchRunner:
     """A runner of the model's `logits` or `embeddings`. Unless asked otherwise it computes in fp32, as exports do."""
     execution, preprocessing, place = (
         source.settings.execution,
         source.description.preprocessing,
         source.description.outputs.index(output),
     )
-    model: Callable[[Tensor], Sequence[Tensor]]
-    if source.is_onnx:
+    if model is None and source.is_onnx:
         model = OnnxModel(source.file)
-    else:
+    elif model is None:
         model = source.load_network().to(team.device)
         to_channels_last(model)
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)

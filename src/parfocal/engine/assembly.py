@@ -15,6 +15,7 @@ from parfocal.data.stream import Order, TrainingBatches
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.builders.dino import build_dino
+from parfocal.engine.builders.quantized import range_scales, with_quantization
 from parfocal.engine.builders.recognize import build_recognition
 from parfocal.engine.resolving import resolve_inputs
 from parfocal.execution.devices import choose_precision, device_memory
@@ -62,15 +63,16 @@ def assemble_resolved(
     recipe: Recipe, pretrained: Pretrained | None = None, *, download: bool = True, device: torch.device | None = None
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
-    built = _BUILDERS[recipe.task](
-        Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device)
-    )
+    request = Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device)
+    built = with_quantization(_BUILDERS[recipe.task](request), request)
     recipe, task = built.recipe, built.task
     if recipe.train.early_stopping.patience and not built.splits.val:
         raise BadInputError("train.early_stopping needs validation data. Set data.val.")
     optimization = Optimization(
         recipe.optimizer,
-        parameter_scales(task.network, recipe.optimizer) | ({CENTERS: Scales(1.0, 1.0)} if task.centers else {}),
+        parameter_scales(task.network, recipe.optimizer)
+        | range_scales(built)
+        | ({CENTERS: Scales(1.0, 1.0)} if task.centers else {}),
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )

@@ -15,11 +15,11 @@ from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.explaining import section_at
 from parfocal.recipe.loading import is_run, load_recipe
+from parfocal.recipe.paths import DATA_KEYS
 from parfocal.recipe.schema import Recipe
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "data.workers", "train.stop_at")
-_PATH_KEYS = ("data.train", "data.val", "data.root", "dino.knn.gallery", "recognize.verification.root")
-_CHECKED_BY_EFFECT = (*_PATH_KEYS, "train.epochs", "train.steps")
+_CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
 """Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
 
 
@@ -51,7 +51,7 @@ def check_restart(folder: RunFolder, recipe: Recipe, record: RunRecord) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
     before = dict(_flat(load_recipe(folder.recipe, trust_code=True).as_tree()))
     changed = [key for key, value in _flat(recipe.as_tree()) if value != before.get(key)]
-    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + _PATH_KEYS)]
+    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + DATA_KEYS)]
     if changed := changed + ["the data"] * (RunRecord.read(folder.record).data != record.data):
         raise BadInputError(
             f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
@@ -63,6 +63,11 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
     if requested.task != stored.recipe.task:
         raise BadInputError(
             f"--resume cannot change the task, which was {stored.recipe.task}. Add task={stored.recipe.task}."
+        )
+    if (requested.quantization is None) != (stored.recipe.quantization is None):
+        raise BadInputError(
+            "--resume cannot add or remove the section `quantization`. Put that back, or start a new run with -o and "
+            "model.pretrained=RUN."
         )
     resolved = dict(_flat(stored.recipe.as_tree()))
     first_request = dict(_flat(Recipe.model_validate(stored.record.requested).as_tree()))

@@ -115,7 +115,7 @@ class Run:
                 values = {
                     "executor": state.state_values(self._executor),
                     "standing": self._standing.model_dump(),
-                    "skipped": self._all_skipped(),
+                    "skipped": self._feed.skipped_by(self.team),
                 }
                 self._checkpoints.save(self.step, state.state_tensors(self._executor), values, self._centers)
             self.saved_at, self.cadence.last_save = self.step, time.monotonic()
@@ -136,7 +136,7 @@ class Run:
     def end(self, status: Status) -> None:
         self._checkpoints.wait()
         self._checkpoints.confirm()
-        self.record.skipped = self._all_skipped()
+        self.record.skipped = self._feed.skipped_by(self.team)
         self._write_record(status)
 
     def abandon(self, error: Exception) -> None:
@@ -164,9 +164,6 @@ class Run:
             if self._metrics_log is not None:
                 self._metrics_log.evaluation(self.step, name, weights, result)
         return scores
-
-    def _all_skipped(self) -> list[str]:
-        return sorted(set().union(*self.team.gather(self._feed.skipped)))
 
     def _write_record(self, status: Status) -> None:
         self.record.status, self.record.steps, self.record.model = status, self.step, self._standing.best

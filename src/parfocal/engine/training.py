@@ -11,6 +11,7 @@ from parfocal.data.augmentation import Augmentation
 from parfocal.data.loading import Loader
 from parfocal.engine.agreement import check_same_job, check_shared_folder
 from parfocal.engine.assembly import Assembly, assemble
+from parfocal.engine.builders.quantized import calibrated_state
 from parfocal.engine.loop import run_loop
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.record import RunRecord, describe_environment, describe_splits
@@ -126,7 +127,9 @@ def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
     if worked := assembly.task.prepare(runner_for):
         for weight in assembly.task.network.cpu().parameters():
             weight.data = weight.data.contiguous()
-    return worked
+    if assembly.needs_calibration:
+        assembly.task.network.load_state_dict(team.from_main(lambda: calibrated_state(assembly, team.device)))
+    return worked or assembly.needs_calibration
 
 
 def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun | None) -> None:

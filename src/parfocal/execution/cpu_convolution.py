@@ -28,6 +28,7 @@ def use_patch_gradients(network: nn.Module) -> None:
     for module in network.modules():
         if (
             type(module) is nn.Conv2d
+            and "forward" not in vars(module)  # whoever replaced it must see the plain call
             and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
             and not isinstance(module.padding, str)
             and module.kernel_size != (1, 1)

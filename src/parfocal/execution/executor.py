@@ -22,6 +22,7 @@ from parfocal.execution.inference import BatchRunner, Feed
 from parfocal.execution.loss_scaling import LossScaler
 from parfocal.execution.norm_groups import RunningStatistics
 from parfocal.execution.placement import Placed
+from parfocal.execution.running_means import RunningMeans
 from parfocal.execution.stepping import Stepper, clip_factor
 from parfocal.execution.tally import Reading, Tally, UpdateSums
 from parfocal.execution.world import World
@@ -57,7 +58,7 @@ class Executor:
         )
         self.task_state = task.state = {name: tensor.to(world.device) for name, tensor in task.state.items()}
         self._statistics = RunningStatistics(self._in_passes, world)
-        self._sums = UpdateSums(world)
+        self._means, self._sums = RunningMeans(trained.network, world), UpdateSums(world)
         wide = torch.promote_types(next(task.network.parameters(), torch.empty(0)).dtype, torch.float32)
         self.centers = SplitCenters(task.centers, optimization, world, seed, wide) if task.centers else None
         self._clip = optimization.settings.clip
@@ -81,6 +82,7 @@ class Executor:
     def backward(self, batch: Batch) -> Pending:
         on_host, batch = batch, self._with_labels(batch.to(self.world.device))
         work = Work(partial(self._inputs, batch), partial(self._forward, batch.step), partial(self._loss, batch))
+        self._task.adjust(self.placed[TRAINED].network, batch.step)
         # DDP regroups its buckets after its first pass, which changes the order in which three or more replicas
         # are summed. A pass that is thrown away makes a resumed run round as the undisturbed one does.
         settles_buckets = self._latest is None and self._layout.replicas > 2 and self._layout.shards == 1
@@ -93,7 +95,12 @@ class Executor:
             self._sums.clear()
             if self.centers is not None:
                 self.centers.begin(on_host)
-            with self._memory_explained(), self._unkeyed_draws(batch.step), self._statistics.collecting():
+            with (
+                self._memory_explained(),
+                self._unkeyed_draws(batch.step),
+                self._statistics.collecting(),
+                self._means.collecting(),
+            ):
                 self._flow.run(work)
         self.placed[TRAINED].finish_reduction()
         return Pending(batch, self._sums.reduced())
@@ -116,6 +123,7 @@ class Executor:
             for name, value in self._task.next_state(means).items():
                 self.task_state[name].copy_(value.where(finite, self.task_state[name]))
             self._statistics.commit(finite)
+            self._means.commit(finite)
             for follower in self._followers:
                 follower.move(step, unread)
         self.stepper.discard_gradients()

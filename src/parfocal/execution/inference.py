@@ -32,6 +32,10 @@ class Feed:
     skipped: set[str] = field(default_factory=set)
     """Collects the images that this process could not read."""
 
+    def skipped_by(self, team: Team) -> list[str]:
+        """The images that any process could not read."""
+        return sorted(set().union(*team.gather(self.skipped)))
+
 
 @dataclass(frozen=True)
 class BatchRunner:
@@ -53,8 +57,7 @@ class BatchRunner:
         return self.team.gather(value)
 
     def skipped(self) -> list[str]:
-        """The images that any process could not read."""
-        return sorted(set().union(*self.gather(self.feed.skipped)))
+        return self.feed.skipped_by(self.team)
 
     def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
         world = self.world

@@ -6,10 +6,11 @@ from torch import nn
 
 from parfocal.core.contracts import Task
 from parfocal.core.errors import BadInputError
-from parfocal.core.patterns import lineage
+from parfocal.core.patterns import is_inside, lineage
 from parfocal.execution.blocks import choose_cuts, choose_recomputed, find_blocks, holds_cut
 from parfocal.execution.cutting import check_cuts
 from parfocal.execution.precision import Precision
+from parfocal.models.description import QUANTIZERS
 from parfocal.models.freezing import batch_norms
 from parfocal.models.survey import Survey
 from parfocal.recipe.execution import Execution, PrecisionName
@@ -87,6 +88,8 @@ class Layout:
 
 def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machine: Machine) -> Layout:
     network = task.network
+    if hasattr(network, QUANTIZERS):
+        _check_for_quantization(settings)
     cuts = choose_cuts(settings.pipeline, network, survey)
     stages = min(len(cuts) + 1, machine.processes)
     if machine.processes % stages:
@@ -112,7 +115,9 @@ def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machi
         replicas,
         _shards(settings, replicas, machine, network),
         cuts,
-        tuple(block for block in find_blocks(network, survey) if not holds_cut(block, cuts)),
+        tuple(
+            block for block in find_blocks(network, survey) if not holds_cut(block, cuts) and not _parts(block, task)
+        ),
         tuple(choose_recomputed(settings.recompute, network, survey, cuts)),
         micro_batch=1,
     )
@@ -124,6 +129,21 @@ def micro_batch_sizes(layout: Layout) -> list[int]:
     """Every size that honours `norm_batch`. Those of a pipeline are all equal, as its buffers have one shape."""
     step = min(layout.norm_batch or 1, layout.share)
     return [size for size in range(step, layout.share + 1, step) if layout.stages == 1 or layout.share % size == 0]
+
+
+def _check_for_quantization(settings: Execution) -> None:
+    """A layer reads the ranges and norms of others, in fp32, through calls that are answered in Python."""
+    refused = {
+        "pipeline=[] and execution.shard=true": settings.pipeline not in ((), 1),
+        "compile=false": settings.compile,
+        "half.weights=false and execution.half.always=[]": settings.half.weights or settings.half.always,
+    }
+    if fix := next((fix for fix, is_asked in refused.items() if is_asked), None):
+        raise BadInputError(f"Quantization-aware training cannot be laid out like this. Use execution.{fix}.")
+
+
+def _parts(block: str, task: Task) -> bool:
+    return any(is_inside(first, block) != is_inside(second, block) for first, second in task.joined_modules)
 
 
 def _shards(settings: Execution, replicas: int, machine: Machine, network: nn.Module) -> int:

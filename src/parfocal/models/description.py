@@ -14,9 +14,13 @@ from parfocal.core.files import read_versioned_json, replacing
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.recipe.fields import TaskName
 from parfocal.recipe.loading import is_run
+from parfocal.recipe.quantization import Quantization
 
 METADATA_KEY = "parfocal"
-DESCRIPTION_VERSION = 1
+DESCRIPTION_VERSION = 2
+"""Only a quantized model needs 2, so a float one is written as 1."""
+QUANTIZERS = "quantization"
+"""The module that holds a quantized network's ranges."""
 RUN_WEIGHTS = "model.safetensors"
 
 
@@ -35,7 +39,7 @@ class Recognition(BaseModel):
 class Description(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    version: int = DESCRIPTION_VERSION
+    version: int = 1
     task: TaskName = "classify"
     classes: tuple[str, ...]
     activation: Literal["softmax", "sigmoid"] = "softmax"
@@ -44,10 +48,14 @@ class Description(BaseModel):
     network: str
     network_args: dict[str, JsonValue]
     recognition: Recognition | None = None
+    quantization: Quantization | None = None
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return ("logits", "embeddings") if self.classes else ("embeddings",)
+
+    def quantized(self, settings: Quantization | None) -> Self:
+        return self.model_copy(update={"quantization": settings, "version": 1 if settings is None else 2})
 
     def with_threshold(self, threshold: float | None) -> Self:
         recognition = self.recognition and self.recognition.model_copy(update={"threshold": threshold})

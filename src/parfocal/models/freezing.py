@@ -21,9 +21,14 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
         if isinstance(module, _BatchNorm):
             own = [f"{name}.{part}" for part, _ in module.named_parameters(recurse=False)]
             if f"{name}.running_mean" in frozen or (own and frozen.issuperset(own)):
-                setattr(module, _FROZEN, True)
+                freeze_statistics(module)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise BadInputError("model.freeze covers every parameter, so there is nothing to train.")
+
+
+def freeze_statistics(norm: nn.Module) -> None:
+    setattr(norm, _FROZEN, True)
+    norm.training = False
 
 
 def set_training(network: nn.Module, training: bool, exceptions: Sequence[str] = ()) -> None:

@@ -1,11 +1,14 @@
 """A classifier's head, and the embeddings that go into it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parfocal.core.errors import BadInputError
+from parfocal.models.description import QUANTIZERS
 
 
 def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
@@ -30,10 +33,23 @@ def append_module(backbone: nn.Module, name: str, module: nn.Module, **methods: 
     def forward(self: nn.Module, images: Tensor) -> Tensor:
         return self.get_submodule(name)(base.forward(self, images))  # type: ignore[no-any-return]
 
+    if base.forward is not nn.Sequential.forward:  # that one calls every child as it is
+        methods["forward"] = forward
     if hasattr(backbone, name):
         raise BadInputError(f"The network has a module called {name!r}, and the task needs that name. Rename it.")
     backbone.add_module(name, module)
-    backbone.__class__ = type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__} | methods)
+    backbone.__class__ = type(base.__name__, (base,), {"__module__": base.__module__} | methods)
+
+
+@contextmanager
+def without_module(network: nn.Module, name: str) -> Iterator[nn.Module]:
+    """Take this child out for a while, and give it."""
+    module = network.get_submodule(name)
+    setattr(network, name, nn.Identity())
+    try:
+        yield module
+    finally:
+        setattr(network, name, module)
 
 
 class Backbone(nn.Module):
@@ -57,7 +73,8 @@ class WithEmbeddings(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         network: Any = self.network
-        if type(network).__module__.startswith(("timm.", "parfocal.")) and hasattr(network, "forward_head"):
+        is_known = type(network).__module__.startswith(("timm.", "parfocal.")) and hasattr(network, "forward_head")
+        if is_known and not hasattr(network, QUANTIZERS):  # which act only inside `forward`
             features = network.forward_features(images)
             return network.forward_head(features), _pooled(network.forward_head(features, pre_logits=True))
         if self._head_name is None:

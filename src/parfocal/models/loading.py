@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
+from parfocal.models.description import QUANTIZERS
 from parfocal.models.transformers_layout import in_timm_layout
 
 
@@ -26,7 +27,7 @@ def load_weights(
     def unfilled(tensors: Mapping[str, Tensor], names: Collection[str]) -> list[str]:
         return [name for name in names if name not in tensors or tensors[name].shape != wanted[name].shape]
 
-    tensors = dict(stored)
+    tensors = {name: tensor for name, tensor in stored.items() if not is_inside(name, QUANTIZERS) or name in wanted}
     if unfilled(tensors, backbone):
         tensors = in_timm_layout(tensors)
         for name in {"pos_embed"} & tensors.keys() & set(unfilled(tensors, backbone)) - stored.keys():

@@ -17,6 +17,7 @@ from parfocal.models.building import timm_config
 from parfocal.models.description import read_description, run_weights
 from parfocal.models.transformers_layout import preprocessing_keys, timm_counterpart
 from parfocal.models.weight_files import download_from_hub, download_url, is_safetensors
+from parfocal.recipe.quantization import Quantization
 
 _HUB = re.compile(r"hf[-_]hub:(.*)")
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -37,6 +38,8 @@ class Pretrained:
     """The classes of their head, if it is a run's."""
     embedding_size: int | None = None
     """If they are a recognition run's."""
+    quantization: Quantization | None = None
+    """If they are a quantized run's."""
     config: dict[str, Any] = field(default_factory=dict)
     """timm's record of them, if they are a hub's."""
 
@@ -100,6 +103,7 @@ def named_weights(where: str) -> Pretrained:
         network_args=description.network_args,
         data=description.preprocessing.as_recipe_keys(),
         classes=description.classes,
+        quantization=description.quantization,
         embedding_size=description.recognition.embedding_size if description.recognition else None,
     )
 

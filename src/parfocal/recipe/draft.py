@@ -16,20 +16,13 @@ from parfocal.core.patterns import is_inside
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.explaining import explain, section_at
 from parfocal.recipe.parsing import Key, parse_value
+from parfocal.recipe.paths import PATH_KEYS
 from parfocal.recipe.schema import TASK_DEFAULTS, Recipe
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """`KEY=VALUE` texts, or dotted keys mapped to values."""
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATH_KEYS = (
-    "data.train",
-    "data.val",
-    "data.root",
-    "model.pretrained",
-    "dino.knn.gallery",
-    "recognize.verification.root",
-)
 _NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|")
 _LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
@@ -85,7 +78,7 @@ def _parsed(overrides: Overrides) -> Iterator[tuple[Key, Any, str]]:
 
 
 def _holds_path(key: Key) -> bool:
-    return any(is_inside(".".join(key), known) for known in _PATH_KEYS)
+    return any(is_inside(".".join(key), known) for known in PATH_KEYS)
 
 
 def _anchored(value: Any, key: Key, folder: Path) -> Any:

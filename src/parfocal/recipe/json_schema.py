@@ -17,6 +17,7 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "EarlyStopping": [_NUMBER, _NULL],
     "LossScale": [_NUMBER, {"const": "dynamic"}],
     "CustomTransform": [_TEXT],
+    "Quantization": [_TEXT],
     "LossTerm": [_TEXT],
     "Schedule": _SCHEDULE_IN_SHORT,
     "WeightDecaySchedule": _SCHEDULE_IN_SHORT,

@@ -48,6 +48,11 @@ class Recognize(Section):
     """The embedding's length. `auto` is that of a run in `model.pretrained`, else 512."""
     embedding_layer: Auto | bool = "auto"
     """End the network in a linear layer and a BatchNorm. `auto`: unless it is IResNet, MobileFaceNet or FaceViT."""
+    fit_embedding: Auto | bool = "auto"
+    """Before update 0, fit the embedding layer and the centres on frozen features. `auto`: for a pretrained network
+    with a new embedding layer."""
+    fit_samples: Count = 5000
+    """The most training images that they are fitted on."""
     classes: Annotated[int, Field(ge=2)] | None = None
     """The number of classes, where labels are numbers from 0 that need not all occur. Default: the data's."""
     identity_depth: Auto | Count = "auto"

@@ -24,6 +24,7 @@ from parfocal.recipe.fields import (
     Text,
 )
 from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
+from parfocal.recipe.quantization import Quantization
 from parfocal.recipe.recognize import RECOGNIZE_DEFAULTS, Recognize
 
 RECIPE_VERSION = 1
@@ -96,7 +97,7 @@ class Evaluate(Section):
     every: Duration = "1 epoch"
     """The time between evaluations; 0 evaluates only at the end."""
     at_start: Auto | bool = "auto"
-    """Evaluate before update 0. `auto`: if the head was fitted, and for recognition and DINO."""
+    """Evaluate before update 0. `auto`: if the head was fitted or calibrated, and for recognition and DINO."""
     top_k: Several[Count] = (1, 5)
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
@@ -138,6 +139,8 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
     execution: Execution = Execution()
+    quantization: Quantization | None = None
+    """Absent for a float model. In `train`, it means quantization-aware training."""
     classify: Classify = Classify()
     recognize: Recognize = Recognize()
     dino: Dino = Dino()
@@ -164,10 +167,11 @@ class Recipe(Section):
     def changed(self, **sections: dict[str, Any]) -> "Recipe":
         """A validated copy with some keys of some sections replaced."""
         tree = self.as_tree()
-        return Recipe.model_validate(tree | {name: tree[name] | keys for name, keys in sections.items()})
+        return Recipe.model_validate(tree | {name: tree.get(name, {}) | keys for name, keys in sections.items()})
 
     def as_tree(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=set(TASKS) - {self.task})
+        absent = {"quantization"} if self.quantization is None else set()
+        return self.model_dump(mode="json", exclude=set(TASKS) - {self.task} | absent)
 
     def named_code(self) -> dict[str, str]:
         """Each key that names a `package.module:callable`, with its value."""

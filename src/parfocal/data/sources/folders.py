@@ -54,8 +54,12 @@ def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: boo
     used = {path.partition("/")[0] for path in paths}
     if empty := [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in used]:
         log.warning(f"These folders in {folder} hold no images, so they are no classes: {some_of(empty)}.")
-    names = [class_name("/".join(path.split("/")[:-1][:depth])) for path in paths]
-    return Dataset.from_names(str(folder), Files(folder, paths), names)
+    return Dataset.from_names(str(folder), Files(folder, paths), [folder_class(path, depth) for path in paths])
+
+
+def folder_class(path: str, depth: int | None) -> str:
+    """The class that the first `depth` folders of a relative path name, or all of them."""
+    return class_name("/".join(path.split("/")[:-1][:depth]))
 
 
 def class_name(text: str) -> str:

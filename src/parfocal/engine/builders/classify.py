@@ -78,6 +78,6 @@ def _resolve(recipe: Recipe, network: nn.Module, classes: int, *, new_head: bool
     return recipe.changed(
         model={"new_head": new_head},
         optimizer=usual_optimizer(recipe, network),
-        evaluate=autos(recipe.evaluate, at_start=fit_head),
+        evaluate=autos(recipe.evaluate, at_start=fit_head or (is_pretrained and recipe.quantization is not None)),
         classify={"fit_head": fit_head},
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ from parfocal.recipe.durations import Clock
 from parfocal.recipe.schema import Recipe, Train
 
 _GENTLER_FINE_TUNING = 0.1
-"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate."""
+"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate.
+Nor do calibrated ones."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Built:
     transform: Transform
     task: Task
     clock: Clock
+    needs_calibration: bool = field(default=False, kw_only=True)
 
     @property
     def classes(self) -> Sequence[str]:
@@ -78,7 +80,7 @@ class Built:
 def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
     """The keys of `optimizer` that are still `auto`, for training with labels."""
     rate = USUAL_RATE[recipe.optimizer.name]
-    if recipe.model.pretrained is not False and not batch_norms(backbone):
+    if recipe.model.pretrained is not False and (recipe.quantization is not None or not batch_norms(backbone)):
         rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
     return autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name])
 

@@ -33,6 +33,8 @@ _WEIGHT_DECAY = 0.04
 
 def build_dino(request: Request) -> Built:
     recipe, preprocessing = request.recipe, request.preprocessing
+    if recipe.quantization is not None:
+        raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
     splits, scorings = open_knn_splits(recipe, preprocessing.size)
     network, deployed_args = _backbone(request)
     local_size = _local_size(recipe, network, preprocessing.size)

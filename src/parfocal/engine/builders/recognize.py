@@ -38,6 +38,9 @@ def build_recognition(request: Request) -> Built:
         if has_layer:
             size = asked or (request.pretrained and request.pretrained.embedding_size) or _USUAL_EMBEDDING
             append_module(network, EMBEDDING_LAYER, embedding_layer(width, size))
+    if settings.fit_embedding is True and not has_layer:
+        raise BadInputError(f"recognize.fit_embedding needs an embedding layer, and {model.name} gets none.")
+    kept = bool(request.pretrained and request.pretrained.embedding_size)
     if request.loads_weights:
         kept = request.load_into(
             network, [EMBEDDING_LAYER, *head_modules(network, 0)], keep_head=model.new_head is not True
@@ -48,7 +51,8 @@ def build_recognition(request: Request) -> Built:
     recipe = recipe.changed(
         optimizer=optimizer,
         evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
-        recognize={"embedding_size": size, "embedding_layer": has_layer, "verification": verification},
+        recognize={"embedding_size": size, "embedding_layer": has_layer, "verification": verification}
+        | autos(settings, fit_embedding=has_layer and request.pretrained is not None and not kept),
     )
     description = Description(
         task="recognize",
@@ -59,7 +63,7 @@ def build_recognition(request: Request) -> Built:
         recognition=Recognition(embedding_size=size, embedding_layer=has_layer, flip_test=verification["flip_test"]),
     )
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
-    task = MarginSoftmax(recipe, network, preprocessing, len(splits.train.classes))
+    task = MarginSoftmax(recipe, network, preprocessing, splits.train)
     return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
 
 

@@ -1,23 +1,31 @@
 """The recognition task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from parfocal.core.contracts import TRAINED, Batch, ClassCenters, Images, Loss, Runner, Scores, Task
+from parfocal.data.dataset import Dataset
 from parfocal.data.preprocessing import Normalizer, Preprocessing
+from parfocal.models.embedding import EMBEDDING_LAYER, unit_length
+from parfocal.models.heads import without_module
+from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
 from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.averaging import averaged_weights
+from parfocal.tasks.features import all_features
 from parfocal.tasks.recognize.centers import initial_centers, sampled_classes
+from parfocal.tasks.recognize.fitting import fitted_embedding, identity_means, turned_toward, whole_identities
 from parfocal.tasks.recognize.margin import with_margin
 from parfocal.tasks.recognize.scoring import PairScoring
 
 
 class MarginSoftmax(Task):
-    def __init__(self, recipe: Recipe, network: nn.Module, preprocessing: Preprocessing, classes: int) -> None:
+    def __init__(self, recipe: Recipe, network: nn.Module, preprocessing: Preprocessing, train: Dataset) -> None:
+        self._recipe, self._train, classes = recipe, train, len(train.classes)
         settings, width = recipe.recognize, decided(recipe.recognize.embedding_size)
         self._shape, self._normalize = preprocessing.shape, Normalizer(preprocessing)
         self._scoring = PairScoring(settings.verification.far, decided(settings.verification.flip_test))
@@ -48,3 +56,21 @@ class MarginSoftmax(Task):
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
         return self._scoring(runner, images, title)
+
+    def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
+        settings, centers = self._recipe.recognize, self.centers
+        if not settings.fit_embedding or centers is None:
+            return False
+        sample = whole_identities(self._train, settings.fit_samples, self._recipe.seed)
+        with without_module(self.network, EMBEDDING_LAYER) as layer, measuring_norm_inputs(self.network) as moments:
+            runner = runner_for(self.network)
+            features, labels = all_features(runner, sample, "fitting the embedding")
+        rebase_norms(self.network, runner.gather(moments))
+        # One process's answer for all, as hosts may round differently.
+        layer.load_state_dict(runner.gather(fitted_embedding(layer, features, labels))[0], strict=False)
+        with torch.no_grad():
+            means = identity_means(unit_length(layer.cpu().eval()(features)), labels)
+        self.centers = replace(
+            centers, initial=lambda classes: turned_toward(centers.initial(classes), classes, *means)
+        )
+        return True

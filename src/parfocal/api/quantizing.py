@@ -1,0 +1,52 @@
+"""`quantize`."""
+
+import os
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
+from parfocal.deploy.exporting import check_target, choose_opset
+from parfocal.deploy.judging import with_located_data
+from parfocal.deploy.opening import ModelSource, find_model
+from parfocal.deploy.quantizing import QuantizeResult, Quantizing
+from parfocal.execution.team import alone
+from parfocal.recipe.draft import Overrides
+from parfocal.recipe.quantization import Quantization
+
+
+def quantize(
+    run: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    output: str | os.PathLike[str] | None = None,
+    opset: int | None = None,
+    trust_code: bool = False,
+) -> QuantizeResult:
+    """Calibrate a model on `data.train`, write it as QDQ ONNX, and measure that file on `data.val` beside the float one.
+
+    The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
+    """
+    source = find_model(run, overrides, trust_code=trust_code, also_used=["quantization"])
+    path, settings = source.export_path(output, ".int8.onnx"), _settings(source)
+    if path.suffix.lower() != ".onnx":
+        raise BadInputError(f"Cannot write a quantized model to {path}: name a file that ends in .onnx.")
+    check_target(path, opset)
+    opset = choose_opset(opset, source.description.quantized(settings))
+    if source.settings.execution.processes > 1:
+        log.warning("execution.processes has no effect on `quantize`, which runs in one.")
+    with alone(source.settings.execution.device) as team:
+        return Quantizing(with_located_data(source), settings, opset, team.device).write(path)
+
+
+def _settings(source: ModelSource) -> Quantization:
+    asked, trained = source.settings.quantization, source.description.quantization
+    if trained is None or asked is None:
+        return trained or asked or Quantization()
+    given = asked.model_dump(exclude_unset=True)
+    if Quantization.model_validate(trained.model_dump() | given | {"max_drop": None}) != trained.model_copy(
+        update={"max_drop": None}
+    ):
+        raise BadInputError(
+            f"{source.name} was trained for its quantization, so of that section only max_drop can be set. "
+            "For other settings, quantize the float run."
+        )
+    return trained.model_copy(update={"max_drop": asked.max_drop})

@@ -1,0 +1,92 @@
+"""Judging quantized files beside the float one, all in ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from parfocal.core.errors import BadInputError
+from parfocal.core.messages import log
+from parfocal.data.dataset import Dataset
+from parfocal.data.identities import open_identity_splits
+from parfocal.data.splits import hold_out, locate_splits, open_split, validation_paths
+from parfocal.deploy.onnx_model import OnnxModel
+from parfocal.deploy.opening import ModelSource
+from parfocal.deploy.running import model_runner
+from parfocal.deploy.scoring import Scoring, scoring_of
+from parfocal.engine.selection import joined_metrics
+from parfocal.execution.team import Team
+from parfocal.quant.fidelity import Fidelity
+
+
+def with_located_data(source: ModelSource) -> ModelSource:
+    settings = source.settings
+    if settings.data.train is None:
+        raise BadInputError(f"Calibration needs images, and {source.name} has none. Add data.train=FOLDER.")
+    return replace(source, settings=settings.changed(data=locate_splits(settings.data, settings.task)))
+
+
+def calibration_pool(source: ModelSource) -> tuple[Dataset, Dataset | None]:
+    """The training images, and those that `data.val` holds out of them. Neither needs labels."""
+    settings, size = source.settings, source.description.preprocessing.size
+    images = open_split(str(settings.data.train), settings.data, size, needs_labels=False)
+    if not isinstance(settings.data.val, float) or not settings.data.val:
+        return images, None
+    if settings.task == "recognize" and len(images.classes) > 1:
+        splits = open_identity_splits(settings, size)
+    else:
+        splits = hold_out(images, settings.data.val, settings.seed)
+    return splits.train, splits.val.get("val")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    metrics: dict[str, float]
+    fidelity: Fidelity
+
+
+class Judge:
+    """By the task's metrics where the validation images have the model's labels, and always by agreement."""
+
+    def __init__(self, source: ModelSource, otherwise: Dataset) -> None:
+        """`otherwise` serves where `data.val` names no images."""
+        self._source, self._images, data = source, otherwise, source.settings.data
+        self.skipped: set[str] = set()
+        self._scoring: Scoring | None = None
+        try:
+            scoring_of(source).datasets()
+            self._scoring = scoring_of(source)
+        except BadInputError as error:
+            if not isinstance(data.val, float):
+                first = next(iter(validation_paths(data).values()))
+                self._images = open_split(str(first), data, source.description.preprocessing.size, needs_labels=False)
+            log.warning(f"Only agreement with the float model is measured, and no accuracy: {error}")
+
+    def set_float(self, path: Path) -> dict[str, float]:
+        metrics, self._floats = self._run(path)
+        return metrics
+
+    def __call__(self, path: Path) -> Verdict:
+        metrics, outputs = self._run(path)
+        fidelity = Fidelity(self._source.description)
+        for actual, expected in zip(outputs, self._floats, strict=True):
+            fidelity.add(actual, expected)
+        return Verdict(metrics, fidelity)
+
+    def _run(self, path: Path) -> tuple[dict[str, float], list[Tensor]]:
+        model, outputs, scoring = OnnxModel(path), list[Tensor](), self._scoring
+
+        def recorded(images: Tensor) -> Sequence[Tensor]:
+            outputs.append((results := model(images))[0])
+            return results
+
+        wanted = self._source.description.outputs[0] if scoring is None else scoring.output
+        runner = model_runner(self._source, wanted, Team(torch.device("cpu")), recorded)
+        if scoring is not None:
+            metrics = joined_metrics(scoring(runner))
+        elif not sum(1 for _ in runner.outputs(self._images, "comparing")):
+            raise BadInputError(f"None of the images of {self._images.origin} could be read.")
+        self.skipped.update(runner.skipped())
+        return {} if scoring is None else metrics, outputs

@@ -1,0 +1,115 @@
+"""Scaling channels up in one layer and down in the next, which changes no output and evens out the ranges.
+
+This is cross-layer equalisation (Nagel et al., 2019) and, after a norm, the smoothing of Xiao et al. (2023).
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.quant.planning import Layer
+from parfocal.quant.simulation import Simulation, by_row
+from parfocal.quant.tracing import Operation
+
+_SWEEPS = 8
+_LEAST_SHARE = 1 / 64
+"""Of the widest channel's range. A channel that is all but dead must not be blown up."""
+_CEILING = 6.0
+
+
+@dataclass(frozen=True)
+class _Link:
+    parameters: list[str]
+    """Those that scale the channels on the way out."""
+    producer: Layer | None
+    """None for a norm that stands alone."""
+    consumer: Layer
+    is_capped: bool
+
+
+@torch.no_grad()
+def equalize(
+    network: nn.Module, simulation: Simulation, weights: Mapping[str, Tensor], input_peaks: Mapping[str, Tensor]
+) -> bool:
+    """By layer, `weights` are the folded ones and `input_peaks` each input channel's. False if there is no such pair."""
+    links = list(_links(simulation))
+    # (outputs, inputs of a group)
+    sizes = {name: weight.abs().reshape(*weight.shape[:2], -1).amax(2) for name, weight in weights.items()}
+    totals = [torch.ones_like(input_peaks[link.consumer.name]) for link in links]
+    for _ in range(_SWEEPS):
+        for link, total in zip(links, totals, strict=True):
+            peaks, taking = input_peaks[link.consumer.name], sizes[link.consumer.name]
+            wanted = total * _evening(link, simulation, sizes, peaks * total)
+            if link.is_capped:  # ReLU6 commutes with a factor only while neither side reaches 6
+                wanted = wanted.minimum(_CEILING / peaks).where(peaks < _CEILING, 1)
+            taking /= _by_input(wanted / total, link.consumer, taking)
+            if link.producer is not None:
+                sizes[link.producer.name] *= (wanted / total)[:, None]
+            total.copy_(wanted)
+    for link, total in zip(links, totals, strict=True):
+        for parameter in map(network.get_parameter, link.parameters):
+            parameter *= by_row(total, parameter)
+        weight = network.get_parameter(str(link.consumer.operation.parameters["weight"]))
+        weight /= _by_input(total, link.consumer, weight)
+    return bool(links)
+
+
+def _evening(link: _Link, simulation: Simulation, sizes: Mapping[str, Tensor], peaks: Tensor) -> Tensor:
+    """The factors that share the unevenness between the tensors that have one scale for all these channels."""
+
+    def is_per_tensor(layer: Layer) -> bool:
+        return simulation.layer(layer).trim.shape[1] == 1
+
+    giving = _shares(peaks)
+    if link.producer is not None and is_per_tensor(link.producer):
+        giving = (giving * _shares(sizes[link.producer.name].amax(1))).sqrt()
+    consumer = link.consumer
+    if consumer.is_depthwise and not is_per_tensor(consumer):
+        return 1 / giving
+    taking = sizes[consumer.name]
+    factors = (_shares(taking.unflatten(0, (consumer.operation.groups, -1)).amax(1).flatten()) / giving).sqrt()
+    return factors / factors.median()
+
+
+def _shares(ranges: Tensor) -> Tensor:
+    return (ranges / ranges.max()).nan_to_num(1).clamp_min(_LEAST_SHARE)
+
+
+def _by_input(vector: Tensor, layer: Layer, weight: Tensor) -> Tensor:
+    groups = layer.operation.groups
+    return vector.view(groups, -1).repeat_interleave(len(weight) // groups, 0)[(..., *[None] * (weight.ndim - 2))]
+
+
+def _links(simulation: Simulation) -> Iterator[_Link]:
+    layers = list(simulation.plan.layers.values())
+    ends = {layer.norm or layer.operation: layer for layer in layers}
+    for consumer in layers:
+        # What goes into the last layers is the embedding, which must stay as it is.
+        if not consumer.operation.parameters.get("weight") or not _feeds_a_layer(consumer.operation):
+            continue
+        source, is_capped = consumer.operation.inputs[0], False
+        while source.only_user and (
+            source.kind in ("relu", "relu6", "slope") or source.site.function in ("max_pool2d", "pad")
+        ):
+            source, is_capped = source.inputs[0], is_capped or source.kind == "relu6"
+        if source.kind == "layer_norm":
+            fits = consumer.operation.kind == "linear" and len(source.weight_shape) == 1
+        else:
+            fits = source.kind in (consumer.operation.kind, "batch_norm") and (
+                source.kind == "linear" or source.ndim == (4 if consumer.operation.kind == "conv2d" else 2)
+            )
+        if fits and source.only_user and "weight" in source.parameters and all(source.parameters.values()):
+            yield _Link(list(map(str, source.parameters.values())), ends.get(source), consumer, is_capped)
+
+
+def _feeds_a_layer(operation: Operation) -> bool:
+    pending, seen = list(operation.users), set()
+    while pending:
+        if (one := pending.pop()).kind in ("conv2d", "linear"):
+            return True
+        if one not in seen:
+            seen.add(one)
+            pending += one.users
+    return False
