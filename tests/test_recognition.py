@@ -13,7 +13,11 @@ from safetensors.torch import load_file
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.data.orientations import in_orientations
+from parfocal.data.sources import open_dataset
 from parfocal.engine import center_files
+from parfocal.models.embedding import embedding_layer
+from parfocal.tasks.recognize.fitting import fitted_embedding
 
 from support import TINY_FACES, TINY_VIT, assert_identical, last_state, logged, write_people
 from support.ranks import Align, on_ranks, train_on
@@ -165,3 +169,39 @@ def test_other_data_does_not_inherit_the_runs_root(people):
     with pytest.raises(BadInputError, match="there is no image"):
         parfocal.eval(run, "other.txt")
     assert parfocal.eval(run, "other.txt", {"recognize.verification.root": people / "val"}).samples == 3
+
+
+def test_a_pretrained_backbone_starts_with_a_fitted_embedding_and_centres(run, people):
+    def start(**settings):
+        overrides = {"task": "recognize", "model.pretrained": run.run, "train.steps": 1, "train.batch_size": 32}
+        overrides |= {"recognize": {"margin": {"m2": 0}, "embedding_size": 8} | settings, "augment.padding": 0}
+        result = parfocal.train(people, overrides, output=str(len(settings)))
+        return logged(result.run, "train")[0]["top1"]
+
+    assert start() > 0.7 > 0.4 > start(fit_embedding=False)
+
+
+def test_the_fitted_embedding_damps_what_varies_within_an_identity():
+    torch.manual_seed(0)
+    labels, layer = torch.arange(50).repeat(20), embedding_layer(4, 4)
+    features = 5 + torch.randn(50, 4)[labels] + torch.randn(1000, 4) * torch.tensor([3, 0.5, 0.5, 1])
+    layer.load_state_dict(fitted_embedding(layer, features, labels), strict=False)
+    embeddings = layer.eval()(features).detach()
+    within = torch.linalg.eigvalsh((embeddings - embeddings.view(20, 50, 4).mean(0)[labels]).T.cov())
+    assert within.max() < 3 * within.min()  # it was 36 times
+    torch.testing.assert_close(embeddings.mean(0), torch.zeros(4), atol=1e-4, rtol=0)
+
+
+def test_orientations_are_identities_of_their_own(people):
+    images = open_dataset(people / "val")
+    turned, first = in_orientations(images, 8, channels=3), np.asarray(images.open(0))
+    assert (len(turned), len(turned.classes), set(turned.class_counts())) == (8 * 16, 8 * 4, {4})
+    expected = {np.rot90(side, turns).tobytes() for side in (first, first[::-1]) for turns in range(4)}
+    assert {turned.open(index).tobytes() for index in range(8)} == expected
+    assert turned.labels[:16].tolist() == [*range(8)] * 2
+
+
+def test_a_sequential_network_gets_its_embedding_layer_once(people):
+    settings = TINY_FACES | {"model.name": "support.user_code:flat_features", "model.args": {}, "train.steps": 1}
+    run = parfocal.train(people, settings).run
+    assert parfocal.embed(run, people / "val", trust_code=True).dimensions == 12

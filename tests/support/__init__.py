@@ -41,7 +41,6 @@ TINY_DINO = _COMMON | {
     "dino.views.local_crops": 2,
     "dino.head": {"outputs": 50, "hidden": 32, "bottleneck": 16},
 }
-TINY_MOBILE = _COMMON | {"model.name": "mobilenetv2_035", "data.size": 32}
 TINY_FACES = _COMMON | {
     "task": "recognize",
     "model.name": "iresnet18",

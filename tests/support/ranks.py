@@ -22,6 +22,7 @@ from parfocal.execution.executor import Executor
 from parfocal.execution.launching import launch
 from parfocal.execution.norm_groups import RunningStatistics
 from parfocal.execution.precision import DTYPES
+from parfocal.execution.running_means import RunningMeans
 from parfocal.execution.sharded import local
 from parfocal.execution.state import gathered_rows, state_tensors
 from parfocal.execution.stepping import Stepper
@@ -102,7 +103,13 @@ def _last_micro_batch_only(gradient, softmax, *args):
     return gradient(softmax, *args)
 
 
+def _ranges_moved_twice(commit, means, finite):
+    means._proposed = [(value, value.lerp(proposed, 1.5)) for value, proposed in means._proposed]
+    commit(means, finite)
+
+
 FAULTS = {
+    "ranges moved twice": (RunningMeans, "commit", _ranges_moved_twice),
     "centres that never move": (SplitCenters, "step", lambda *_: None),
     "a centre gradient from one micro-batch": (SplitSoftmax, "gradient", _last_micro_batch_only),
     "a teacher moved per micro-batch": (Executor, "_loss", _teacher_moved_early),
@@ -185,3 +192,9 @@ def train_on(overrides, folder, team):
         TrainingJob(load_recipe("synthetic", overrides), RunFolder(Path(folder)), resume=True, trust_code=False)(team)
     executor = finish.call_args.args[0]._executor
     return gathered_rows(executor, executor.centers.table.tensors)
+
+
+def train_in_parts(overrides, folder, stops, team):
+    for stop in stops:
+        recipe = load_recipe("synthetic", overrides | {"train.stop_at": stop})
+        TrainingJob(recipe, RunFolder(folder), resume=True, trust_code=False)(team)

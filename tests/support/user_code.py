@@ -144,3 +144,21 @@ def strided_pointwise(num_classes):
     return nn.Sequential(
         nn.Conv2d(3, 64, 1, stride=2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)
     )
+
+
+class Branching(nn.Module):
+    def forward(self, features):
+        return features if features.sum() > 0 else -features
+
+
+def branches_on_values(num_classes):
+    return nn.Sequential(small_network(8), nn.Sequential(Branching()), nn.Linear(8, num_classes))
+
+
+def three_convolutions(num_classes):
+    convolutions = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3)
+    return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, num_classes))
+
+
+def flat_features():
+    return small_network(2)[:-1]

@@ -21,7 +21,7 @@ def quantize(
     opset: int | None = None,
     trust_code: bool = False,
 ) -> QuantizeResult:
-    """Calibrate a model on `data.train`, write it as QDQ ONNX, and measure that file on `data.val` beside the float one.
+    """Calibrate a model on `data.train`, write it as QDQ ONNX, and measure the file on `data.val` beside a float one.
 
     The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
     """

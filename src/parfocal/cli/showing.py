@@ -111,7 +111,7 @@ def quantization(result: QuantizeResult) -> str:
         [
             table([("in ONNX Runtime", "float", result.profile), *rows]),
             "",
-            f"On {result.samples:,} images the agreement with float is {result.agreement:.2%}, at {result.sqnr:.1f} dB.",
+            f"On {result.samples:,} images its agreement with float is {result.agreement:.2%} ({result.sqnr:.1f} dB).",
             f"On this machine the file is {pace} float.",
             "It matches the simulation "
             + (f"within {error:.1e} ({result.simulation['sqnr']:.0f} dB)." if error else "exactly."),

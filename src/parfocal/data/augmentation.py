@@ -40,9 +40,7 @@ class Augmentation:
         if augment.vertical_flip:
             self._steps.append(_Sometimes(augment.vertical_flip, _Flip(Image.Transpose.FLIP_TOP_BOTTOM)))
         if (affine := augment.affine) != Affine():
-            shear, mode = (-affine.shear, affine.shear) * 2, transforms.InterpolationMode.BILINEAR
-            shift = (affine.shift, affine.shift)
-            self._steps.append(transforms.RandomAffine(affine.degrees, shift, affine.zoom, shear, mode, affine.fill))
+            self._steps.append(_RandomAffine(affine))
         strengths = augment.color_jitter.model_dump(exclude={"probability"})
         if any(strengths.values()):
             self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))
@@ -78,6 +76,20 @@ class _Flip:
 
     def __call__(self, picture: Image.Image) -> Image.Image:
         return picture.transpose(self.direction)
+
+
+@dataclass(frozen=True)
+class _RandomAffine:
+    """torchvision's, whose draws through tensors take longer than a small image's transform."""
+
+    settings: Affine
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        settings = self.settings
+        angle, *shear = (random.uniform(-most, most) for most in (settings.degrees, settings.shear, settings.shear))
+        shift = [round(random.uniform(-1, 1) * settings.shift * side) for side in picture.size]
+        zoom, mode = random.uniform(*settings.zoom), transforms.InterpolationMode.BILINEAR
+        return transforms.functional.affine(picture, angle, shift, zoom, shear, mode, settings.fill)  # type: ignore[no-any-return]
 
 
 class _Custom:

@@ -137,7 +137,7 @@ class Quantizing:
             failing, passing, least = (failing, count, least) if drop <= budget else (count, passing, min(least, drop))
         if passing is None:
             raise RunFailedError(
-                f"No choice of float layers keeps within quantization.max_drop={budget}: the least drop was {least:.4f}. "
+                f"No choice of float layers meets quantization.max_drop={budget}: the least drop was {least:.4f}. "
                 f"The most sensitive are {some_of(ranking, 3)}. Use more bits, or quantization-aware training. "
                 "No file was written."
             )

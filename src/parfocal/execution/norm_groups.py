@@ -55,8 +55,11 @@ class RunningStatistics:
 
     def __init__(self, networks: Iterable[nn.Module], world: World) -> None:
         norms = (norm for network in networks for norm in batch_norms(network).values())
-        self._norms: list[Any] = [norm for norm in norms if norm.running_mean is not None]
-        self._replicas = world.replicas
+        self._world = world
+        self._follow([norm for norm in norms if norm.running_mean is not None])
+
+    def _follow(self, norms: list[Any]) -> None:
+        self._norms, world = norms, self._world
         self._groups = world.layout.batch_size // (world.layout.norm_batch or world.layout.batch_size)
         self._momenta = [norm.momentum for norm in self._norms]
         self._statistics = [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
@@ -75,6 +78,8 @@ class RunningStatistics:
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Gather what the passes inside would do to the statistics, and leave them as they were."""
+        if not all(norm.training for norm in self._norms):  # one that has been frozen since needs its statistics
+            self._follow([norm for norm in self._norms if norm.training])
         if not self._norms:
             yield
             return
@@ -85,7 +90,9 @@ class RunningStatistics:
             norm.momentum = _TINY
         try:
             yield
-            sums = summed(torch.cat([*self._statistics, torch.stack(self._counters).to(before.dtype)]), self._replicas)
+            sums = summed(
+                torch.cat([*self._statistics, torch.stack(self._counters).to(before.dtype)]), self._world.replicas
+            )
         finally:
             for norm, momentum in zip(self._norms, self._momenta, strict=True):
                 norm.momentum = momentum

@@ -25,7 +25,7 @@ default_cfgs = generate_default_cfgs(
 
 
 class CnnMini(nn.Module):
-    """One 3×3 convolution per width, halving the image after each of the first two, then a mean and a linear head."""
+    """One 3×3 convolution per width, halving the image after each of the first few, then a mean and a linear head."""
 
     def __init__(
         self,
@@ -33,11 +33,14 @@ class CnnMini(nn.Module):
         in_chans: int = 3,
         widths: Sequence[int] = (24, 48, 96, 96),
         drop_rate: float = 0.0,
+        halvings: int = 2,
     ) -> None:
         super().__init__()
         self.num_classes, self.num_features = num_classes, widths[-1]
         inputs = [in_chans, *widths[:-1]]
-        self.blocks = nn.Sequential(*(_block(inputs[place], width, place < 2) for place, width in enumerate(widths)))
+        self.blocks = nn.Sequential(
+            *(_block(inputs[place], width, place < halvings) for place, width in enumerate(widths))
+        )
         self.drop = nn.Dropout(drop_rate)
         self.head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
 

@@ -33,7 +33,7 @@ class _Link:
 def equalize(
     network: nn.Module, simulation: Simulation, weights: Mapping[str, Tensor], input_peaks: Mapping[str, Tensor]
 ) -> bool:
-    """By layer, `weights` are the folded ones and `input_peaks` each input channel's. False if there is no such pair."""
+    """By layer, `weights` are the folded ones and `input_peaks` each input channel's. False if no pair can be."""
     links = list(_links(simulation))
     # (outputs, inputs of a group)
     sizes = {name: weight.abs().reshape(*weight.shape[:2], -1).amax(2) for name, weight in weights.items()}

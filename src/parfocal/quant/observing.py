@@ -56,7 +56,7 @@ class OutputMeans(Behaviour):
 
     def product(self, layer: Layer, product: Product) -> Tensor:
         output = product()
-        self.means[layer.name] = output.mean(_other_axes(output, product))
+        self.means[layer.name] = _mean_in_use(output, layer, product)
         return output
 
 
@@ -69,9 +69,14 @@ class BiasCorrection(Rounding):
 
     def product(self, layer: Layer, product: Product) -> Tensor:
         output = super().product(layer, product)
-        move = self._rate * (self._wanted.means[layer.name] - output.mean(_other_axes(output, product)))
+        move = self._rate * (self._wanted.means[layer.name] - _mean_in_use(output, layer, product))
         self.simulation.layer(layer).offset += move
         return output.add_(move[:, None, None] if product.channel_axis == 1 else move)
+
+
+def _mean_in_use(output: Tensor, layer: Layer, product: Product) -> Tensor:
+    """Errors that the ReLU cuts off need no correction, and one would shift the values that it lets through."""
+    return (output if layer.ceiling is None else output.clamp(0, layer.ceiling)).mean(_other_axes(output, product))
 
 
 def _other_axes(values: Tensor, product: Product) -> list[int]:

@@ -5,6 +5,7 @@ an integer layer goes on to use it. A linear layer takes integers and gives floa
 norms and attention stay in float.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -38,6 +39,11 @@ class Layer:
     input: Point
     output: str | None
     """The quantizer of its output, if that is rounded."""
+
+    @property
+    def ceiling(self) -> float | None:
+        """That of the ReLU which follows it, if one does."""
+        return {"relu": math.inf, "relu6": 6.0}.get(_end_of(self.operation).kind)
 
     @property
     def is_depthwise(self) -> bool:

@@ -65,7 +65,8 @@ class Quantization(Section):
     keep_float: Patterns = ()
     """Layers that stay in float."""
     max_drop: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """For `quantize`: the most that the main metric may fall, as a fraction. Sensitive layers stay in float to meet it."""
+    """For `quantize`: the most that the main metric may fall, as a fraction. Sensitive layers stay in float
+    to meet it."""
     calibration: Calibration = Calibration()
     training: Training = Training()
 

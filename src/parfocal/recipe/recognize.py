@@ -1,6 +1,6 @@
 """The section `recognize`, and the defaults that the task gives the other sections."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -57,6 +57,9 @@ class Recognize(Section):
     """The number of classes, where labels are numbers from 0 that need not all occur. Default: the data's."""
     identity_depth: Auto | Count = "auto"
     """How many levels of folders name an identity. `auto` is all, down to the one that holds the image."""
+    orientations: Literal[1, 4, 8] = 1
+    """Train on each identity's 4 quarter turns, or on those and their mirror images, as identities of their own. It
+    suits letters and signs. The training data, and so an epoch, grows by this factor."""
     margin: Margin = Margin()
     scale: Positive = 64.0
     """What the cosines are multiplied by."""

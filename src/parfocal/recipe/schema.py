@@ -153,6 +153,8 @@ class Recipe(Section):
         if self.task == "recognize":
             if self.augment.mixup or self.augment.cutmix:
                 raise ValueError("a margin needs one identity per image, so turn off augment.mixup and augment.cutmix")
+            if self.recognize.orientations == 8 and (self.augment.flip or self.augment.vertical_flip):
+                raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
             if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
                 raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
         if self.task == "dino":
