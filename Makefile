@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WHEEL := .venv/mmpretrain-wheel
+ORACLE ?= $(wildcard ../shared/reference/oracle)
 
-.PHONY: install demo test lint format docs
+.PHONY: install demo test sweep lint format docs
 
 install: $(INSTALLED)
 
@@ -22,6 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: $(INSTALLED)
+	test -d $(WHEEL) || $(BIN)/python -m pip install --quiet --no-deps --target $(WHEEL) mmpretrain==1.2.0
+	$(BIN)/python tools/sweep_mmpretrain.py $(WHEEL)/mmpretrain/.mim/configs $(ORACLE)
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

@@ -59,7 +59,9 @@ def test_the_file_is_what_was_measured(run, command):
     assert (code, result["path"], result["float"]) == (0, "run/model.int8.onnx", run.metrics)
     assert result["quantized"] == parfocal.eval(result["path"], find_model("run").settings.data.val).metrics
     assert (result["agreement"], result["float_layers"], result["integer_operators"]["QLinearConv"]) == (1, [], 3)
-    assert "Relu" in result["float_operators"]  # this network pools before its norms, so they cannot be folded
+    assert (
+        "BatchNormalization" in result["float_operators"]
+    )  # this network pools before its norms, so they cannot be folded
     assert result["sqnr"] > 25
     assert set(result["sensitivity"]) == {"blocks.0.conv", "blocks.1.conv", "blocks.2.conv", "head"}
     assert result["size"]["quantized"] == Path(result["path"]).stat().st_size
@@ -79,7 +81,8 @@ def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, na
     result = parfocal.quantize(lifelike_run(photos, name), {"quantization": "power-of-two"} | QUICK, opset=opset)
     assert result.simulation["max_abs_error"] == 0
     assert 0 < result.sqnr < 60
-    assert (result.integer_operators["QLinearConv"], result.float_operators) == (convolutions, {})
+    assert result.integer_operators["QLinearConv"] == convolutions
+    assert set(result.float_operators) <= ({"MaxPool"} if opset < 12 else set())  # which took no integers then
     assert onnx.load(result.path).opset_import[0].version == opset
     for _, scale, zero in constants(result.path):
         assert scale.size == 1
@@ -91,14 +94,18 @@ def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, na
     ("settings", "opset", "dtype", "most"),
     [
         ({"profile": "fast"}, 13, np.int8, 63),
+        ({"profile": "fast", "granularity": "depthwise"}, 23, np.int8, 63),
         ({"weight_bits": 3, "activation_bits": 5, "granularity": "tensor"}, 11, np.int8, 3),
         ({"weight_bits": 16, "activation_bits": 16}, None, np.int16, 32767),
-        ({"profile": "power-of-two", "weight_bits": 4, "signed_storage": True}, 23, np.int8, 8),
+        ({"profile": "power-of-two", "weight_bits": 4, "signed_storage": True}, 20, np.int8, 8),
     ],
 )
 def test_bits_and_storage(run, settings, opset, dtype, most, command):
     flags = ["--opset", opset] if opset else []
-    code, output, _ = command("quantize", run.run, *as_arguments({"quantization": settings}), "-o", "q.onnx", *flags)
+    code, output, errors = command(
+        "quantize", run.run, *as_arguments({"quantization": settings}), "-o", "q.onnx", *flags
+    )
+    assert code == 0, errors
     assert (code, onnx.load("q.onnx").opset_import[0].version) == (0, opset or 21)
     assert all(word in output for word in ("top1", "agreement", "Integer operators", "Layers in float: none"))
     onnx.checker.check_model("q.onnx", full_check=True)

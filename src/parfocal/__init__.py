@@ -8,6 +8,7 @@ from parfocal.version import __version__
 
 if TYPE_CHECKING:
     from parfocal.api.aligning import align
+    from parfocal.api.converting import convert
     from parfocal.api.demonstrating import demo
     from parfocal.api.evaluating import eval
     from parfocal.api.exporting import export
@@ -15,18 +16,21 @@ if TYPE_CHECKING:
     from parfocal.api.predicting import embed, predict
     from parfocal.api.quantizing import quantize
     from parfocal.api.training import train
+    from parfocal.core.wrapping import WrappedTask
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
 _MODULE_OF = {
-    "align": "aligning",
-    "demo": "demonstrating",
-    "embed": "predicting",
-    "eval": "evaluating",
-    "export": "exporting",
-    "plan": "planning",
-    "predict": "predicting",
-    "quantize": "quantizing",
-    "train": "training",
+    "WrappedTask": "core.wrapping",
+    "align": "api.aligning",
+    "convert": "api.converting",
+    "demo": "api.demonstrating",
+    "embed": "api.predicting",
+    "eval": "api.evaluating",
+    "export": "api.exporting",
+    "plan": "api.planning",
+    "predict": "api.predicting",
+    "quantize": "api.quantizing",
+    "train": "api.training",
 }
 
 __all__ = [
@@ -34,8 +38,10 @@ __all__ = [
     "Interrupted",
     "ParfocalError",
     "RunFailedError",
+    "WrappedTask",
     "__version__",
     "align",
+    "convert",
     "demo",
     "embed",
     "eval",
@@ -51,7 +57,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'parfocal' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"parfocal.api.{_MODULE_OF[name]}"), name)
+        return getattr(importlib.import_module(f"parfocal.{_MODULE_OF[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted(__all__)

@@ -151,7 +151,9 @@ def updated(
             if name != CENTERS or (centers and centers.clipped):
                 together.setdefault({"global": None, "group": own_group, "tensor": name}[clip.scope], []).append(weight)
         for clipped in together.values():
-            nn.utils.clip_grad_norm_(clipped, clip.norm)
+            norm = float(nn.utils.get_total_norm([weight.grad for weight in clipped if weight.grad is not None]))
+            for weight in clipped:
+                weight.grad = weight.grad * min(clip.max_factor, clip.norm / (norm + 1e-6))  # type: ignore[operator]
     optimizer.step()
     for name, weight in weights.items():
         after |= {

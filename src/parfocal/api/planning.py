@@ -12,11 +12,12 @@ from parfocal.core.messages import log
 from parfocal.engine.assembly import Assembly, assemble_resolved
 from parfocal.engine.resolving import resolve_inputs
 from parfocal.execution.layout import Machine
+from parfocal.importers.loading import load_any_recipe
 from parfocal.planning.predicting import Prediction
 from parfocal.planning.proposing import Planner
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import Source, load_recipe
+from parfocal.recipe.loading import Source
 from parfocal.recipe.schema import Recipe
 
 _CLASSES_WITHOUT_DATA = 1000
@@ -55,7 +56,7 @@ def plan(
     """
     if devices < 1 or devices_per_host < 1:
         raise BadInputError("--devices and --devices-per-host should be at least 1.")
-    size, recipe = _bytes(memory), load_recipe(source, overrides, trust_code=trust_code)
+    size, recipe = _bytes(memory), load_any_recipe(source, overrides, trust_code=trust_code)
     if recipe.data.train is None:
         classes = recipe.recognize.classes or _CLASSES_WITHOUT_DATA
         log.info(f"The recipe names no data, so {classes:,} classes are assumed.")

@@ -21,6 +21,8 @@ class TrainResult:
     best_step: int
     weights: str
     """Whether `model.safetensors` holds the `raw` weights, the `ema` or the `teacher`."""
+    exports: list["ExportResult"] = field(default_factory=list, kw_only=True)
+    """Those that the recipe's `export` asks for."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, overload
 
+from parfocal.api.exporting import export
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.core.files import user_path
 from parfocal.engine.assembly import assemble
@@ -11,10 +12,12 @@ from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
 from parfocal.execution.devices import find_device
 from parfocal.execution.launching import run_job
-from parfocal.execution.team import Team
+from parfocal.execution.team import Team, is_main_process
+from parfocal.importers.loading import load_any_recipe
 from parfocal.models.counting import count_macs, count_parameters
+from parfocal.quant.emitting import check_expressible
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import Source, load_recipe, run_of, source_name
+from parfocal.recipe.loading import Source, run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")
@@ -57,7 +60,9 @@ def train(
     `overrides` are `KEY=VALUE` texts, or dotted keys mapped to values. With `resume`, the run in `output` goes on if
     there is one. With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
     """
-    recipe = load_recipe(source, overrides, trust_code=trust_code)
+    recipe = load_any_recipe(source, overrides, trust_code=trust_code)
+    if recipe.quantization is not None and "onnx" in recipe.export.formats and recipe.export.opset:
+        check_expressible(recipe.quantization, recipe.export.opset)
     if dry_run:
         return _dry_run(recipe, trust_code)
     if output is None:
@@ -67,7 +72,18 @@ def train(
     record = run_job(job, recipe.execution, job.check)
     assert record.model is not None
     model = record.model
-    return TrainResult(folder, record.steps, model.metrics, record.skipped, record.status, model.step, model.weights)
+    exports = [
+        export(
+            folder,
+            output=folder / f"model.{kind}",
+            opset=recipe.export.opset if kind == "onnx" else None,
+            trust_code=True,
+        )
+        for kind in (recipe.export.formats if is_main_process() else ())
+    ]
+    return TrainResult(
+        folder, record.steps, model.metrics, record.skipped, record.status, model.step, model.weights, exports=exports
+    )
 
 
 def _dry_run(recipe: Recipe, trust_code: bool) -> DryRunResult:

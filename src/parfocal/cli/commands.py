@@ -27,7 +27,10 @@ app = typer.Typer(
 )
 
 Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="A data folder, a recipe file, a bundled recipe's name or a run.")
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="A data folder, a recipe (also another system's), a bundled recipe's name or a run."
+    ),
 ]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, an exported .onnx file, or hf-hub:OWNER/NAME.")
@@ -249,6 +252,22 @@ def plan(
         as_json,
         debug,
     )
+
+
+@app.command()
+def convert(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE[:NAME]", help="A recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto.")
+    ],
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="RECIPE.yaml", help="Default: print it.")
+    ] = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Translate another system's recipe into a native one."""
+    perform(lambda: parfocal.convert(file, overrides or (), output=output), showing.conversion, as_json, debug)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from parfocal.core.errors import some_of
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
     from parfocal.api import results
+    from parfocal.api.converting import ConvertResult
     from parfocal.api.planning import PlanResult
     from parfocal.deploy.quantizing import QuantizeResult
 
@@ -32,6 +33,7 @@ def training(result: results.TrainResult) -> str:
         f"{result.run / 'model.safetensors'} holds the {result.weights} weights of update {result.best_step:,}"
         + (f": {_metrics(result.metrics)}" if result.metrics else "."),
     ]
+    lines += map(export, result.exports)
     if result.status == "stopped":
         lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} train.stop_at=null --resume")
     return "\n".join(lines)
@@ -122,6 +124,18 @@ def quantization(result: QuantizeResult) -> str:
             f"Wrote {result.path} (opset {result.opset}).",
         ]
     )
+
+
+def conversion(result: ConvertResult) -> str:
+    """Without a file, valid YAML."""
+    by_reason: dict[str, list[str]] = {}
+    for note in result.notes:
+        if result.path or note.status == "ignored":  # the recipe's own heading has the others
+            by_reason.setdefault(f"({note.status}) {note.reason}", []).append(note.key)
+    lines = [f"{', '.join(keys)}: {reason}" for reason, keys in by_reason.items()]
+    if result.path:
+        return "\n".join([*lines, f"Wrote {result.path}."])
+    return "\n".join([result.text, *(f"# {' '.join(line.split())}" for line in lines)]).rstrip()
 
 
 def alignment(result: AlignResult) -> str:

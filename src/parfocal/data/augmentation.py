@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from parfocal.core.callables import import_callable
 from parfocal.core.errors import BadInputError, first_line, suggestion
-from parfocal.data.cropping import CenterCrop, PaddedCrop, ResizedCrop
+from parfocal.data.cropping import CenterCrop, PaddedCrop, ResizedCrop, ShiftedCrop
 from parfocal.data.preprocessing import Pixels, Preprocessing
 from parfocal.recipe.data import Affine, Augment, CustomTransform, Erase
 
@@ -21,17 +21,25 @@ Step = Callable[[Image.Image], Image.Image]
 
 _POLICIES = {"randaugment": "rand-m9-mstd0.5-inc1", "autoaugment": "original", "trivialaugment": ""}
 _ERASE_TRIES = 10
+_COLOUR_COMPONENTS = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]) * [
+    55.46,
+    4.794,
+    1.148,
+]
+"""ImageNet's, as columns, each times its eigenvalue (Krizhevsky et al., 2012)."""
 
 
 class Augmentation:
-    """Crop, flip, affine, colour jitter, policy, the user's own transforms, erasing: in this order."""
+    """Crop, flip, affine, colour jitter, lighting, policy, the user's own transforms, erasing: in this order."""
 
     def __init__(self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool) -> None:
-        self._preprocessing, self._erase = preprocessing, augment.erase
+        self._preprocessing = preprocessing = preprocessing.for_training(augment)
+        self._erase = augment.erase
         center = CenterCrop(preprocessing, scaled_decode)
         crops: dict[str, Step] = {
             "resized": ResizedCrop(preprocessing, augment.crop_area, augment.crop_ratio, scaled_decode),
             "padded": PaddedCrop(center, augment.padding),
+            "shifted": ShiftedCrop(preprocessing),
             "center": center,
         }
         self._steps = [crops[augment.crop]]
@@ -44,6 +52,8 @@ class Augmentation:
         strengths = augment.color_jitter.model_dump(exclude={"probability"})
         if any(strengths.values()):
             self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))
+        if augment.lighting and preprocessing.channels == 3:
+            self._steps.append(_Lighting(augment.lighting))
         if augment.policy is not None:
             self._steps.append(_policy(augment.policy, preprocessing))
         self._steps += custom_steps(augment)
@@ -90,6 +100,15 @@ class _RandomAffine:
         shift = [round(random.uniform(-1, 1) * settings.shift * side) for side in picture.size]
         zoom, mode = random.uniform(*settings.zoom), transforms.InterpolationMode.BILINEAR
         return transforms.functional.affine(picture, angle, shift, zoom, shear, mode, settings.fill)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class _Lighting:
+    deviation: float
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        shift = _COLOUR_COMPONENTS @ np.random.normal(0, self.deviation, 3)
+        return picture.point(np.rint(np.arange(256) + shift[:, None]).clip(0, 255).astype(int).ravel().tolist())
 
 
 class _Custom:

@@ -82,3 +82,14 @@ class PaddedCrop:
         picture = self.center(image)
         left, top = (random.randint(-self.padding, self.padding) for _ in range(2))
         return picture.crop((left, top, left + picture.width, top + picture.height))  # black beyond the edges
+
+
+@dataclass(frozen=True)
+class ShiftedCrop:
+    preprocessing: Preprocessing
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        picture, (height, width) = decode(image, self.preprocessing.channels), self.preprocessing.size
+        whole = self.preprocessing.resized_size(*picture.size)
+        box = (random.randint(0, whole[0] - width), random.randint(0, whole[1] - height), width, height)
+        return cut_out(picture, whole, box, self.preprocessing.size, self.preprocessing.filter)

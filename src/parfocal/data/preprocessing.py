@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError
 from parfocal.data.decoding import BACKGROUND, decode
-from parfocal.recipe.data import Data, Interpolation
+from parfocal.recipe.data import Augment, Data, Interpolation
 from parfocal.recipe.fields import decided
 
 Pixels = npt.NDArray[np.uint8]
@@ -56,6 +56,13 @@ class Preprocessing(BaseModel):
             mean=_per_channel(decided(data.mean), channels, "data.mean"),
             std=_per_channel(decided(data.std), channels, "data.std"),
         )
+
+    def for_training(self, augment: Augment) -> Self:
+        changes: dict[str, object] = {"interpolation": augment.interpolation or self.interpolation}
+        if side := augment.size:
+            resize_to = tuple(resized * side // own for resized, own in zip(self.resize_to, self.size, strict=True))
+            changes |= {"size": (side, side), "resize_to": resize_to}
+        return self.model_copy(update=changes)
 
     def as_recipe_keys(self) -> dict[str, object]:
         """The keys of `data` that give this preprocessing."""

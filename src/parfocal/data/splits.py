@@ -1,6 +1,6 @@
 """The training set and the validation sets of a recipe."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
     train = open_split(str(data.train), data, size)
     if isinstance(data.val, float):
         return hold_out(train, data.val, seed)
-    opened = open_validation(data, size)
+    opened = {name: _named_as(train, images) for name, images in open_validation(data, size).items()}
     return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
 
 
@@ -73,6 +73,15 @@ def validation_paths(data: Data) -> dict[str, Path]:
     return {name: val or train for name, (train, val) in found.items()}
 
 
+def sampled(sets: dict[str, Dataset], most: float | None, seed: int) -> dict[str, Dataset]:
+    """Of each set about `most` images, or up to 1 that fraction."""
+    if most is None:
+        return sets
+    return {
+        name: stratified_sample(one, round(most * len(one) if most <= 1 else most), seed) for name, one in sets.items()
+    }
+
+
 def stratified_sample(dataset: Dataset, limit: int, seed: int) -> Dataset:
     """About `limit` samples, with each class in its proportion and none left out."""
     quota = np.maximum(1, dataset.class_counts() * limit // len(dataset))
@@ -92,3 +101,11 @@ def open_split(where: str, data: Data, size: tuple[int, int], *, needs_labels: b
     if where == SYNTHETIC:
         return synthetic_dataset(data.synthetic, size)
     return open_dataset(Path(where), Path(data.root) if data.root else None, needs_labels=needs_labels)
+
+
+def _named_as(train: Dataset, val: Dataset) -> Dataset:
+    """ImageNet's usual layout has folders of WordNet ids to train on, and a list of their numbers to validate on."""
+    numbers = {str(label) for label in range(len(train.classes))}
+    if Path(val.origin).parent.name == "meta" and numbers.issuperset(val.classes) and numbers.isdisjoint(train.classes):
+        return replace(val, classes=tuple(train.classes[int(name)] for name in val.classes))
+    return val

@@ -26,10 +26,13 @@ class Order:
     samples: int
     seed: int
     repeats: int = 1
+    shuffle: bool = True
     _latest_pass: tuple[int, Indices] | None = field(default=None, repr=False)
 
     def index_at(self, position: int) -> int:
         number, place = divmod(position // self.repeats, self.samples)
+        if not self.shuffle:
+            return place
         if self._latest_pass is None or self._latest_pass[0] != number:
             self._latest_pass = number, numpy_random(self.seed, "order", number).permutation(self.samples)
         return int(self._latest_pass[1][place])

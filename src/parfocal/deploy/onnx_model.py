@@ -31,6 +31,9 @@ class OnnxModel:
         if text is None:
             raise BadInputError(f"{path} was not exported by Parfocal: it does not hold its classes and preprocessing.")
         self.description = Description.from_json(text, path)
+        if (settings := self.description.quantization) and settings.signed_storage and settings.may_saturate:
+            options.add_session_config_entry("session.x64quantprecision", "1")  # such a file is for other hardware
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
         outputs = self._session.run(list(self.description.outputs), {INPUT: np.ascontiguousarray(images.cpu().numpy())})

@@ -8,7 +8,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.data.identities import open_identity_splits, open_pairs
-from parfocal.data.splits import Splits, open_splits, open_validation
+from parfocal.data.splits import Splits, open_splits, open_validation, sampled
 from parfocal.deploy.opening import ModelSource
 from parfocal.engine.builders.dino import open_knn_splits
 from parfocal.engine.record import RunRecord
@@ -33,7 +33,7 @@ class _Labels:
         )
         if not opened:
             raise BadInputError(f"No image of {data.train} was held out. Name some data: parfocal eval MODEL DATA")
-        _check_held_out(source, opened)
+        _check_held_out(source, sampled(opened, source.settings.evaluate.samples, source.settings.seed))
         namings = [source.description.classes, *source.other_class_names]
         return {
             name: images.relabelled(max(namings, key=lambda names: len({*names} & {*images.classes})), source.name)

@@ -1,12 +1,13 @@
 """Everything that a recipe computes, built and checked, before any of it is laid out or written."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from parfocal.core.contracts import CENTERS, Batch
-from parfocal.core.errors import BadInputError
+from parfocal.core.callables import import_callable
+from parfocal.core.contracts import CENTERS, Batch, Task
+from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.messages import log
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
@@ -44,7 +45,7 @@ class Assembly(Built):
 
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
         recipe, images = self.recipe, self.splits.train
-        order = Order(len(images), recipe.seed, recipe.augment.repeats)
+        order = Order(len(images), recipe.seed, recipe.augment.repeats, recipe.data.shuffle)
         return loader.load(TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows), steps)
 
 
@@ -65,6 +66,8 @@ def assemble_resolved(
     """A resume comes straight here, with no starting weights: they may be long gone."""
     request = Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device)
     built = with_quantization(_BUILDERS[recipe.task](request), request)
+    for name in recipe.custom_task:
+        built = replace(built, task=_custom_task(name, built.task))
     recipe, task = built.recipe, built.task
     if recipe.train.early_stopping.patience and not built.splits.val:
         raise BadInputError("train.early_stopping needs validation data. Set data.val.")
@@ -78,3 +81,16 @@ def assemble_resolved(
     )
     survey = survey_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
     return Assembly(**vars(built), survey=survey, optimization=optimization)
+
+
+def _custom_task(name: str, task: Task) -> Task:
+    make = import_callable(name, "custom_task")
+    try:
+        own = make(task)
+    except Exception as error:
+        raise BadInputError(f"custom_task: {name}(task) fails: {type(error).__name__}: {first_line(error)}") from error
+    if not isinstance(own, Task):
+        raise BadInputError(
+            f"custom_task: {name} returned a {type(own).__name__}. Derive it from parfocal.WrappedTask."
+        )
+    return own

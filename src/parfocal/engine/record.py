@@ -84,14 +84,15 @@ def describe_environment(team: Team) -> dict[str, Any]:
     }
 
 
-def _git_state() -> dict[str, object] | None:
-    """The commit of the user's working folder, if it has one."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], capture_output=True, check=True, timeout=10).stdout.decode().strip()
-
+def git(*arguments: str) -> str | None:
+    """What git says in the user's working folder, if that is a repository."""
     try:
-        commit = git("rev-parse", "HEAD")
-        return {"commit": commit, "dirty": bool(git("--no-optional-locks", "status", "--porcelain", "-uno"))}
-    except (OSError, ValueError, subprocess.SubprocessError):
+        done = subprocess.run(["git", "--no-optional-locks", *arguments], capture_output=True, check=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
         return None
+    return done.stdout.decode(errors="surrogateescape")
+
+
+def _git_state() -> dict[str, object] | None:
+    commit = git("rev-parse", "HEAD")
+    return None if commit is None else {"commit": commit.strip(), "dirty": bool(git("status", "--porcelain", "-uno"))}

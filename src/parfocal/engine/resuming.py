@@ -18,7 +18,7 @@ from parfocal.recipe.loading import is_run, load_recipe
 from parfocal.recipe.paths import DATA_KEYS
 from parfocal.recipe.schema import Recipe
 
-NEUTRAL_KEYS = ("execution", "checkpoint", "log", "data.workers", "train.stop_at")
+NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "train.stop_at")
 _CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
 """Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from parfocal.core.errors import some_of
+from parfocal.core.files import write_text
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
 from parfocal.data.loading import Loader
@@ -14,7 +15,7 @@ from parfocal.engine.assembly import Assembly, assemble
 from parfocal.engine.builders.quantized import calibrated_state
 from parfocal.engine.loop import run_loop
 from parfocal.engine.metrics_log import MetricsLog
-from parfocal.engine.record import RunRecord, describe_environment, describe_splits
+from parfocal.engine.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.engine.resuming import StoredRun, assemble_continuation, check_restart, find_stored_run
 from parfocal.engine.run import Run
 from parfocal.engine.run_folder import RunFolder
@@ -101,6 +102,8 @@ class TrainingJob:
             check_restart(self.folder, recipe, record)
             self.folder.weights.unlink()
         self.folder.write_start(record, recipe)
+        if recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
+            write_text(self.folder.path / "git.diff", changes)
 
     def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:
         if stored is not None:
@@ -142,7 +145,8 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
         else ""
     )
     log.info(
-        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters), {classes}"
+        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
+        f"{assembly.survey.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
         f"{len(splits.train):,} training and {validation} validation images{held_out}.\n"
         f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
     )

@@ -163,7 +163,7 @@ class Executor:
             return *self.stepper.measure(self.scaler.scale), None
         squares = self.centers.squared_norm()
         norm, factors = self.stepper.measure(self.scaler.scale, squares)
-        return norm, factors, clip_factor(self._clip.norm, norm if self._clip.scope == "global" else squares.sqrt())
+        return norm, factors, clip_factor(self._clip, norm if self._clip.scope == "global" else squares.sqrt())
 
     def _inputs(self, batch: Batch, rows: range) -> list[Values]:
         return [(tensor,) for tensor in self._task.inputs(batch, rows)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from parfocal.execution.sharded import local
 from parfocal.execution.world import World, summed
 from parfocal.optim.optimizers import FUSABLE, Optimization
+from parfocal.recipe.optimization import Clip
 
 _MOMENTUM_KEYS = ("momentum_buffer", "exp_avg")
 _VALUES_AT_ONCE = 1 << 24
@@ -55,7 +56,7 @@ class Stepper:
             "group": by_group[self._group_of].sqrt(),
             "tensor": squares.sqrt(),
         }
-        return norm, clip_factor(clip.norm, clipped[clip.scope]) / loss_scale
+        return norm, clip_factor(clip, clipped[clip.scope]) / loss_scale
 
     @torch.no_grad()
     def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
@@ -149,8 +150,8 @@ class Stepper:
         return self._precision.dtype if is_half else torch.promote_types(weight.dtype, torch.float32)
 
 
-def clip_factor(limit: float, norm: Tensor) -> Tensor:
-    return (limit / (norm + 1e-6)).clamp_max(1)
+def clip_factor(clip: Clip, norm: Tensor) -> Tensor:
+    return ((clip.norm or 0) / (norm + 1e-6)).clamp_max(clip.max_factor)
 
 
 def gradient_of(weight: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ import parfocal.models.face_networks
 import parfocal.models.vit_mini  # noqa: F401 (they register themselves with timm)
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
+from parfocal.models.adapting import ADAPTERS
 from parfocal.models.memory_format import settle_memory_format
 
 _SET_ELSEWHERE = {
@@ -59,7 +60,10 @@ def build_network(name: str, args: Mapping[str, Any], classes: int, shape: tuple
         constructor = timm.create_model
         given = {"model_name": name} | {k: v for k, v in known.items() if k != "img_size" or config.fixed_input_size}
     try:
-        network = constructor(**(given | dict(args)))
+        adapters = {} if config is None else {key: adapt for key, adapt in ADAPTERS.items() if key in args}
+        network = constructor(**(given | {key: value for key, value in args.items() if key not in adapters}))
+        for key, adapt in adapters.items():
+            adapt(network, args[key])
     except Exception as error:
         raise BadInputError(
             f"{name} cannot be built for {height}×{width} images with model.args {dict(args)}: "

@@ -13,6 +13,7 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.models.description import QUANTIZERS
+from parfocal.models.foreign_layouts import in_our_layout
 from parfocal.models.transformers_layout import in_timm_layout
 
 
@@ -29,11 +30,12 @@ def load_weights(
 
     tensors = {name: tensor for name, tensor in stored.items() if not is_inside(name, QUANTIZERS) or name in wanted}
     if unfilled(tensors, backbone):
-        tensors = in_timm_layout(tensors)
-        for name in {"pos_embed"} & tensors.keys() & set(unfilled(tensors, backbone)) - stored.keys():
+        timms = stored.keys() if "blocks.0.norm1.weight" in stored else ()
+        tensors = in_our_layout(in_timm_layout(tensors), wanted)
+        for name in {"pos_embed"} & tensors.keys() & set(unfilled(tensors, backbone)) - set(timms):
             tensors[name] = _reshaped(
                 name, tensors[name], wanted[name], network, antialias=False
-            )  # as Transformers does
+            )  # as Transformers and MMPretrain do
     if unfilled(tensors, backbone):
         converted = _converted_by_timm(tensors, network)
         tensors = min(converted, tensors, key=lambda candidate: len(unfilled(candidate, backbone)))

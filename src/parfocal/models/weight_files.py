@@ -14,8 +14,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.pickles import ArraysOnly
+from parfocal.models.foreign_layouts import from_paddle
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
+_ASKED = re.compile(r"(?:GLOBAL|asks to import) ([\w.]+)")
+_BOOKKEEPING = ("mmengine.", "mmcv.", "mmpretrain.", "numpy.", "builtins.getattr")
+_MOST_STAND_INS = 30
 _WRAPPER_NAMES = re.compile(r"^(module\.|_orig_mod\.)+")
 _OTHERWISE = "Check the name and the connection, name a local file in model.pretrained, or set model.pretrained=false."
 
@@ -79,12 +84,14 @@ def _load(path: Path) -> Mapping[str, Any]:
     try:
         if is_safetensors(path):
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm's checkpoints hold their flags
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+        if path.suffix == ".pdparams":
+            with path.open("rb") as file:
+                return from_paddle(ArraysOnly(file, encoding="latin1").load())
+        stored = _load_past_bookkeeping(path)
     except BadInputError:
         raise
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and (asked := re.search(r"GLOBAL (\S+)", str(error))):
+        if isinstance(error, pickle.UnpicklingError) and (asked := _ASKED.search(str(error))):
             raise BadInputError(
                 f"{path} asks to import {asked[1]}, and Parfocal never runs pickled code. "
                 "Where you trust the file, save just its state_dict() and use that."
@@ -93,6 +100,30 @@ def _load(path: Path) -> Mapping[str, Any]:
     if not isinstance(stored, Mapping):
         raise BadInputError(f"{path} holds a {type(stored).__name__}, not named weights.")
     return stored
+
+
+class _Inert:
+    """Stands in for a checkpoint's logs and settings, and does nothing."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        return
+
+    def __setstate__(self, _: object) -> None:
+        return
+
+
+def _load_past_bookkeeping(path: Path) -> Any:
+    allowed: dict[str, Any] = {"argparse.Namespace": argparse.Namespace}  # timm's checkpoints hold their flags
+    while True:
+        try:
+            with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in allowed.items()]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            asked = _ASKED.search(str(error))
+            name = asked and (asked[1] if "." in asked[1] else f"builtins.{asked[1]}")
+            if not name or name in allowed or not name.startswith(_BOOKKEEPING) or len(allowed) > _MOST_STAND_INS:
+                raise
+            allowed[name] = type("Inert", (_Inert,), {})
 
 
 def _flattened(stored: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:

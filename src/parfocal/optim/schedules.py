@@ -25,6 +25,10 @@ class _TimedWindow:
         window = self.window
         if step < self.begin or (step >= self.end and not window.hold):
             return value
+        return max(window.at_least, self._on_curve(value, step))
+
+    def _on_curve(self, value: float, step: int) -> float:
+        window = self.window
         # A window that moves per epoch still ends exactly where it should, also in the middle of one.
         now = self.end if step >= self.end else step // self.tick * self.tick
         elapsed = max(0, now - self.origin)

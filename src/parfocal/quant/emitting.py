@@ -110,6 +110,11 @@ class _Emitter(Behaviour):
             return self.activation(replace(point, role="again"), values.flatten(1))
         return values
 
+    def float_layer(self, call: Call) -> Tensor:
+        # Straight between two roundings, ONNX Runtime would quantize the layer by itself. This changes no value.
+        values, *others = call.args
+        return call.function(_node("Max", values, torch.tensor(torch.finfo().min)), *others, **call.kwargs)  # type: ignore[no-any-return]
+
     def product(self, layer: Layer, product: Product) -> Tensor:
         weight, of_weight, bias, of_bias = self._operands[layer.name]
         if of_bias is None:

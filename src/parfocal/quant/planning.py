@@ -57,6 +57,8 @@ class Plan:
     unsigned: dict[str, bool]
     """Every quantizer of activations, and whether they can never be negative."""
     float_layers: list[str]
+    floats_of_integers: set[Site]
+    """The float layers whose input is rounded."""
 
 
 def layer_names(trace: Trace) -> dict[Operation, str]:
@@ -84,7 +86,9 @@ def make_plan(trace: Trace, keep_float: Collection[str] = ()) -> Plan:
         layers[operation.site] = Layer(
             names[operation], operation, norm, point, quantizers[end] if end in rounded else None
         )
-    return Plan(layers, after, unsigned, list(dict.fromkeys(name for one, name in names.items() if one not in chosen)))
+    floats = [operation for operation in names if operation not in chosen]
+    guarded = {operation.site for operation in floats if operation.kind in _LAYERS and operation.inputs[0] in rounded}
+    return Plan(layers, after, unsigned, list(dict.fromkeys(map(names.__getitem__, floats))), guarded)
 
 
 def _norm_of(layer: Operation) -> Operation | None:

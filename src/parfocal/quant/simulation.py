@@ -53,6 +53,10 @@ class Behaviour:
     def product(self, layer: Layer, product: Product) -> Tensor:
         return product()
 
+    def float_layer(self, call: Call) -> Tensor:
+        """A layer that stays in float, though its input is rounded."""
+        return call()  # type: ignore[no-any-return]
+
 
 class Rounding(Behaviour):
     """The simulation proper."""
@@ -110,7 +114,9 @@ class Simulation(nn.Module):
         }
         self.behaviour: Behaviour = Rounding(self)
         self._variances: dict[str, Tensor] = {}
-        owners = {site.module for site in (*self.plan.layers, *self.plan.after, *self._folded)}
+        owners = {
+            site.module for site in (*self.plan.layers, *self.plan.after, *self._folded, *self.plan.floats_of_integers)
+        }
         self._interceptor = Interceptor(network, owners | {""}, traced.shared, self._answer)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -165,6 +171,8 @@ class Simulation(nn.Module):
         point = self.plan.after.get(site)
         if site in self.plan.layers:
             output = self._layer(self.plan.layers[site], call)
+        elif site in self.plan.floats_of_integers:
+            output = self.behaviour.float_layer(call)
         elif site in self._folded:
             output = call() if self.norms[self._folded[site]].training else call.args[0]
         else:

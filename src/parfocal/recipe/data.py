@@ -57,6 +57,8 @@ class Data(Section):
     """For evaluation: resize to `size` divided by this, then crop the centre."""
     scaled_decode: bool = True
     """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
+    shuffle: bool = True
+    """Off, every pass reads the training images in their own order."""
     workers: Auto | Natural = "auto"
     """Loader processes for each training process. It never changes the result."""
     synthetic: Synthetic = Synthetic()
@@ -127,9 +129,14 @@ class CustomTransform(Section):
 
 
 class Augment(Section):
-    crop: Auto | Literal["resized", "padded", "center"] = "auto"
-    """A random `resized` crop; a random crop of the `padded` image; or the `center`, as in evaluation.
+    crop: Auto | Literal["resized", "padded", "shifted", "center"] = "auto"
+    """A random `resized` crop; a random crop of the `padded` image; the `center`, as in evaluation; or that crop
+    `shifted` to a random place.
     `auto` is `padded` up to 64 pixels, else `resized`; and `center` for the face networks, whose images are aligned."""
+    size: Count | None = None
+    """Train a classifier on squares of this side, and use `data.size` only for evaluation."""
+    interpolation: Interpolation | None = None
+    """The filter in training. Default: `data.interpolation`."""
     crop_area: AreaRange = (0.35, 1.0)
     """The share of the image in a resized crop. Long runs from scratch usually start at 0.08."""
     crop_ratio: Range = (3 / 4, 4 / 3)
@@ -142,6 +149,8 @@ class Augment(Section):
     """The chance of an upside-down flip."""
     affine: Affine = Affine()
     color_jitter: Jitter = Jitter()
+    lighting: NonNegative = 0.0
+    """Shift the colours along ImageNet's principal components, by this deviation. 0.1 is usual."""
     policy: Text | None = None
     """`randaugment`, `autoaugment`, `trivialaugment`, or a timm policy string such as `rand-m9-mstd0.5-inc1`."""
     custom: Several[CustomTransform] = ()

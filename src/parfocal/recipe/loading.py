@@ -62,7 +62,7 @@ def source_name(source: Source) -> str:
     if isinstance(source, Mapping):
         return "run"
     path = Path(source).resolve()
-    return (path.stem if path.is_file() else path.name) or "run"
+    return (path.stem if path.is_file() else path.name.rpartition(":")[2]) or "run"
 
 
 class _Loader:

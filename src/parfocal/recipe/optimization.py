@@ -23,6 +23,8 @@ class Clip(Section):
     """The largest L2 norm of the gradient. A bare number for `clip` sets it."""
     scope: Literal["global", "group", "tensor"] = "global"
     """One `global` norm, one for each `group` of parameters with equal multipliers, or one per `tensor`."""
+    max_factor: Positive = 1.0
+    """The most that a gradient is multiplied by. Above 1, a small gradient is scaled up toward `norm`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -94,6 +96,8 @@ class Window(Curve):
     """Where the curve starts, as a multiple of the value it acts on."""
     start_value: NonNegative | None = None
     """The same as an absolute value, which takes the place of `start`."""
+    at_least: NonNegative = 0.0
+    """An absolute value that its result never falls below."""
     hold: bool = True
     """After `end`, keep the last effect; or, if false, have none."""
 

@@ -22,6 +22,7 @@ RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 MOST_VALUES = 200_000
 """With aliases expanded: a few nested aliases could otherwise fill the memory."""
 DEEPEST = 32
+LARGEST_FILE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,14 @@ class Document:
     lines: dict[Key, int]
 
 
+def read_recipe_text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > LARGEST_FILE:
+        raise BadInputError(f"{path} is no recipe: it is larger than {LARGEST_FILE >> 20} MB.")
+    return read_text(path)
+
+
 def read_document(path: Path) -> Document:
-    text = read_text(path)
+    text = read_recipe_text(path)
     try:
         if path.suffix.lower() in (".json", ".toml"):
             is_json = path.suffix.lower() == ".json"
@@ -64,9 +71,10 @@ def parse_value(text: str) -> Any:
     return value
 
 
-def to_yaml(tree: dict[str, Any]) -> str:
+def to_yaml(tree: dict[str, Any], *, compact: bool = False) -> str:
+    """`compact` puts each mapping of plain values on one line."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
+    yaml.default_flow_style = None if compact else False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True

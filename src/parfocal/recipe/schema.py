@@ -11,6 +11,7 @@ from parfocal.recipe.dino import DINO_DEFAULTS, Dino
 from parfocal.recipe.execution import Execution
 from parfocal.recipe.fields import (
     Auto,
+    Code,
     Count,
     Duration,
     Interval,
@@ -34,6 +35,15 @@ TASK_DEFAULTS = {"recognize": RECOGNIZE_DEFAULTS, "dino": DINO_DEFAULTS}
 _NOT_FOR_DINO = [key for key in Augment.model_fields if key not in ("crop_ratio", "custom", "repeats")]
 
 
+class Init(Section):
+    match: Patterns
+    """The parameters that the rule covers."""
+    mean: float = 0.0
+    """They are drawn from a normal distribution with this mean."""
+    std: NonNegative = 0.0
+    """And this deviation."""
+
+
 class Model(Section):
     name: Text = "auto"
     """Any timm model, one of our own (`iresnet50`, …), or `package.module:callable`. `auto` is the network that
@@ -47,6 +57,8 @@ class Model(Section):
     """Start the head anew. `auto` keeps a pretrained head only if its classes fit the data."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments of the constructor, which also gets the class count, and the size where it needs one."""
+    init: Several[Init] = ()
+    """First values by name, in the place of the network's own. Starting weights are loaded over them."""
     freeze: Patterns = ()
     """Parameters that are not trained. A frozen BatchNorm keeps its statistics too."""
 
@@ -98,6 +110,8 @@ class Evaluate(Section):
     """The time between evaluations; 0 evaluates only at the end."""
     at_start: Auto | bool = "auto"
     """Evaluate before update 0. `auto`: if the head was fitted or calibrated, and for recognition and DINO."""
+    samples: Positive | None = None
+    """While training, score only this many images of each set, or up to 1 this fraction: always the same."""
     top_k: Several[Count] = (1, 5)
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
@@ -116,6 +130,15 @@ class Log(Section):
     """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
     tensorboard: bool = True
     """Write TensorBoard events too."""
+    git_diff: bool = False
+    """Save the working folder's uncommitted changes in the run, as `git.diff`."""
+
+
+class Export(Section):
+    formats: Several[Literal["onnx", "pt2"]] = ()
+    """Export the run's model in these formats when training ends: `onnx`, `pt2`."""
+    opset: Annotated[int, Field(ge=11)] | None = None
+    """The ONNX opset. Default: that of `parfocal export`."""
 
 
 class Recipe(Section):
@@ -125,6 +148,8 @@ class Recipe(Section):
     """The recipe format."""
     task: TaskName = "classify"
     """`classify`, `recognize` or `dino`. Each has its own section, and the last two change some defaults."""
+    custom_task: Several[Code] = ()
+    """Your own tasks, as `package.module:callable`. Each gets the task so far, and returns the one to train."""
     seed: Natural = 0
     """Every random choice follows from it."""
     model: Model = Model()
@@ -138,6 +163,7 @@ class Recipe(Section):
     evaluate: Evaluate = Evaluate()
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
+    export: Export = Export()
     execution: Execution = Execution()
     quantization: Quantization | None = None
     """Absent for a float model. In `train`, it means quantization-aware training."""
@@ -153,6 +179,8 @@ class Recipe(Section):
         if self.task == "recognize":
             if self.augment.mixup or self.augment.cutmix:
                 raise ValueError("a margin needs one identity per image, so turn off augment.mixup and augment.cutmix")
+            if self.augment.size or self.evaluate.samples:
+                raise ValueError("augment.size and evaluate.samples are for classifiers; see recognize.verification")
             if self.recognize.orientations == 8 and (self.augment.flip or self.augment.vertical_flip):
                 raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
             if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
@@ -160,6 +188,8 @@ class Recipe(Section):
         if self.task == "dino":
             if unused := [key for key in _NOT_FOR_DINO if getattr(self.augment, key) != getattr(Augment(), key)]:
                 raise ValueError(f"augment.{unused[0]} has no effect on DINO, whose crops are set in dino.views")
+            if self.evaluate.samples:
+                raise ValueError("evaluate.samples is for classifiers; see dino.knn.gallery_samples")
             if self.ema.decay:
                 raise ValueError("`ema` has no effect on DINO, whose teacher is the average; see dino.teacher_momentum")
             if self.evaluate.metric != "knn_top1":
@@ -179,6 +209,7 @@ class Recipe(Section):
         """Each key that names a `package.module:callable`, with its value."""
         named = {
             "model.name": self.model.name,
+            **{f"custom_task.{place}": name for place, name in enumerate(self.custom_task)},
             **{f"augment.custom.{place}.name": custom.name for place, custom in enumerate(self.augment.custom)},
             **{f"classify.loss.{place}.name": term.name for place, term in enumerate(self.classify.loss)},
         }

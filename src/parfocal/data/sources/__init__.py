@@ -11,7 +11,7 @@ from parfocal.data.sources import cifar, folders, idx, lists, recordio
 def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The training split at `path`, and the validation split that comes with it, if any."""
     if path.is_dir():
-        for find in (idx.find_splits, cifar.find_splits, recordio.find_splits, folders.find_splits):
+        for find in (idx.find_splits, cifar.find_splits, recordio.find_splits, lists.find_splits, folders.find_splits):
             if (found := find(path)) is not None:
                 return found
     return path, None
@@ -43,4 +43,4 @@ def open_dataset(
         raise BadInputError(f"{path} is a single image. Name a folder that holds one folder of images per class.")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise BadInputError(f"{path} is an archive. Unpack it, and name the folder.")
-    return lists.read_list(path, list_root or path.parent, class_count)
+    return lists.read_list(path, list_root or lists.usual_root(path), class_count)

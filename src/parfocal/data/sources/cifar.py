@@ -1,6 +1,5 @@
 """CIFAR-10 and CIFAR-100, in the binary and the Python layout. A folder stands for its training split."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.pickles import ArraysOnly
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.idx import numbered_dataset, read_names
 
@@ -71,24 +71,10 @@ def _class_names(folder: Path) -> list[str] | None:
     return read_names(folder / "batches.meta.txt") or read_names(folder / "fine_label_names.txt")
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """Builds NumPy arrays and plain containers, and imports nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy":
-            sample = np.zeros(1)
-            allowed = (np.ndarray, np.dtype, sample.__reduce_ex__(2)[0], sample.__reduce_ex__(5)[0])
-            if found := next((maker for maker in allowed if getattr(maker, "__name__", None) == name), None):
-                return found
-        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in old protocols
-            return lambda text, _: text.encode("latin-1")
-        raise pickle.UnpicklingError(f"it asks to import {module}.{name}, and Parfocal runs no pickled code")
-
-
 def _unpickle(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            return {_text(key): value for key, value in _ArraysOnly(file, encoding="bytes").load().items()}
+            return {_text(key): value for key, value in ArraysOnly(file, encoding="bytes").load().items()}
     except Exception as error:
         raise BadInputError(f"{path} is not a CIFAR file: {first_line(error)}.") from error
 

@@ -18,7 +18,23 @@ from parfocal.data.sources.folders import class_name
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
 _END_OF_PATH = re.compile(rf"(?:{_SUFFIX})[\"']?(?=\s)", re.IGNORECASE)
+_SPLITS = ("train", "val")
 _WHOLE_NUMBER = re.compile(r"(\d+)\.0+")
+
+
+def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
+    """MMPretrain's layout, in which `meta/val.txt` lists the images in `val/`."""
+    if not (folder / "train").is_dir() or not any((folder / "meta" / f"{name}.txt").is_file() for name in _SPLITS):
+        return None
+    train, val = (
+        listed if (listed := folder / "meta" / f"{name}.txt").is_file() else folder / name for name in _SPLITS
+    )
+    return train, val if val.exists() else None
+
+
+def usual_root(path: Path) -> Path:
+    split = path.parent.parent / path.stem
+    return split if path.parent.name == "meta" and split.is_dir() else path.parent
 
 
 def read_list(path: Path, root: Path, class_count: int | None = None) -> Dataset:

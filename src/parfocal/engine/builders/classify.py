@@ -1,18 +1,22 @@
 """Building a classification task."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
-from parfocal.data.splits import open_splits
+from parfocal.data.splits import open_splits, sampled
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
 from parfocal.engine.resolving import autos
+from parfocal.models.adapting import check_tiles, initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description
 from parfocal.models.freezing import freeze
 from parfocal.models.heads import head_modules, is_linear
 from parfocal.models.pretrained import hub_class_names
+from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.classify.task import Classification, activation_of
 
@@ -26,10 +30,13 @@ def build_classification(request: Request) -> Built:
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
             "Name the folder that holds the class folders."
         )
+    splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     with request.initialising():
         network = build_network(model.name, model.args, len(classes), preprocessing.shape)
         output_width(network, model.name, preprocessing.shape, len(classes))
+        initialise(network, model.init)
+    check_tiles(model.args, decided(recipe.train.norm_batch))
     freeze(network, model.freeze)
     recipe = _resolve(recipe, network, len(classes), new_head=_start(request, network, classes))
     description = Description(
@@ -39,7 +46,7 @@ def build_classification(request: Request) -> Built:
         network=model.name,
         network_args=model.args,
     )
-    task = Classification(recipe, network, splits.train, preprocessing)
+    task = Classification(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
     return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
 
 

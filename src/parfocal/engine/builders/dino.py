@@ -14,6 +14,7 @@ from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits, hold_out, open_split, open_validation
 from parfocal.engine.builders.common import Built, Request, clock_of
 from parfocal.engine.resolving import autos
+from parfocal.models.adapting import initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description
 from parfocal.models.freezing import freeze
@@ -118,6 +119,8 @@ def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:
         except BadInputError:
             if not wish:
                 raise
+    with request.initialising("init"):
+        initialise(network, model.init)
     if settings.gelu == "tanh" and "act_layer" not in kept:
         log.warning(
             f"dino.gelu acts only on the head here. For {model.name} itself, try model.args.act_layer=gelu_tanh."

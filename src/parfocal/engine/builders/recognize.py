@@ -11,6 +11,7 @@ from parfocal.data.pairs import PairedImages
 from parfocal.data.splits import Splits
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
 from parfocal.engine.resolving import autos
+from parfocal.models.adapting import initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description, Recognition
 from parfocal.models.embedding import EMBEDDING_LAYER, embedding_layer
@@ -42,6 +43,7 @@ def build_recognition(request: Request) -> Built:
         if has_layer:
             size = asked or (request.pretrained and request.pretrained.embedding_size) or _USUAL_EMBEDDING
             append_module(network, EMBEDDING_LAYER, embedding_layer(width, size))
+        initialise(network, model.init)
     if settings.fit_embedding is True and not has_layer:
         raise BadInputError(f"recognize.fit_embedding needs an embedding layer, and {model.name} gets none.")
     kept = bool(request.pretrained and request.pretrained.embedding_size)

@@ -1,0 +1,53 @@
+"""`convert`."""
+
+import os
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.files import check_writable, user_path, write_text
+from parfocal.importers.dialects import find_foreign
+from parfocal.importers.loading import import_recipe
+from parfocal.importers.reading import Note
+from parfocal.recipe.draft import Overrides
+from parfocal.recipe.parsing import to_yaml
+from parfocal.recipe.shortening import shortened
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    system: str
+    recipe: dict[str, Any]
+    """With every default filled in."""
+    notes: list[Note]
+    path: Path | None
+    text: str = field(repr=False)
+    """The short recipe, as YAML."""
+
+
+def convert(
+    file: str | os.PathLike[str], overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None
+) -> ConvertResult:
+    """Translate a recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto. It needs neither the data nor the weights."""
+    if (foreign := find_foreign(file)) is None:
+        if not (path := user_path(file)).exists():
+            raise BadInputError(f"{file} does not exist.{similar_path(path)}")
+        raise BadInputError(f"{file} is no recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto.")
+    target = None if output is None else user_path(output)
+    if target is not None:
+        if target.suffix.lower() not in (".yaml", ".yml") or target.resolve() == foreign.path.resolve():
+            raise BadInputError(f"Cannot write the recipe to {target}: name another file that ends in .yaml.")
+        check_writable(target, "the recipe")
+    imported = import_recipe(foreign, overrides)
+    heading = [f"From {':'.join(filter(None, [foreign.path.name, foreign.entry]))}, a recipe of {foreign.system}."]
+    heading += [f"{note.key}: {note.reason}" for note in imported.notes if note.status == "approximated"]
+    comments = (textwrap.fill(line, 120, initial_indent="# ", subsequent_indent="#   ") for line in heading)
+    text = "\n".join(
+        [*comments, to_yaml(shortened(imported.recipe, target.parent if target else Path()), compact=True)]
+    )
+    if target is not None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_text(target, text)
+    return ConvertResult(imported.system, imported.recipe.as_tree(), imported.notes, target, text)

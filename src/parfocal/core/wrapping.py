@@ -1,0 +1,66 @@
+"""The base of a task that changes some of another."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from parfocal.core.contracts import Batch, Images, Loss, Runner, Scores, Task
+
+
+class WrappedTask(Task):
+    """Does what `inner` does. Override what should differ."""
+
+    def __init__(self, inner: Task) -> None:
+        self.inner = inner
+        self.network, self.followers, self.passes = inner.network, inner.followers, inner.passes
+        self.candidates, self.metric, self.centers = inner.candidates, inner.metric, inner.centers
+        self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
+
+    def __copy__(self) -> "WrappedTask":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), inner=copy.copy(self.inner))
+        return twin
+
+    @property
+    def state(self) -> Mapping[str, Tensor]:
+        return self.inner.state
+
+    @state.setter
+    def state(self, state: Mapping[str, Tensor]) -> None:
+        self.inner.state = state
+
+    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+        return self.inner.example_inputs(samples)
+
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+        return self.inner.inputs(batch, rows)
+
+    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+        return self.inner.loss(outputs, batch, rows)
+
+    def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
+        return self.inner.evaluate(runner, images, title)
+
+    def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
+        worked = self.inner.prepare(runner_for)
+        self.centers = self.inner.centers
+        return worked
+
+    def adjust(self, network: nn.Module, step: int) -> None:
+        self.inner.adjust(network, step)
+
+    def frozen(self, step: int) -> Sequence[str]:
+        return self.inner.frozen(step)
+
+    def next_state(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self.inner.next_state(means)
+
+    def figures(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self.inner.figures(means)
+
+    def warnings(self, step: int, figures: Mapping[str, float]) -> Sequence[str]:
+        return self.inner.warnings(step, figures)
+
+    def is_deployed(self, name: str) -> bool:
+        return self.inner.is_deployed(name)

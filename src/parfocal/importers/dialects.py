@@ -1,0 +1,67 @@
+"""Telling which system a file is of, and reading it."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parfocal.core.errors import BadInputError, some_of, suggestion
+from parfocal.core.files import user_path
+from parfocal.importers import graphcore, jacinto
+from parfocal.importers.expressions import literal
+from parfocal.importers.mmpretrain import translating as mmpretrain
+from parfocal.importers.mmpretrain.configs import resolve_config
+from parfocal.importers.plsc import translating as plsc
+from parfocal.importers.reading import Table
+from parfocal.importers.translation import Translation
+from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
+from parfocal.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class ForeignFile:
+    system: str
+    path: Path
+    translate: Callable[[Table, Translation], None]
+    read: Callable[[Sequence[tuple[str, Any]], Path | None], dict[str, Any]]
+    """From its own overrides, and a folder of configs, to its settings."""
+    entry: str = ""
+
+
+def find_foreign(source: str | os.PathLike[str]) -> ForeignFile | None:
+    """None for anything else, a native recipe among it."""
+    path, entry = user_path(source), ""
+    file, _, name = os.fspath(source).rpartition(":")
+    if not path.exists() and file and user_path(file).is_file():
+        path, entry = user_path(file), name
+    if not path.is_file():
+        return None
+    tree = read_document(path).tree if path.suffix.lower() in RECIPE_SUFFIXES else {}
+    entries = {
+        key: value
+        for key, value in tree.items()
+        if isinstance(value, dict) and key not in Recipe.model_fields and graphcore.TELLTALE_KEYS & value.keys()
+    }
+    if entries:
+        entry = entry or (next(iter(entries)) if len(entries) == 1 else "")
+        if not isinstance(tree.get(entry), dict):
+            problem = f"has no recipe {entry!r}.{suggestion(entry, entries)}" if entry else "holds several recipes."
+            raise BadInputError(f"{path} {problem} Write {path}:NAME, with one of: {some_of(list(entries), 20)}.")
+        return ForeignFile("Graphcore DINO", path, graphcore.translate, lambda *_: literal(tree[entry]), entry)
+    if entry:
+        raise BadInputError(f"{path} holds no named recipes, so leave out ':{entry}'.")
+    if (
+        path.suffix == ".py"
+        or "_base_" in tree
+        or (isinstance(tree.get("model"), dict) and "backbone" in tree["model"])
+    ):
+        return ForeignFile("MMPretrain", path, mmpretrain.translate, lambda _, configs: resolve_config(path, configs))
+    if tree.keys() & set(plsc.SECTIONS):
+        return ForeignFile("PLSC", path, plsc.translate, lambda own, _: plsc.overridden(tree, own))
+    is_native = "extends" in tree or any(isinstance(tree.get(section), dict) for section in Recipe.model_fields)
+    if not is_native and {key.removeprefix("args.").partition(".")[0] for key in tree} & jacinto.TELLTALE_KEYS:
+        return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto.flattened(tree))
+    if jacinto.holds_flags(path):
+        return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto.flattened(jacinto.read_flags(path)))
+    return None

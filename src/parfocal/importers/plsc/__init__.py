@@ -1,0 +1,1 @@
+"""PLSC's YAML recipes."""

@@ -1,0 +1,78 @@
+"""A native recipe, as an importer puts it together."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from parfocal.importers.reading import Table
+
+BY_THE_MACHINE = "Parfocal sets this by itself, for the machine that it runs on."
+RUN_FOLDER = "`-o` names the run folder, and the logs are in it."
+NOT_ANTIALIASED = "OpenCV's resize does not antialias, and Parfocal's does."
+SCALE_UP_FREELY = 1e9
+"""A clipping factor that is as good as unlimited."""
+
+_DEVICES_IN_NAME = re.compile(r"(?<![a-z\d])(?:(\d+)xb\d+|\d+n(\d+)c)(?![a-z\d])")
+
+
+@dataclass
+class Translation:
+    file: Path
+    devices: int | None
+    """As the user has stated it."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """Dotted native keys. None stands for the default."""
+    groups: dict[str, int] = field(default_factory=dict)
+    """Keys that divide the batch, each with its size in the original."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.keys.get(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.keys[key] = value
+
+    def set(self, section: str, **keys: Any) -> None:
+        self.keys |= {f"{section}.{key}": value for key, value in keys.items()}
+
+    def device_count(self, table: Table, key: str, named: int | None = None) -> int:
+        """For a file that leaves it to the launcher. `key` is the batch size that it multiplies."""
+        found = _DEVICES_IN_NAME.search(self.file.name.lower())
+        named = named or (int(found[1] or found[2]) if found else None)
+        if self.devices is None:
+            source = f"{named}, from its name" if named else "1"
+            table.approximate(
+                key, f"The file has no device count, so it is taken to be {source}. Set import.devices for another."
+            )
+        return self.devices or named or 1
+
+    def path(self, written: str) -> str:
+        """These systems read paths from the working folder. One that is only beside the file is found there."""
+        beside = self.file.parent / written
+        return str(beside) if "://" not in written and not Path(written).exists() and beside.exists() else written
+
+    def mix(self, mixup: float, cutmix: float) -> None:
+        """From the chance of each in an update."""
+        if mixup or cutmix:
+            self.set(
+                "augment",
+                mix_probability=min(1.0, mixup + cutmix),
+                cutmix_share=cutmix / (mixup + cutmix) if mixup and cutmix else None,
+            )
+
+    def normalise(self, mean: Any, std: Any, white: float = 1.0) -> None:
+        for key, values in (("mean", mean), ("std", std)):
+            self[f"data.{key}"] = [round(value / white, 10) for value in values]
+
+
+def epochs(count: float, less: int = 0) -> str | int:
+    """A duration, `less` some updates."""
+    return (
+        f"{count:g} epoch{'s' * (count != 1)}" + (f" {'-' if less > 0 else '+'} {abs(less)}" if less else "")
+        if count
+        else -less
+    )
+
+
+def side_or_pair(height: int, width: int) -> int | list[int]:
+    return height if height == width else [height, width]

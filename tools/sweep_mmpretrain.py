@@ -1,0 +1,86 @@
+"""Convert every config of the `mmpretrain` wheel, and build each network. `make sweep` runs this.
+
+    python tools/sweep_mmpretrain.py CONFIGS [ORACLE]
+
+ORACLE is a folder with MMEngine's digest of each resolved config (`mmpretrain_sha256.json`) and MMPretrain's parameter
+counts (`mmpretrain_timm_map.json`). Without it, those two are not compared.
+"""
+
+import hashlib
+import json
+import re
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+import parfocal
+from parfocal.data.preprocessing import Preprocessing
+from parfocal.engine.resolving import resolve_inputs
+from parfocal.importers.mmpretrain.configs import resolve_config
+from parfocal.models.building import build_network
+from parfocal.models.counting import count_parameters
+from parfocal.optim.groups import parameter_scales
+from parfocal.recipe.loading import load_recipe
+
+FEWEST_BUILT = 300
+
+
+def digest(config):
+    return hashlib.sha256(json.dumps(config, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def parameters(path, written):
+    """Of the network of the converted file, which must load as the very recipe that the original gives."""
+    result = parfocal.convert(path, output=written)
+    assert load_recipe(written).as_tree() == result.recipe, f"{path} changes as it is written"
+    recipe, _ = resolve_inputs(
+        load_recipe(written, ["data.train=synthetic", "model.pretrained=false"]), trust_code=False
+    )
+    with torch.device("meta"):
+        network = build_network(
+            recipe.model.name,
+            recipe.model.args,
+            recipe.data.synthetic.classes,
+            Preprocessing.from_recipe(recipe.data).shape,
+        )
+    parameter_scales(network, recipe.optimizer)
+    return count_parameters(network)
+
+
+def main(configs, oracle=None):
+    digests = json.loads((oracle / "mmpretrain_sha256.json").read_text())["sha256"] if oracle else {}
+    counts = json.loads((oracle / "mmpretrain_timm_map.json").read_text()) if oracle else {}
+    tally, refusals, faults = Counter(), Counter(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for path in sorted(path for path in configs.rglob("*.py") if "_base_" not in path.parts):
+            name = path.relative_to(configs).as_posix()
+            try:
+                config = resolve_config(path)
+            except parfocal.BadInputError as error:
+                faults += [str(error)] * (name in digests)
+                continue
+            is_classifier = config.get("model", {}).get("type") == "ImageClassifier"
+            tally.update(resolved=1, classifiers=is_classifier)
+            faults += [f"{name} resolves differently"] * (digests.get(name, digest(config)) != digest(config))
+            try:
+                count = parameters(path, Path(folder, "recipe.yaml"))
+            except parfocal.BadInputError as error:
+                refusals[re.sub(r"^\S+: ", "", str(error))[:110]] += is_classifier
+                continue
+            tally.update(built=1)
+            if count != (wanted := counts.get(name, {}).get("params", count)):
+                faults.append(f"{name} has {count:,} parameters, not {wanted}")
+    for reason, count in (+refusals).most_common():
+        print(f"{count:4} {reason}")
+    print(
+        f"{tally['resolved']} configs resolve. Of {tally['classifiers']} classifiers, {tally['built']} convert and build."
+    )
+    print(*faults or ["All match the oracle." if oracle else "No oracle was given."], sep="\n")
+    return bool(faults) or tally["built"] < FEWEST_BUILT
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(Path, sys.argv[1:])))
