@@ -75,9 +75,7 @@ def main(configs, oracle=None):
                 faults.append(f"{name} has {count:,} parameters, not {wanted}")
     for reason, count in (+refusals).most_common():
         print(f"{count:4} {reason}")
-    print(
-        f"{tally['resolved']} configs resolve. Of {tally['classifiers']} classifiers, {tally['built']} convert and build."
-    )
+    print(f"{tally['resolved']} configs resolve. Of {tally['classifiers']} classifiers, {tally['built']} are built.")
     print(*faults or ["All match the oracle." if oracle else "No oracle was given."], sep="\n")
     return bool(faults) or tally["built"] < FEWEST_BUILT
 

@@ -30,7 +30,7 @@ class ConvertResult:
 def convert(
     file: str | os.PathLike[str], overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None
 ) -> ConvertResult:
-    """Translate a recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto. It needs neither the data nor the weights."""
+    """Translate a recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto, without its data or weights."""
     if (foreign := find_foreign(file)) is None:
         if not (path := user_path(file)).exists():
             raise BadInputError(f"{file} does not exist.{similar_path(path)}")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from parfocal.data.dataset import Dataset, Numbers, Store
+from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.decoding import decode
+from parfocal.data.stores import Store
 
 _TURNS = ("ROTATE_90", "ROTATE_180", "ROTATE_270", "FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "TRANSPOSE", "TRANSVERSE")
 

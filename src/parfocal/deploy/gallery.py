@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset
 from parfocal.data.sources.folders import class_name, folder_class, image_files
+from parfocal.data.stores import Files
 from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.running import model_runner
 from parfocal.execution.team import Team

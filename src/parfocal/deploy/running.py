@@ -9,9 +9,10 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.files import user_path
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset
 from parfocal.data.loading import Loader
 from parfocal.data.sources.folders import image_files
+from parfocal.data.stores import Files
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
 from parfocal.execution.inference import BatchRunner, Feed

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from parfocal.importers.mmpretrain.configs import resolve_config
 from parfocal.importers.plsc import translating as plsc
 from parfocal.importers.reading import Table
 from parfocal.importers.translation import Translation
-from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
+from parfocal.recipe.parsing import RECIPE_SUFFIXES, Key, read_document
 from parfocal.recipe.schema import Recipe
 
 
@@ -27,6 +27,8 @@ class ForeignFile:
     read: Callable[[Sequence[tuple[str, Any]], Path | None], dict[str, Any]]
     """From its own overrides, and a folder of configs, to its settings."""
     entry: str = ""
+    repeated: Sequence[Key] = ()
+    """Keys that the file gives twice."""
 
 
 def find_foreign(source: str | os.PathLike[str]) -> ForeignFile | None:
@@ -37,7 +39,13 @@ def find_foreign(source: str | os.PathLike[str]) -> ForeignFile | None:
         path, entry = user_path(file), name
     if not path.is_file():
         return None
-    tree = read_document(path).tree if path.suffix.lower() in RECIPE_SUFFIXES else {}
+    repeated: list[Key] = []
+    tree = read_document(path, repeated).tree if path.suffix.lower() in RECIPE_SUFFIXES else {}
+    found = _recognised(path, entry, tree)
+    return found and replace(found, repeated=repeated)
+
+
+def _recognised(path: Path, entry: str, tree: dict[str, Any]) -> ForeignFile | None:
     entries = {
         key: value
         for key, value in tree.items()

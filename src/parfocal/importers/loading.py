@@ -38,7 +38,8 @@ def load_any_recipe(source: Source, overrides: Overrides = (), *, trust_code: bo
     imported = import_recipe(foreign, overrides)
     counts = Counter(note.status for note in imported.notes)
     log.info(
-        f"{foreign.path} is a recipe of {foreign.system}. {counts['ignored']} keys have no effect here; `parfocal convert` lists them."
+        f"{foreign.path} is a recipe of {foreign.system}. {counts['ignored']} keys have no effect here; "
+        "`parfocal convert` lists them."
     )
     for note in imported.notes:
         if note.status == "approximated":
@@ -58,9 +59,13 @@ def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
         foreign.translate(settings, translation)
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise BadInputError(
-            f"{foreign.path}: {ledger.latest}: this value, or one beside it, is of the wrong kind ({first_line(error)})."
+            f"{foreign.path}: {ledger.latest}: this value, or one beside it, is of the wrong kind "
+            f"({first_line(error)})."
         ) from error
     ledger.refuse_unread()
+    ledger.notes += [
+        Note(".".join(key), "ignored", "It is given twice, and the last counts.") for key in foreign.repeated
+    ]
     given = {".".join(key) for key in Draft().override(native)}
     stale = {key for changed, keys in _GO_WITH.items() if changed in given for key in keys}
     keys = {key: value for key, value in translation.keys.items() if value is not None and key not in stale}

@@ -37,7 +37,8 @@ def read_recipe_text(path: Path) -> str:
     return read_text(path)
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, repeated: list[Key] | None = None) -> Document:
+    """With a list for them, YAML keys may be `repeated`, and the last wins, as in the parsers of other systems."""
     text = read_recipe_text(path)
     try:
         if path.suffix.lower() in (".json", ".toml"):
@@ -45,7 +46,7 @@ def read_document(path: Path) -> Document:
             tree = _plain(json.loads(text, object_pairs_hook=_unique_keys) if is_json else tomllib.loads(text))
             lines = dict(_searched_lines(tree, text, (), 0))
         else:
-            tree, lines = _yaml_with_lines(text)
+            tree, lines = _yaml_with_lines(text, repeated)
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or first_line(error)
@@ -101,18 +102,23 @@ def _with_inline_lists(value: Any) -> Any:
     return value
 
 
-def _yaml_with_lines(text: str) -> tuple[Any, dict[Key, int]]:
+def _yaml_with_lines(text: str, repeated: list[Key] | None = None) -> tuple[Any, dict[Key, int]]:
     lines: dict[Key, int] = {}
-    for count, (key, line) in enumerate(_node_lines(YAML(typ="safe", pure=True).compose(text), ())):
+    root = YAML(typ="safe", pure=True).compose(text)
+    for count, (key, line) in enumerate(_node_lines(root, (), repeated)):
         if count > MOST_VALUES:
             raise ValueError(f"it holds more than {MOST_VALUES:,} values once its aliases are expanded")
         lines[key] = line
-    return _plain(YAML(typ="safe", pure=True).load(text)), lines
+    return None if root is None else _plain(YAML(typ="safe", pure=True).constructor.construct_document(root)), lines
 
 
-def _node_lines(node: Node | None, key: Key) -> Iterator[tuple[Key, int]]:
+def _node_lines(node: Node | None, key: Key, repeated: list[Key] | None) -> Iterator[tuple[Key, int]]:
     _check_depth(len(key))
     if isinstance(node, MappingNode):
+        if repeated is not None:
+            last = {str(pair[0].value): pair for pair in node.value}
+            repeated += [(*key, str(pair[0].value)) for pair in node.value if last[str(pair[0].value)] is not pair]
+            node.value = list(last.values())
         children = [(str(name.value), name, value) for name, value in node.value]
     elif isinstance(node, SequenceNode):
         children = [(str(place), item, item) for place, item in enumerate(node.value)]
@@ -120,7 +126,7 @@ def _node_lines(node: Node | None, key: Key) -> Iterator[tuple[Key, int]]:
         return
     for name, marked, value in children:
         yield (*key, name), marked.start_mark.line + 1
-        yield from _node_lines(value, (*key, name))
+        yield from _node_lines(value, (*key, name), repeated)
 
 
 def _searched_lines(tree: Any, text: str, key: Key, start: int) -> Iterator[tuple[Key, int]]:

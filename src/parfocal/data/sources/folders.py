@@ -7,8 +7,9 @@ from pathlib import Path
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
+from parfocal.data.stores import Files
 
 _TRAINING_NAMES = ("train", "training", "images_background")
 _VALIDATION_NAMES = ("val", "valid", "validation", "images_evaluation")

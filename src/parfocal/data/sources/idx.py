@@ -12,7 +12,8 @@ import numpy.typing as npt
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_text
-from parfocal.data.dataset import Arrays, Dataset
+from parfocal.data.dataset import Dataset
+from parfocal.data.stores import Arrays
 
 _IMAGES = re.compile(r"(?P<split>.*)images(?P<dash>[-.])idx3-ubyte(\.gz)?")
 _UNSIGNED_BYTE = 8

@@ -12,9 +12,10 @@ import numpy as np
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.files import read_text
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset, Files, Numbers
+from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.decoding import IMAGE_SUFFIXES
 from parfocal.data.sources.folders import class_name
+from parfocal.data.stores import Files
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
 _END_OF_PATH = re.compile(rf"(?:{_SUFFIX})[\"']?(?=\s)", re.IGNORECASE)

@@ -9,11 +9,12 @@ import numpy as np
 from parfocal.core.errors import BadInputError
 from parfocal.core.files import read_text
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES, decode
 from parfocal.data.pairs import Mirrored, PairedImages
 from parfocal.data.sources.folders import class_name
 from parfocal.data.sources.lists import file_finder, unquoted
+from parfocal.data.stores import Files
 
 Line = tuple[int, list[str]]
 """A line's number and its fields."""

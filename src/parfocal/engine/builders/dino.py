@@ -8,10 +8,11 @@ from torch import nn
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset, Files
+from parfocal.data.dataset import Dataset
 from parfocal.data.multi_crop import MultiCrop
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits, hold_out, open_split, open_validation
+from parfocal.data.stores import Files
 from parfocal.engine.builders.common import Built, Request, clock_of
 from parfocal.engine.resolving import autos
 from parfocal.models.adapting import initialise

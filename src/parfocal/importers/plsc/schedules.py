@@ -32,7 +32,8 @@ class _Curves:
             self._total = round(total_epochs)
             scheduler.approximate(
                 "decay_unit",
-                "Without it, PLSC counts this schedule's epochs as updates, and so does Parfocal. You probably want decay_unit: epoch.",
+                "Without it, PLSC counts this schedule's epochs as updates, and so does Parfocal. "
+                "You probably want decay_unit: epoch.",
             )
 
     def step(self) -> list[Window]:
