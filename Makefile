@@ -28,6 +28,7 @@ lint: $(INSTALLED)
 sweep: $(INSTALLED)
 	test -d $(WHEEL) || $(BIN)/python -m pip install --quiet --no-deps --target $(WHEEL) mmpretrain==1.2.0
 	$(BIN)/python tools/sweep_mmpretrain.py $(WHEEL)/mmpretrain/.mim/configs $(ORACLE)
+	$(if $(ORACLE),$(BIN)/python tools/check_schedules.py $(WHEEL)/mmpretrain/.mim/configs $(ORACLE))
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

@@ -150,7 +150,8 @@ class Evaluator:
             self.names[target.id] = value
         elif isinstance(target, ast.Attribute | ast.Subscript):
             holder, key = self.place(target)
-            holder[key] = self._charged(value)
+            # MMEngine copies what is put into a base, so later changes to the value do not show there.
+            holder[key] = self.copied(value) if ast.unparse(target).startswith("_base_") else self._charged(value)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, item in zip(target.elts, value, strict=True):
                 self.assign(inner, item)

@@ -43,9 +43,9 @@ def head_init(network: nn.Module, std: float, bias: float = 0.0) -> list[dict[st
     ]
     rules = [
         {"match": [n for n in names if n.endswith("weight")], "std": std},
-        {"match": [n for n in names if n.endswith("bias")], "mean": bias},
+        {"match": [n for n in names if n.endswith("bias")], "mean": bias, "std": 0.0},
     ]
-    return [{key: value for key, value in rule.items() if value} for rule in rules if rule["match"]]
+    return [rule for rule in rules if rule["match"]]
 
 
 def set_scales(recipe: Translation, network: nn.Module, wanted: Mapping[str, Scales], layer_decay: float = 1.0) -> None:

@@ -32,6 +32,7 @@ class _TimedWindow:
         # A window that moves per epoch still ends exactly where it should, also in the middle of one.
         now = self.end if step >= self.end else step // self.tick * self.tick
         elapsed = max(0, now - self.origin)
+        elapsed = elapsed % self.span if window.restarts and self.span > 0 else elapsed
         progress = elapsed / self.span if self.span > 0 else 1.0
         start = value * window.start if window.start_value is None else window.start_value
         final = value * window.final if window.final_value is None else window.final_value

@@ -98,6 +98,8 @@ class Window(Curve):
     """The same as an absolute value, which takes the place of `start`."""
     at_least: NonNegative = 0.0
     """An absolute value that its result never falls below."""
+    restarts: bool = False
+    """Start the curve again after each `span`."""
     hold: bool = True
     """After `end`, keep the last effect; or, if false, have none."""
 

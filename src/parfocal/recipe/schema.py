@@ -40,7 +40,7 @@ class Init(Section):
     """The parameters that the rule covers."""
     mean: float = 0.0
     """They are drawn from a normal distribution with this mean."""
-    std: NonNegative = 0.0
+    std: NonNegative
     """And this deviation."""
 
 

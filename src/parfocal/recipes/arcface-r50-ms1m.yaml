@@ -7,7 +7,7 @@ optimizer:
   lr: 0.1
   weight_decay: 5e-4
   no_decay: []
-  clip: 5.0
+  clip: {norm: 5.0, scope: group, max_factor: 1.0e+9}  # a small gradient is scaled up too
 schedule: {kind: polynomial, power: 2, warmup: 0}
 evaluate: {every: 2000}
 recognize: {classes: 93431, margin: arcface, scale: 64, clip_centers: false}

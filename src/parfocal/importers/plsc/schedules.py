@@ -83,6 +83,7 @@ class _Curves:
             else {"origin": self._ticks(1), "span": self._total}
         )
         curve = {"kind": "cosine", "begin": after, "final_value": scheduler.get("eta_min", 0)} | clock | self._per
+        curve["restarts"] = not self._unit
         return [warmup | self._per, curve] if count else [curve]
 
     def vit(self) -> list[Window]:
