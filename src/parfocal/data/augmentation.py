@@ -13,20 +13,20 @@ from torchvision import transforms
 
 from parfocal.core.callables import import_callable
 from parfocal.core.errors import BadInputError, first_line, suggestion
-from parfocal.data.cropping import CenterCrop, PaddedCrop, ResizedCrop, ShiftedCrop
-from parfocal.data.preprocessing import Pixels, Preprocessing
+from parfocal.data.cropping import CenterCrop, PaddedCrop, RandomCrops, ShiftedCrop
+from parfocal.data.distorting import ColorJitter, mirrored, shifted, upside_down
+from parfocal.data.pixels import Pixels, as_image, as_pixels
+from parfocal.data.preprocessing import Preprocessing
 from parfocal.recipe.data import Affine, Augment, CustomTransform, Erase
 
-Step = Callable[[Image.Image], Image.Image]
+Step = Callable[[Pixels], Pixels]
+PillowStep = Callable[[Image.Image], Image.Image]
 
 _POLICIES = {"randaugment": "rand-m9-mstd0.5-inc1", "autoaugment": "original", "trivialaugment": ""}
 _ERASE_TRIES = 10
-_COLOUR_COMPONENTS = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]) * [
-    55.46,
-    4.794,
-    1.148,
-]
-"""ImageNet's, as columns, each times its eigenvalue (Krizhevsky et al., 2012)."""
+_COLOUR_COMPONENTS = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]])
+_EIGENVALUES = (55.46, 4.794, 1.148)
+"""Of ImageNet's colour components, which are the columns above (Krizhevsky et al., 2012)."""
 
 
 class Augmentation:
@@ -36,39 +36,41 @@ class Augmentation:
         self._preprocessing = preprocessing = preprocessing.for_training(augment)
         self._erase = augment.erase
         center = CenterCrop(preprocessing, scaled_decode)
-        crops: dict[str, Step] = {
-            "resized": ResizedCrop(preprocessing, augment.crop_area, augment.crop_ratio, scaled_decode),
+        box = (preprocessing.size, augment.crop_area)
+        crops: dict[str, Callable[[Image.Image], Pixels]] = {
+            "resized": RandomCrops(preprocessing, [box], augment.crop_ratio, scaled_decode).first,
             "padded": PaddedCrop(center, augment.padding),
             "shifted": ShiftedCrop(preprocessing),
             "center": center,
         }
-        self._steps = [crops[augment.crop]]
+        self._crop = crops[augment.crop]
+        self._steps: list[Step] = []
         if augment.flip:
-            self._steps.append(_Sometimes(augment.flip, _Flip(Image.Transpose.FLIP_LEFT_RIGHT)))
+            self._steps.append(_Sometimes(augment.flip, mirrored))
         if augment.vertical_flip:
-            self._steps.append(_Sometimes(augment.vertical_flip, _Flip(Image.Transpose.FLIP_TOP_BOTTOM)))
+            self._steps.append(_Sometimes(augment.vertical_flip, upside_down))
         if (affine := augment.affine) != Affine():
-            self._steps.append(_RandomAffine(affine))
-        strengths = augment.color_jitter.model_dump(exclude={"probability"})
-        if any(strengths.values()):
-            self._steps.append(_Sometimes(augment.color_jitter.probability, transforms.ColorJitter(**strengths)))
+            self._steps.append(_InPillow(_RandomAffine(affine)))
+        if any(augment.color_jitter.model_dump(exclude={"probability"}).values()):
+            self._steps.append(_Sometimes(augment.color_jitter.probability, ColorJitter(augment.color_jitter)))
         if augment.lighting and preprocessing.channels == 3:
             self._steps.append(_Lighting(augment.lighting))
         if augment.policy is not None:
-            self._steps.append(_policy(augment.policy, preprocessing))
+            self._steps.append(_InPillow(_policy(augment.policy, preprocessing)))
         self._steps += custom_steps(augment)
 
     def __call__(self, image: Image.Image) -> tuple[Pixels]:
+        pixels = self._crop(image)
         for step in self._steps:
-            image = step(image)
-        pixels = self._preprocessing.pixels(image)
+            pixels = step(pixels)
+        pixels = self._preprocessing.ordered(pixels)
         if random.random() < self._erase.probability:
             pixels = _erased(pixels, self._erase, self._preprocessing)
         return (pixels,)
 
 
 def custom_steps(augment: Augment) -> list[Step]:
-    return [_Custom(custom) for custom in augment.custom]
+    return [_InPillow(_Custom(custom)) for custom in augment.custom]
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,16 @@ class _Sometimes:
     probability: float
     step: Step
 
-    def __call__(self, picture: Image.Image) -> Image.Image:
-        return self.step(picture) if random.random() < self.probability else picture
+    def __call__(self, pixels: Pixels) -> Pixels:
+        return self.step(pixels) if random.random() < self.probability else pixels
 
 
 @dataclass(frozen=True)
-class _Flip:
-    direction: Image.Transpose
+class _InPillow:
+    step: PillowStep
 
-    def __call__(self, picture: Image.Image) -> Image.Image:
-        return picture.transpose(self.direction)
+    def __call__(self, pixels: Pixels) -> Pixels:
+        return as_pixels(self.step(as_image(pixels)))
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,8 @@ class _RandomAffine:
 class _Lighting:
     deviation: float
 
-    def __call__(self, picture: Image.Image) -> Image.Image:
-        shift = _COLOUR_COMPONENTS @ np.random.normal(0, self.deviation, 3)
-        return picture.point(np.rint(np.arange(256) + shift[:, None]).clip(0, 255).astype(int).ravel().tolist())
+    def __call__(self, pixels: Pixels) -> Pixels:
+        return shifted(pixels, (_COLOUR_COMPONENTS * _EIGENVALUES @ np.random.normal(0, self.deviation, 3)).tolist())
 
 
 class _Custom:
@@ -132,7 +133,7 @@ class _Custom:
         return result if result.mode == picture.mode else result.convert(picture.mode)
 
 
-def _policy(name: str, preprocessing: Preprocessing) -> Step:
+def _policy(name: str, preprocessing: Preprocessing) -> PillowStep:
     mean = preprocessing.mean[:: -1 if preprocessing.channel_order == "bgr" else 1]
     fill = tuple(min(255, max(0, round(255 * value))) for value in mean)
     config = _POLICIES.get(name.lower(), name)

@@ -2,11 +2,14 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
 
-from parfocal.data.decoding import decode, is_jpeg, upright_jpeg_size
+from parfocal.data.decoding import is_jpeg, upright_jpeg_size
+from parfocal.data.pixels import Pixels, decode_pixels, resized
 from parfocal.data.preprocessing import Preprocessing
 
 Box = tuple[int, int, int, int]
@@ -29,34 +32,47 @@ def random_box(width: int, height: int, area: tuple[float, float], ratio: tuple[
 
 
 @dataclass(frozen=True)
-class ResizedCrop:
+class RandomCrops:
+    """Random boxes of one image, each at its own size."""
+
     preprocessing: Preprocessing
-    area: tuple[float, float]
+    crops: Sequence[tuple[tuple[int, int], tuple[float, float]]]
+    """Of each: its (height, width), and the least and the greatest share of the image's area."""
     ratio: tuple[float, float]
     scaled_decode: bool
 
-    def __call__(self, image: Image.Image) -> Image.Image:
-        to_height, to_width = self.preprocessing.size
-        ratio = (self.ratio[0] * to_width / to_height, self.ratio[1] * to_width / to_height)
+    def __call__(self, image: Image.Image) -> list[Pixels]:
+        channels, sizes = self.preprocessing.channels, [size for size, _ in self.crops]
         if self.scaled_decode and is_jpeg(image):
-            # The box is drawn first, as it decides how small the JPEG may be decoded.
-            whole = upright_jpeg_size(image)
-            box = random_box(*whole, self.area, ratio)
-            picture = decode(image, self.preprocessing.channels, min(box[2] // to_width, box[3] // to_height))
+            # The boxes are drawn first, as the most demanding one decides how small the JPEG may be decoded.
+            boxes = self._boxes(whole := upright_jpeg_size(image))
+            shrink = min(min(box[2] // size[1], box[3] // size[0]) for box, size in zip(boxes, sizes, strict=True))
+            pixels = decode_pixels(image, channels, shrink)
         else:
-            picture = decode(image, self.preprocessing.channels)
-            whole, box = picture.size, random_box(*picture.size, self.area, ratio)
-        return cut_out(picture, whole, box, self.preprocessing.size, self.preprocessing.filter)
+            pixels = decode_pixels(image, channels)
+            boxes = self._boxes(whole := (pixels.shape[1], pixels.shape[0]))
+        return [
+            resized(_cut_out(pixels, whole, box), size, self.preprocessing.interpolation)
+            for box, size in zip(boxes, sizes, strict=True)
+        ]
+
+    def first(self, image: Image.Image) -> Pixels:
+        return self(image)[0]
+
+    def _boxes(self, whole: tuple[int, int]) -> list[Box]:
+        narrowest, widest = self.ratio
+        return [
+            random_box(*whole, area, (narrowest * width / height, widest * width / height))
+            for (height, width), area in self.crops
+        ]
 
 
-def cut_out(
-    picture: Image.Image, whole: tuple[int, int], box: Box, size: tuple[int, int], resample: Image.Resampling
-) -> Image.Image:
-    """The box at `size` (height, width). It was drawn on an image of `whole`, which `picture` may be smaller than."""
+def _cut_out(pixels: Pixels, whole: tuple[int, int], box: Box) -> Pixels:
+    """The box was drawn on an image of `whole`, which may have been decoded smaller."""
     left, top, width, height = box
-    x, y = picture.width / whole[0], picture.height / whole[1]
-    scaled = (left * x, top * y, min((left + width) * x, picture.width), min((top + height) * y, picture.height))
-    return picture.resize((size[1], size[0]), resample, scaled)
+    x, y = pixels.shape[1] / whole[0], pixels.shape[0] / whole[1]
+    row, column = min(round(top * y), pixels.shape[0] - 1), min(round(left * x), pixels.shape[1] - 1)
+    return pixels[row : max(row + 1, round((top + height) * y)), column : max(column + 1, round((left + width) * x))]
 
 
 @dataclass(frozen=True)
@@ -64,13 +80,13 @@ class CenterCrop:
     preprocessing: Preprocessing
     scaled_decode: bool
 
-    def __call__(self, image: Image.Image) -> Image.Image:
+    def __call__(self, image: Image.Image) -> Pixels:
         shrink = 1
         if self.scaled_decode and is_jpeg(image):
             width, height = upright_jpeg_size(image)
             to_width, to_height = self.preprocessing.resized_size(width, height)
             shrink = min(width // to_width, height // to_height)
-        return self.preprocessing.fit(decode(image, self.preprocessing.channels, shrink))
+        return self.preprocessing.fitted(image, shrink)
 
 
 @dataclass(frozen=True)
@@ -78,18 +94,21 @@ class PaddedCrop:
     center: CenterCrop
     padding: int
 
-    def __call__(self, image: Image.Image) -> Image.Image:
-        picture = self.center(image)
-        left, top = (random.randint(-self.padding, self.padding) for _ in range(2))
-        return picture.crop((left, top, left + picture.width, top + picture.height))  # black beyond the edges
+    def __call__(self, image: Image.Image) -> Pixels:
+        pixels, padding = self.center(image), self.padding
+        height, width, channels = pixels.shape
+        padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.uint8)
+        padded[padding : padding + height, padding : padding + width] = pixels
+        left, top = random.randint(0, 2 * padding), random.randint(0, 2 * padding)
+        return padded[top : top + height, left : left + width]
 
 
 @dataclass(frozen=True)
 class ShiftedCrop:
     preprocessing: Preprocessing
 
-    def __call__(self, image: Image.Image) -> Image.Image:
-        picture, (height, width) = decode(image, self.preprocessing.channels), self.preprocessing.size
-        whole = self.preprocessing.resized_size(*picture.size)
+    def __call__(self, image: Image.Image) -> Pixels:
+        pixels, (height, width) = decode_pixels(image, self.preprocessing.channels), self.preprocessing.size
+        whole = self.preprocessing.resized_size(pixels.shape[1], pixels.shape[0])
         box = (random.randint(0, whole[0] - width), random.randint(0, whole[1] - height), width, height)
-        return cut_out(picture, whole, box, self.preprocessing.size, self.preprocessing.filter)
+        return resized(_cut_out(pixels, whole, box), (height, width), self.preprocessing.interpolation)

@@ -2,13 +2,13 @@
 
 import random
 
-from PIL import Image, ImageFilter, ImageOps
-from torchvision import transforms
+from PIL import Image
 
 from parfocal.data.augmentation import custom_steps
-from parfocal.data.cropping import Box, cut_out, random_box
-from parfocal.data.decoding import decode, is_jpeg, upright_jpeg_size
-from parfocal.data.preprocessing import Pixels, Preprocessing
+from parfocal.data.cropping import RandomCrops
+from parfocal.data.distorting import ColorJitter, blurred, mirrored, solarized, with_saturation
+from parfocal.data.pixels import Pixels
+from parfocal.data.preprocessing import Preprocessing
 from parfocal.recipe.data import Augment
 from parfocal.recipe.dino import Views
 
@@ -24,48 +24,30 @@ class MultiCrop:
         local_size: tuple[int, int],
         scaled_decode: bool,
     ) -> None:
-        self._views, self._preprocessing, self._scaled_decode = views, preprocessing, scaled_decode
-        self._crops = [(preprocessing.size, views.global_area)] * 2 + [
-            (local_size, views.local_area)
-        ] * views.local_crops
-        self._ratio, self._custom = augment.crop_ratio, custom_steps(augment)
-        # Saturation and hue do nothing to grey images, and take time.
-        unused = {"probability"} | ({"saturation", "hue"} if preprocessing.channels == 1 else set())
-        self._jitter = transforms.ColorJitter(**views.color_jitter.model_dump(exclude=unused))
+        self._views, self._preprocessing = views, preprocessing
+        crops = [(preprocessing.size, views.global_area)] * 2 + [(local_size, views.local_area)] * views.local_crops
+        self._crops = RandomCrops(preprocessing, crops, augment.crop_ratio, scaled_decode)
+        self._jitter, self._custom = ColorJitter(views.color_jitter), custom_steps(augment)
 
     def __call__(self, image: Image.Image) -> list[Pixels]:
-        is_scalable = self._scaled_decode and is_jpeg(image)
-        picture = image if is_scalable else decode(image, self._preprocessing.channels)
-        whole = upright_jpeg_size(image) if is_scalable else picture.size
-        boxes = [self._box(whole, size, area) for size, area in self._crops]
-        if is_scalable:  # decoded once, at the scale that the most demanding crop allows
-            shrink = min(
-                min(box[2] // size[1], box[3] // size[0]) for box, (size, _) in zip(boxes, self._crops, strict=True)
-            )
-            picture = decode(image, self._preprocessing.channels, shrink)
-        crops = (
-            cut_out(picture, whole, box, size, self._preprocessing.filter)
-            for box, (size, _) in zip(boxes, self._crops, strict=True)
-        )
-        return [self._preprocessing.pixels(self._distorted(crop, view)) for view, crop in enumerate(crops)]
+        return [
+            self._preprocessing.ordered(self._distorted(crop, view)) for view, crop in enumerate(self._crops(image))
+        ]
 
-    def _box(self, whole: tuple[int, int], size: tuple[int, int], area: tuple[float, float]) -> Box:
-        aspect = size[1] / size[0]
-        return random_box(*whole, area, (self._ratio[0] * aspect, self._ratio[1] * aspect))
-
-    def _distorted(self, crop: Image.Image, view: int) -> Image.Image:
+    def _distorted(self, crop: Pixels, view: int) -> Pixels:
         views = self._views
         if random.random() < views.flip:
-            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            crop = mirrored(crop)
         if random.random() < views.color_jitter.probability:
             crop = self._jitter(crop)
         if random.random() < views.grey:
-            crop = crop.convert("L").convert(crop.mode)
+            crop = with_saturation(crop, 0)
         if random.random() < views.blur[min(view, 2)]:
-            scale = min(self._preprocessing.size) / _SIZE_OF_BLUR_RADIUS
-            crop = crop.filter(ImageFilter.GaussianBlur(random.uniform(*views.blur_radius) * scale))
+            crop = blurred(
+                crop, random.uniform(*views.blur_radius) * min(self._preprocessing.size) / _SIZE_OF_BLUR_RADIUS
+            )
         if view == 1 and random.random() < views.solarize:
-            crop = ImageOps.solarize(crop)
+            crop = solarized(crop)
         for step in self._custom:
             crop = step(crop)
         return crop

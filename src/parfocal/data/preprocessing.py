@@ -3,8 +3,6 @@
 import math
 from typing import Literal, Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
@@ -12,11 +10,10 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError
 from parfocal.data.decoding import BACKGROUND, decode
+from parfocal.data.pixels import Decoded, as_pixels
+from parfocal.data.pixels import Pixels as Pixels
 from parfocal.recipe.data import Augment, Data, Interpolation
 from parfocal.recipe.fields import decided
-
-Pixels = npt.NDArray[np.uint8]
-"""(height, width, channels), in the network's channel order."""
 
 _LONGEST_WHOLE_RESIZE = 32
 """An image longer than this many crops is resized only where the crop falls, to bound the memory."""
@@ -78,7 +75,7 @@ class Preprocessing(BaseModel):
         return Image.Resampling[self.interpolation.upper()]
 
     def __call__(self, image: Image.Image) -> tuple[Pixels]:
-        return (self.pixels(self.fit(decode(image, self.channels))),)
+        return (self.ordered(self.fitted(image)),)
 
     def resized_size(self, width: int, height: int) -> tuple[int, int]:
         """(width, height) of an image after the resize."""
@@ -89,21 +86,21 @@ class Preprocessing(BaseModel):
             return width * to_height // height, to_height
         return to_width, height * to_width // width
 
-    def fit(self, picture: Image.Image) -> Image.Image:
-        """Resize, and crop the centre."""
-        height, width = self.size
+    def fitted(self, image: Image.Image, shrink: int = 1) -> Pixels:
+        """Decoded, resized and cropped to the centre."""
+        is_ready = isinstance(image, Decoded) and image.pixels.shape[2] == self.channels
+        picture, (height, width) = image if is_ready else decode(image, self.channels, shrink), self.size
         resized_width, resized_height = self.resized_size(*picture.size)
         left, top = round((resized_width - width) / 2), round((resized_height - height) / 2)
         if max(resized_width / width, resized_height / height) > _LONGEST_WHOLE_RESIZE:
             x, y = picture.width / resized_width, picture.height / resized_height
             box = (left * x, top * y, min((left + width) * x, picture.width), min((top + height) * y, picture.height))
-            return picture.resize((width, height), self.filter, box)
+            return as_pixels(picture.resize((width, height), self.filter, box))
         if picture.size != (resized_width, resized_height):
             picture = picture.resize((resized_width, resized_height), self.filter)
-        return picture if picture.size == (width, height) else picture.crop((left, top, left + width, top + height))
+        return as_pixels(picture)[top : top + height, left : left + width]
 
-    def pixels(self, picture: Image.Image) -> Pixels:
-        pixels = np.asarray(picture).reshape(picture.height, picture.width, self.channels)
+    def ordered(self, pixels: Pixels) -> Pixels:
         return pixels[..., ::-1] if self.channel_order == "bgr" else pixels
 
 

@@ -1,6 +1,5 @@
 """From a foreign file and the user's overrides to a validated native recipe."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +35,10 @@ def load_any_recipe(source: Source, overrides: Overrides = (), *, trust_code: bo
     if isinstance(source, Mapping) or (foreign := find_foreign(source)) is None:
         return load_recipe(source, overrides, trust_code=trust_code)
     imported = import_recipe(foreign, overrides)
-    counts = Counter(note.status for note in imported.notes)
+    ignored = sum(note.status == "ignored" for note in imported.notes)
     log.info(
-        f"{foreign.path} is a recipe of {foreign.system}. {counts['ignored']} keys have no effect here; "
-        "`parfocal convert` lists them."
+        f"{foreign.path} is a recipe of {foreign.system}. "
+        + f"`parfocal convert` lists the keys that have no effect here ({ignored})." * bool(ignored)
     )
     for note in imported.notes:
         if note.status == "approximated":

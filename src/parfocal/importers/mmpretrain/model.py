@@ -27,7 +27,7 @@ _REPARAMETERISED = {".conv_kxk.bn": ".branch_3x3.norm", ".conv_1x1.bn": ".branch
 def check_backbone(model: Table) -> None:
     """First, since nothing else that a file lacks matters as much."""
     if (kind := model.table("backbone")["type"]) not in BACKBONES:
-        model.table("backbone").refuse("type", f"timm has no counterpart of the backbone {kind}.")
+        model.table("backbone").refuse("type", f"Parfocal has no counterpart of the backbone {kind}.")
     if "head" not in model:
         model.refuse("head", "it is missing, so this is a backbone alone, with nothing to train for.")
 
@@ -47,6 +47,9 @@ def translate_model(model: Table, recipe: Translation) -> nn.Module:
     args |= {
         key: backbone[key] for key in ("drop_path_rate", "drop_rate") if key not in backbone.asked and backbone.get(key)
     }
+    if kind == "VisionTransformer" and (side := backbone.get("img_size", 224)) != recipe["data.size"]:
+        args |= {"img_size": side, "dynamic_img_size": True}
+        backbone.approximate("img_size", "The position embedding is resized to each input by timm's bicubic filter.")
     recipe.set("model", name=name, args=args | _neck(model.table("neck")) | _head_layers(head))
     _backbone_settings(backbone, recipe)
     recipe["data.synthetic.classes"] = head.get("num_classes") or backbone.get("num_classes")
@@ -88,7 +91,8 @@ def _neck(neck: Table) -> dict[str, Any]:
 
 def _head_layers(head: Table) -> dict[str, Any]:
     if head["type"] == "StackedLinearClsHead":
-        head.ignore("mid_channels", "act_cfg", reason="timm's model has these layers itself.")
+        head.expect(mid_channels=[1280 if head.get("in_channels") == 960 else 1024])
+        head.ignore("act_cfg", reason="timm's model has this layer itself.")
         return {"drop_rate": head.get("dropout_rate", 0)}
     if head["type"] == "LeViTClsHead":
         head.expect(distillation=True, deploy=False)
