@@ -7,13 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from torch import nn
 
 from parfocal.execution.cpu_convolution import use_patch_gradients
+from parfocal.execution.cpu_linear import use_onednn
 from parfocal.execution.state import network_tensors
+from parfocal.execution.tuning import tune
 
-from support import TINY_CNN, Bench, as_arguments, assert_identical, child_environment, run_command
+from support import TINY_CNN, TINY_VIT, VIT_SHAPE, Bench, as_arguments, assert_identical, child_environment, run_command
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -33,6 +36,53 @@ def test_patch_gradients_are_pytorchs(geometry, layout, winograd_from, monkeypat
         torch.autograd.grad(conv(images).sin().sum(), [images, *conv.parameters()]) for conv in (fast, stock)
     )
     torch.testing.assert_close(ours, theirs)
+
+
+def assert_same_outputs_and_gradients(fast, stock, inputs, **tolerance):
+    def results(network):
+        outputs = network(inputs.requires_grad_())
+        return outputs, torch.autograd.grad(outputs.sin().sum(), [inputs, *network.parameters()])
+
+    torch.testing.assert_close(results(fast), results(stock), **tolerance)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="it needs oneDNN")
+def test_linear_layers_by_onednn_are_pytorchs(monkeypatch):
+    monkeypatch.setattr("parfocal.execution.cpu_linear.mkl_is_slow", lambda: True)
+    stock = nn.Sequential(nn.Linear(9, 20), nn.Tanh(), nn.Linear(20, 7, bias=False), nn.Hardswish(inplace=True))
+    use_onednn(fast := copy.deepcopy(stock))
+    inputs = torch.randn(50, 9, 3).mT
+    assert "_Linear" in type(fast[0](inputs).grad_fn).__name__
+    assert_same_outputs_and_gradients(fast, stock, inputs, rtol=1e-4, atol=1e-4)
+
+
+def test_relu6_keeps_no_copy_and_has_pytorchs_gradient():
+    stock = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU6(inplace=True), nn.Conv2d(4, 2, 1))
+    tune(fast := copy.deepcopy(stock), torch.device("cpu"))
+    images = 9 * torch.randn(2, 3, 5, 5)
+    clipped = fast[:2](images)
+    assert clipped.grad_fn.saved_tensors[0].data_ptr() == clipped.data_ptr()
+    assert_same_outputs_and_gradients(fast, stock, images)
+
+
+@pytest.mark.parametrize(
+    ("args", "tokens"),
+    [({}, 1), ({"qk_norm": True, "init_values": 0.5, "reg_tokens": 2}, 1), ({"global_pool": "avg"}, 17)],
+)
+def test_the_last_block_serves_only_the_class_token_where_only_that_is_read(args, tokens):
+    stock = timm.create_model("vit_tiny_patch16_224", img_size=16, num_classes=3, **VIT_SHAPE | args).double()
+    tune(fast := copy.deepcopy(stock), torch.device("cpu"), in_fp32=False)
+    images = torch.randn(3, 3, 16, 16, dtype=torch.float64)
+    assert fast.forward_features(images).shape[1] == tokens
+    assert_same_outputs_and_gradients(fast, stock, images)
+
+
+def test_the_class_token_keeps_its_dropout_masks(monkeypatch):
+    settings = TINY_VIT | {"model.args": TINY_VIT["model.args"] | {"attn_drop_rate": 0}, "optimizer.name": "sgd"}
+    fast = Bench(settings)
+    assert "forward" in vars(fast.network.blocks[-1])
+    monkeypatch.setattr("parfocal.execution.placement.tune", lambda *_, **__: None)
+    torch.testing.assert_close(fast.change(), Bench(settings).change(), rtol=1e-3, atol=1e-7)
 
 
 def test_weights_are_channels_last_and_the_optimizer_is_fused():

@@ -19,6 +19,8 @@ def last_block(network: Any) -> str | None:
     block: Any = network.blocks[-1] if len(network.blocks) else None
     if type(block) is not Block or (type(block.attn), type(block.mlp)) != (Attention, Mlp) or block.attn.attn_drop.p:
         return None
+    if getattr(block.attn, "gate", None) is not None:
+        return None
     return f"blocks.{len(network.blocks) - 1}"
 
 

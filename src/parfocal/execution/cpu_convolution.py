@@ -19,9 +19,9 @@ _MOST_THREADS = 4
 """The gain was measured on few cores, and products this small would not keep many busy."""
 
 
-def gains_here(device: torch.device) -> bool:
+def gains_here() -> bool:
     is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return device.type == "cpu" and is_avx2 and torch.get_num_threads() <= _MOST_THREADS
+    return is_avx2 and torch.get_num_threads() <= _MOST_THREADS
 
 
 def use_patch_gradients(network: nn.Module) -> None:

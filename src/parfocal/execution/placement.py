@@ -14,11 +14,13 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from parfocal.core.contracts import Follower
 from parfocal.core.patterns import outermost
-from parfocal.execution import cpu_convolution
 from parfocal.execution.cutting import Root, Values, cut_network
 from parfocal.execution.norm_groups import NormGroups
+from parfocal.execution.remembering import Remembering, trained_head
 from parfocal.execution.stepping import gradient_of
+from parfocal.execution.tuning import tune
 from parfocal.execution.world import World, summed
+from parfocal.models.description import QUANTIZERS
 from parfocal.models.freezing import set_training
 from parfocal.models.memory_format import avoid_strided_pointwise, to_channels_last
 from parfocal.models.random_layers import RandomLayers
@@ -37,6 +39,14 @@ class Placed:
         layout, trained = world.layout, follower is None
         self._mode = (trained, follower.training_modules if follower else ())
         self.network, self._world, self._root = network, world, Root(network)
+        if tuned:
+            tune(
+                network,
+                world.device,
+                layout.cuts,
+                in_fp32=layout.precision.name == "fp32",
+                compiled=layout.settings.compile,
+            )
         self._random = RandomLayers(network, survey.random_layers)
         self._norms = NormGroups(network, layout.norm_batch, world.norm_group)
         self.draws = bool(survey.drawing)
@@ -51,9 +61,6 @@ class Placed:
         if layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
         avoid_strided_pointwise(network, world.device)
-        is_plain_fp32 = layout.precision.name == "fp32" and not layout.settings.compile
-        if tuned and is_plain_fp32 and cpu_convolution.gains_here(world.device):
-            cpu_convolution.use_patch_gradients(network)
         self._compile_and_recompute(layout.recomputed if trained else ())
         self._reduced_by_hand: list[nn.Parameter] = []
         self.entry = self._distribute(trained)
@@ -61,6 +68,13 @@ class Placed:
         self.weights: dict[str, Tensor] = dict(network.named_parameters())
         """As they are stored between passes: under FSDP, this process's shards."""
         set_training(network, *self._mode)
+
+    def remember_features(self, survey: Survey, *, in_training: bool) -> None:
+        """Where the backbone is frozen, and this process has all of it."""
+        layout = self._world.layout
+        is_whole = not layout.cuts and layout.shards == 1 and not hasattr(self.network, QUANTIZERS)
+        if is_whole and (head := trained_head(self.network, survey)) is not None:
+            self.network.forward = Remembering(self.network, head, in_training=in_training)
 
     def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
         """This process's pieces of one pass over `rows` rows. Call it within `entry`."""
