@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from parfocal.execution.cpu_convolution import use_patch_gradients
+from parfocal.execution.cpu_half import compute_in_fp32
 from parfocal.execution.cpu_linear import use_onednn
 from parfocal.execution.state import network_tensors
 from parfocal.execution.tuning import tune
@@ -56,6 +57,15 @@ def test_linear_layers_by_onednn_are_pytorchs(monkeypatch):
     assert_same_outputs_and_gradients(fast, stock, inputs, rtol=1e-4, atol=1e-4)
 
 
+def test_half_precision_through_fp32_rounds_and_overflows_as_pytorchs():
+    stock = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(36, 2))
+    compute_in_fp32(fast := copy.deepcopy(stock))
+    images = torch.randn(2, 3, 5, 5)
+    with torch.autocast("cpu", torch.float16):
+        assert_same_outputs_and_gradients(fast, stock, images, rtol=5e-3, atol=2e-3)
+        assert not torch.autograd.grad(fast(images).float().sum() * 6e4, fast[2].bias)[0].isfinite().any()
+
+
 def test_relu6_keeps_no_copy_and_has_pytorchs_gradient():
     stock = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU6(inplace=True), nn.Conv2d(4, 2, 1))
     tune(fast := copy.deepcopy(stock), torch.device("cpu"))
@@ -71,7 +81,7 @@ def test_relu6_keeps_no_copy_and_has_pytorchs_gradient():
 )
 def test_the_last_block_serves_only_the_class_token_where_only_that_is_read(args, tokens):
     stock = timm.create_model("vit_tiny_patch16_224", img_size=16, num_classes=3, **VIT_SHAPE | args).double()
-    tune(fast := copy.deepcopy(stock), torch.device("cpu"), in_fp32=False)
+    tune(fast := copy.deepcopy(stock), torch.device("cpu"))
     images = torch.randn(3, 3, 16, 16, dtype=torch.float64)
     assert fast.forward_features(images).shape[1] == tokens
     assert_same_outputs_and_gradients(fast, stock, images)

@@ -153,7 +153,7 @@ def updated(
         for clipped in together.values():
             norm = float(nn.utils.get_total_norm([weight.grad for weight in clipped if weight.grad is not None]))
             for weight in clipped:
-                weight.grad = weight.grad * min(clip.max_factor, clip.norm / (norm + 1e-6))  # type: ignore[operator]
+                weight.grad = weight.grad * min(clip.max_factor, clip.norm / (norm + 1e-6))  # type: ignore[operator, assignment]
     optimizer.step()
     for name, weight in weights.items():
         after |= {

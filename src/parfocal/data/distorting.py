@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
@@ -19,7 +20,7 @@ cv2.setNumThreads(0)  # its pool of threads would hang in a forked loader worker
 
 
 def mirrored(pixels: Pixels) -> Pixels:
-    return cv2.flip(pixels, 1).reshape(pixels.shape)
+    return _with_channels(cv2.flip(pixels, 1))
 
 
 def upside_down(pixels: Pixels) -> Pixels:
@@ -27,19 +28,19 @@ def upside_down(pixels: Pixels) -> Pixels:
 
 
 def with_brightness(pixels: Pixels, factor: float) -> Pixels:
-    return cv2.convertScaleAbs(pixels, alpha=factor).reshape(pixels.shape)
+    return _with_channels(cv2.convertScaleAbs(pixels, alpha=factor))
 
 
 def with_contrast(pixels: Pixels, factor: float) -> Pixels:
     means = cv2.mean(pixels)
     grey = means[0] if pixels.shape[2] == 1 else _LUMA @ means[:3]
-    return cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * grey).reshape(pixels.shape)
+    return _with_channels(cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * grey))
 
 
 def with_saturation(pixels: Pixels, factor: float) -> Pixels:
     if pixels.shape[2] == 1:
         return pixels
-    return cv2.transform(pixels, factor * np.eye(3) + (1 - factor) * _LUMA).reshape(pixels.shape)
+    return _with_channels(cv2.transform(pixels, factor * np.eye(3) + (1 - factor) * _LUMA))
 
 
 def with_hue(pixels: Pixels, turns: float) -> Pixels:
@@ -47,19 +48,19 @@ def with_hue(pixels: Pixels, turns: float) -> Pixels:
         return pixels
     hues = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
     hues[..., 0] += np.uint8(round(turns * 256) % 256)
-    return cv2.cvtColor(hues, cv2.COLOR_HSV2RGB_FULL).reshape(pixels.shape)
+    return _with_channels(cv2.cvtColor(hues, cv2.COLOR_HSV2RGB_FULL))
 
 
 def blurred(pixels: Pixels, deviation: float) -> Pixels:
-    return cv2.GaussianBlur(pixels, (0, 0), deviation).reshape(pixels.shape)
+    return _with_channels(cv2.GaussianBlur(pixels, (0, 0), deviation))
 
 
 def solarized(pixels: Pixels) -> Pixels:
-    return cv2.LUT(pixels, _SOLARIZED).reshape(pixels.shape)
+    return _with_channels(cv2.LUT(pixels, _SOLARIZED))
 
 
 def shifted(pixels: Pixels, by_channel: list[float]) -> Pixels:
-    return cv2.add(pixels, np.array([*by_channel, 0.0])).reshape(pixels.shape)
+    return _with_channels(cv2.add(pixels, np.array([*by_channel, 0.0])))
 
 
 @dataclass(frozen=True)
@@ -84,3 +85,8 @@ class ColorJitter:
         for change in changes:
             pixels = change(pixels)
         return pixels
+
+
+def _with_channels(result: Any) -> Pixels:
+    """OpenCV drops the axis of a single channel."""
+    return np.atleast_3d(result)

@@ -63,7 +63,8 @@ def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels
     if interpolation not in ("bilinear", "bicubic"):
         return as_pixels(as_image(pixels).resize(size[::-1], Image.Resampling[interpolation.upper()]))
     batch = torch.from_numpy(pixels.copy()[None]).permute(0, 3, 1, 2)
-    return functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0].transpose(1, 2, 0)
+    planes: Pixels = functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
+    return planes.transpose(1, 2, 0)
 
 
 def _upright(pixels: Pixels, tag: int) -> Pixels:

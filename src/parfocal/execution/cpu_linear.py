@@ -35,7 +35,7 @@ def use_onednn(network: nn.Module) -> None:
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    if input.numel() < _FEWEST_ROWS * module.in_features:
+    if input.dtype != torch.float32 or input.numel() < _FEWEST_ROWS * module.in_features:
         return functional.linear(input, module.weight, module.bias)
     return _Linear.apply(input, module.weight, module.bias)  # type: ignore[no-any-return]
 

@@ -44,7 +44,7 @@ class Placed:
                 network,
                 world.device,
                 layout.cuts,
-                in_fp32=layout.precision.name == "fp32",
+                dtype=layout.precision.dtype,
                 compiled=layout.settings.compile,
             )
         self._random = RandomLayers(network, survey.random_layers)

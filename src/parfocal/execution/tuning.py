@@ -7,12 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.patterns import is_inside
-from parfocal.execution import class_token, cpu_convolution, cpu_linear
+from parfocal.execution import class_token, cpu_convolution, cpu_half, cpu_linear
 from parfocal.models.description import QUANTIZERS
 
 
 def tune(
-    network: nn.Module, device: torch.device, cuts: Sequence[str] = (), *, in_fp32: bool = True, compiled: bool = False
+    network: nn.Module,
+    device: torch.device,
+    cuts: Sequence[str] = (),
+    *,
+    dtype: torch.dtype = torch.float32,
+    compiled: bool = False,
 ) -> None:
     if hasattr(network, QUANTIZERS):  # the simulation must see the plain calls
         return
@@ -23,7 +28,9 @@ def tune(
     for module in network.modules():
         if type(module) is nn.ReLU6 and module.inplace:
             module.forward = _Relu6.apply  # type: ignore[method-assign]
-    if in_fp32 and device.type == "cpu":
+    if device.type == "cpu" and dtype.itemsize == 2 and cpu_half.is_slow(dtype):
+        cpu_half.compute_in_fp32(network)
+    if device.type == "cpu" and dtype == torch.float32:
         if cpu_convolution.gains_here():
             cpu_convolution.use_patch_gradients(network)
         if cpu_linear.mkl_is_slow():

@@ -44,7 +44,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (dict, list, tuple, int, float, str, bool, round, range, len, abs, min, max)
 } | {"zip": lambda *lists: list(zip(*lists, strict=False)), "enumerate": lambda items: list(enumerate(items))}
-_METHODS = {dict: ("update", "pop", "get", "copy"), list: ("append", "extend", "insert", "pop", "copy")}
+_METHODS: dict[type, tuple[str, ...]] = {
+    dict: ("update", "pop", "get", "copy"),
+    list: ("append", "extend", "insert", "pop", "copy"),
+}
 
 COPY_MODULE, DEEPCOPY = object(), object()
 """What `import copy` and `from copy import deepcopy` bind."""

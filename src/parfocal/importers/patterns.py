@@ -23,7 +23,7 @@ _ANY_CLASSES = 2
 def skeleton(recipe: Translation) -> nn.Module:
     """The recipe's network without its values, for the names and shapes."""
     size = recipe["data.size"] or 224
-    shape = (recipe["data.channels"] or 3, *([size] * 2 if isinstance(size, int) else size))
+    shape: Any = (recipe["data.channels"] or 3, *([size] * 2 if isinstance(size, int) else size))
     arguments = (recipe["model.name"], recipe["model.args"] or {}, 0 if recipe["task"] else _ANY_CLASSES, shape)
     with borrowed_globals(0):
         try:

@@ -24,12 +24,13 @@ def initialise(network: nn.Module, rules: Sequence[Init]) -> None:
 
 
 def _small_stem(network: Any, is_asked: bool) -> None:
-    if not isinstance(network, ResNet) or not isinstance(network.conv1, nn.Conv2d):
+    is_resnet = isinstance(network, ResNet)
+    if not is_resnet or isinstance(network.conv1, nn.Sequential):
         raise ValueError("small_stem is for a ResNet with a plain stem")
     if is_asked:
         network.conv1 = nn.Conv2d(network.conv1.in_channels, network.conv1.out_channels, 3, padding=1, bias=False)
         nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out", nonlinearity="relu")
-        network.maxpool = nn.Identity()  # type: ignore[assignment]
+        network.maxpool = nn.Identity()
 
 
 def _before_head(network: Any, key: str, **layers: nn.Module) -> None:
@@ -75,7 +76,7 @@ class _Tiling:
         self._is_tiled = network.training and len(images) % (self._rows * self._columns) == 0
         if not self._is_tiled:
             return images
-        tiles = images.unflatten(0, (-1, self._rows, self._columns)).permute(0, 3, 1, 4, 2, 5)
+        tiles: Tensor = images.unflatten(0, (-1, self._rows, self._columns)).permute(0, 3, 1, 4, 2, 5)
         return tiles.flatten(4).flatten(2, 3)
 
     def _part(self, _: nn.Module, args: tuple[Tensor]) -> Tensor:

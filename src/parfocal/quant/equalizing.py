@@ -50,9 +50,9 @@ def equalize(
             total.copy_(wanted)
     for link, total in zip(links, totals, strict=True):
         for parameter in map(network.get_parameter, link.parameters):
-            parameter *= by_row(total, parameter)
+            parameter.mul_(by_row(total, parameter))
         weight = network.get_parameter(str(link.consumer.operation.parameters["weight"]))
-        weight /= _by_input(total, link.consumer, weight)
+        weight.div_(_by_input(total, link.consumer, weight))
     return bool(links)
 
 

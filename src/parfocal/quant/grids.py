@@ -70,10 +70,8 @@ class Grid:
             scale, low, high = (part.view(-1, *[1] * (values.ndim - 1)) for part in (self.scale, self.low, self.high))
             return scale, low, high
         # Bounds that are numbers clamp several times faster. Elsewhere, reading them would stall the device.
-        low, high = (
-            float(bound) if values.is_cpu and type(bound) is Tensor else bound for bound in (self.low, self.high)
-        )  # type: ignore[assignment]
-        return self.scale.squeeze(0), low, high
+        bounds = [float(one) if values.is_cpu and type(one) is Tensor else one for one in (self.low, self.high)]
+        return self.scale.squeeze(0), bounds[0], bounds[1]
 
 
 class _Rounding(torch.autograd.Function):

@@ -91,7 +91,8 @@ def _spread(moments: Tensor) -> Tensor:
 def _in_parts(values: Tensor) -> Tensor:
     """From (groups, rows, inputs) to (groups × parts, rows, inputs of a part), padded with zeros."""
     parts = -(-values.shape[2] // _WIDEST)
-    return functional.pad(values, (0, -values.shape[2] % parts)).unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)
+    runs: Tensor = functional.pad(values, (0, -values.shape[2] % parts)).unflatten(2, (parts, -1))
+    return runs.transpose(1, 2).flatten(0, 1)
 
 
 def _pair(value: int | tuple[int, ...]) -> tuple[int, ...]:

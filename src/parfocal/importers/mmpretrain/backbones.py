@@ -88,7 +88,7 @@ def _vit(backbone: Table) -> Model:
         shape = backbone.choice(
             "arch", _VITS | {short: _VITS[name] for short, name in _SIZES.items() if name in _VITS}, "base"
         )
-    size = _VIT_NAMES.get(shape, "base")  # type: ignore[arg-type]
+    size = _VIT_NAMES.get(shape, "base")
     args: dict[str, Any] = {}
     if size == "base" and shape != _VITS["base"]:
         args = {"embed_dim": shape[0], "depth": shape[1], "num_heads": shape[2], "mlp_ratio": shape[3] / shape[0]}

@@ -111,7 +111,7 @@ def translate_lr_config(config: Table, length: Length, recipe: Translation) -> N
     ]
     if "warmup" in config:
         count, start = config["warmup_iters"], config.get("warmup_ratio", 0.1)
-        shapes = {
+        shapes: dict[str, dict[str, Any]] = {
             "linear": {"kind": "linear", "final": 1.0},
             "constant": {"kind": "constant"},
             "exp": {"kind": "exponential", "gamma": 1 / start},

@@ -46,7 +46,7 @@ _SCALER = {
 
 def overridden(tree: dict[str, Any], overrides: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """The file's values, evaluated, under PLSC's own overrides."""
-    tree = literal(tree)
+    tree = {section: literal(values) for section, values in tree.items()}
     for key, value in overrides:
         node: Any = tree
         *path, last = key.split(".")
@@ -103,8 +103,11 @@ def _global(settings: Table, recipe: Translation) -> None:
     }
     recipe.set("train", epochs=settings.get("epochs"), stop_at=settings.get("max_train_step"))
     recipe["execution.device"] = settings.choice("device", {"gpu": "auto", "cpu": "cpu"}, "gpu")
-    unit = settings.choice("eval_unit", {"epoch": epochs, "step": int}, "epoch")
-    interval = unit(settings.get("eval_interval", 1))
+    in_epochs, count = (
+        settings.choice("eval_unit", {"epoch": True, "step": False}, "epoch"),
+        settings.get("eval_interval", 1),
+    )
+    interval = epochs(count) if in_epochs else count
     recipe.set("evaluate", every=interval if settings.get("eval_during_train", True) else 0, at_start=False)
     kept = settings.get("max_num_latest_checkpoint", 0)
     if settings:

@@ -1,0 +1,38 @@
+"""Half precision on a CPU that has no instructions for it, where PyTorch's own kernels are many times slower than fp32.
+
+The operands and the result are rounded to half and the sums are fp32, as on a GPU.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def is_slow(dtype: torch.dtype) -> bool:
+    native = f"_is_mkldnn_{'fp16' if dtype == torch.float16 else 'bf16'}_supported"
+    return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, native)())
+
+
+def compute_in_fp32(network: nn.Module) -> None:
+    module: Any
+    for module in network.modules():
+        if type(module) is nn.Conv2d:
+            module._conv_forward = partial(_widened, module._conv_forward)
+        elif type(module) is nn.Linear and "forward" not in vars(module):
+            module.forward = partial(_linear, module)
+
+
+def _linear(module: nn.Linear, input: Tensor) -> Tensor:
+    return _widened(functional.linear, input, module.weight, module.bias)
+
+
+def _widened(function: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    if dtype.itemsize > 2:
+        return function(input, weight, bias)
+    with torch.autocast("cpu", enabled=False):
+        return function(*(None if one is None else one.to(dtype).float() for one in (input, weight, bias))).to(dtype)
