@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parfocal.core.allocator import TUNABLES
@@ -15,11 +15,14 @@ from parfocal.core.allocator import TUNABLES
 WARM_UP = 3
 """Updates that are not timed."""
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_VALUE = "value: "
 
 
 @dataclass(frozen=True)
 class Measured:
     value: object
+    said: list
+    """Each line of its output, after the seconds since its start."""
     seconds: float
     """Of the whole process."""
     memory: float
@@ -27,40 +30,37 @@ class Measured:
 
 
 def measured(command, **environment):
-    """Runs Python with these arguments. The value is the last line of its output, as JSON."""
+    """Runs Python with these arguments."""
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     quiet = {"PYTHONPATH": paths, "LIGHTLY_DID_VERSION_CHECK": "True"}  # or lightly asks its server for news
-    with tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *map(str, command)],
-            env=os.environ | environment | quiet,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-        )
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            errors.seek(0)
-            sys.exit(f"Failed: {command}\n{errors.read()[-3000:]}")
-    return Measured(json.loads(output.splitlines()[-1]), time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
+    start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    process = subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | environment | quiet, **pipes)
+    said = [(time.perf_counter() - start, line) for line in process.stdout]
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {command}\n{''.join(line for _, line in said[-30:])}")
+    value = next((json.loads(line.removeprefix(_VALUE)) for _, line in said if line.startswith(_VALUE)), None)
+    return Measured(value, said, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
 
 
 def called(function, *arguments, tuned_allocator=False, **environment):
     """Calls `module.function` in a new process. The value is what it returns."""
     module = function.partition(".")[0]
-    program = f"import json, {module}; print(json.dumps({function}(*{arguments!r})))"
+    program = f"import json, {module}; print({_VALUE!r} + json.dumps({function}(*{arguments!r})))"
     return measured(["-c", program], GLIBC_TUNABLES=TUNABLES if tuned_allocator else "", **environment)
 
 
 def trained(recipe, **environment):
-    """Runs the `train` command. The value is the entries of the run's `metrics.jsonl`."""
+    """Runs the `train` command. The value is the entries of the run's `metrics.jsonl`, with each evaluation's time."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "recipe.json").write_text(json.dumps(recipe))
-        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "-o", f"{folder}/run", "--json"]
+        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "-o", f"{folder}/run"]
         run = measured(command, **environment)
         entries = list(map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()))
-    return Measured(entries, run.seconds, run.memory)
+    times = (seconds for seconds, line in run.said if " weights on " in line)
+    return replace(
+        run, value=[entry | {"time": next(times)} if entry["kind"] == "eval" else entry for entry in entries]
+    )
 
 
 def training_speed(recipe, updates, **environment):
@@ -69,7 +69,7 @@ def training_speed(recipe, updates, **environment):
     every = max(count for count in range(1, WARM_UP + 1) if WARM_UP % count == 0 and updates % count == 0)
     run = trained(recipe | {"train": train, "log": {"every": every}}, **environment)
     speeds = [entry["images_per_second"] for entry in run.value if entry["kind"] == "train" and entry["step"] > WARM_UP]
-    return Measured(statistics.harmonic_mean(speeds), run.seconds, run.memory)
+    return replace(run, value=statistics.harmonic_mean(speeds))
 
 
 def timed_updates(update, batches, updates, batch_size):

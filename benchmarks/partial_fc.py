@@ -8,16 +8,10 @@ command's allocator setting.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-from parfocal.core.allocator import TUNABLES
+from measuring import called, trained
 
 BATCH, WIDTH, UPDATES = 128, 512, 5
 
@@ -52,24 +46,12 @@ def dense_head(classes, ratio, fused):
         start = time.perf_counter()
         update()
         seconds.append(time.perf_counter() - start)
-    print(json.dumps(seconds))
-
-
-def measured(command, **environment):
-    """The process's standard output, and its peak resident memory in GB."""
-    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
-    process = subprocess.Popen([sys.executable, *command], env=environment, stdout=subprocess.PIPE, text=True)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {command}")
-    return output, usage.ru_maxrss * 1024 / 1e9
+    return seconds
 
 
 def peer(classes, ratio, tuned):
-    program = f"import partial_fc; partial_fc.dense_head({classes}, {ratio}, {tuned or None})"
-    output, memory = measured(["-c", program], GLIBC_TUNABLES=TUNABLES if tuned else "")
-    return json.loads(output)[1:], memory
+    run = called("partial_fc.dense_head", classes, ratio, tuned or None, tuned_allocator=tuned)
+    return run.value[1:], run.memory
 
 
 def ours(classes, ratio, storage="fp32"):
@@ -84,11 +66,8 @@ def ours(classes, ratio, storage="fp32"):
         "execution": {"device": "cpu", "centers": {"precision": storage}},
         "recognize": {"sample_ratio": ratio, "embedding_layer": False},
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "recipe.json").write_text(json.dumps(recipe))
-        _, memory = measured(["-m", "parfocal", "train", f"{folder}/recipe.json", "-o", f"{folder}/run"])
-        lines = Path(folder, "run/metrics.jsonl").read_text().splitlines()
-    return [BATCH / json.loads(line)["images_per_second"] for line in lines[1:]], memory
+    run = trained(recipe)
+    return [BATCH / entry["images_per_second"] for entry in run.value[1:]], run.memory
 
 
 def row(head, classes, ratio, result, plain=None):
