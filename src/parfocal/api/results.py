@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.deploy.labelling import Prediction
+
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -51,20 +53,11 @@ class EvalResult:
 
 
 @dataclass(frozen=True)
-class Prediction:
-    path: str
-    label: str | None
-    """None where no identity of a gallery is above the threshold."""
-    score: float
-    """A probability, or for a gallery the cosine with its nearest image."""
-    top: dict[str, float]
-    """The likeliest classes with their scores, best first."""
-
-
-@dataclass(frozen=True)
 class PredictResult:
     predictions: list[Prediction]
     skipped: list[str]
+    path: Path | None = None
+    """The CSV file, if one was asked for."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ app = typer.Typer(
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="SOURCE", help="A data folder, a recipe (also another system's), a bundled recipe's name or a run."
+        metavar="SOURCE",
+        help="A data folder or table, a recipe (also another system's), a bundled recipe's name or a run.",
     ),
 ]
 Model = Annotated[
@@ -129,7 +130,15 @@ def predict(
         Path | None, typer.Option("--gallery", metavar="FOLDER", help="Name the nearest of these known identities.")
     ] = None,
     threshold: Annotated[
-        float | None, typer.Option("--threshold", metavar="COSINE", help="For --gallery. Default: the model's own.")
+        float | None,
+        typer.Option(
+            "--threshold",
+            metavar="SCORE",
+            help="What a label must exceed. Default: 0.5 for a multi-label model, and the model's own for --gallery.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.csv", help="Default: print the predictions.")
     ] = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -139,7 +148,14 @@ def predict(
     images, overrides = _paths_and_overrides(rest)
     perform(
         lambda: parfocal.predict(
-            model, images, overrides, top=top, gallery=gallery, threshold=threshold, trust_code=trust_code
+            model,
+            images,
+            overrides,
+            top=top,
+            gallery=gallery,
+            threshold=threshold,
+            output=output,
+            trust_code=trust_code,
         ),
         showing.predictions,
         as_json,

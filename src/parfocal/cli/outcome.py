@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import io
 import json
 import math
 import os
@@ -87,6 +88,8 @@ def _leave_cause_for_torchrun(error: Exception, message: str) -> None:
 def _print_result(text: str) -> None:
     if _is_under_torchrun() and os.environ.get("RANK", "0") != "0":
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
     except BrokenPipeError:  # as in `parfocal predict ... | head`

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
+from parfocal.core.messages import one_cell
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
@@ -21,6 +22,7 @@ _MOST_CLASSES_SHOWN = 30
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Columns, the first aligned left and the others right."""
+    rows = [list(map(one_cell, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
@@ -68,13 +70,12 @@ def dry_run(result: results.DryRunResult) -> str:
 
 def evaluation(result: results.EvalResult) -> str:
     classes = list(result.per_class.items())
+    figures = [name for name in ("average_precision", "recall", "precision") if all(name in one for _, one in classes)]
     if len(classes) > _MOST_CLASSES_SHOWN:
-        classes = sorted(classes, key=lambda entry: entry[1]["recall"])[:_MOST_CLASSES_SHOWN]
+        classes = sorted(classes, key=lambda entry: entry[1][figures[0]])[:_MOST_CLASSES_SHOWN]
     title = "class" if len(classes) == len(result.per_class) else f"the {len(classes)} weakest classes"
-    rows = [(title, "images", "recall", "precision")]
-    rows += [
-        (name, f"{one['samples']:,.0f}", f"{one['recall']:.1%}", f"{one['precision']:.1%}") for name, one in classes
-    ]
+    rows: list[Sequence[str]] = [(title, "images", *(figure.replace("_", " ") for figure in figures))]
+    rows += [(name, f"{one['samples']:,.0f}", *(f"{one[figure]:.1%}" for figure in figures)) for name, one in classes]
     loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
     summary = f"{result.samples:,} images: {_metrics(result.metrics)}{loss}"
     if "pairs" in (details := result.details):
@@ -86,10 +87,12 @@ def evaluation(result: results.EvalResult) -> str:
 
 
 def predictions(result: results.PredictResult) -> str:
+    if result.path is not None:
+        return f"Wrote {len(result.predictions):,} predictions to {result.path}."
     lines = []
     for one in result.predictions:
         ranking = [*([("(none)", one.score)] if one.label is None else []), *one.top.items()][: len(one.top)]
-        lines.append("\t".join([one.path, *(f"{label}\t{score:.4f}" for label, score in ranking)]))
+        lines.append("\t".join([one_cell(one.path), *(f"{one_cell(label)}\t{score:.4f}" for label, score in ranking)]))
     return "\n".join(lines)
 
 

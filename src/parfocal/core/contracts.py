@@ -28,7 +28,7 @@ class Batch:
     images: tuple[Tensor, ...]
     """uint8, (samples, channels, height, width), one tensor per view. Empty on later pipeline stages."""
     labels: Tensor
-    """int64, (samples,)."""
+    """int64, (samples,): the classes. In multi-label training, `indices` again, for the task to look the classes up."""
     indices: Tensor
     """int64, (samples,): which images of the data set these are. Stays on the CPU."""
     step: int = 0

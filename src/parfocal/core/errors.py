@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from parfocal.core.messages import one_cell
+
 
 class ParfocalError(Exception):
     """A failure whose message is written for the user."""
@@ -60,7 +62,7 @@ def similar_path(path: Path, others: Iterable[str] = ()) -> str:
 
 def some_of(names: Sequence[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
-    shown = ", ".join(str(name) for name in names[:limit])
+    shown = ", ".join(one_cell(str(name)) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -6,12 +6,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Escape what a terminal would obey or choke on: file and class names come from anywhere."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_cell(text: str) -> str:
+    """A name that cannot pass for more columns or lines of the output."""
+    return printable(text).replace("\t", "\\t").replace("\n", "\\n")
 
 
 class _StandardError(logging.Handler):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy.typing as npt
 from PIL import Image
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
+from parfocal.data.class_names import sorted_classes
+from parfocal.data.label_sets import LabelSets
 from parfocal.data.stores import Store
 
 Indices = npt.NDArray[np.int64]
@@ -37,17 +39,18 @@ class Dataset:
     rows: Indices
     """The place in the store of each sample."""
     labels: Indices
+    """With `label_sets`, each sample's rarest class, which serves to stratify by."""
     classes: Sequence[str]
+    label_sets: LabelSets | None = field(default=None, kw_only=True)
+    """Where a sample has any number of labels."""
 
     @classmethod
     def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:
         """From the class name of each image. Classes are sorted: as numbers if they all are, else as text."""
-        classes = sorted(set(names))
-        if all(name.isascii() and name.isdecimal() for name in classes):
-            classes.sort(key=int)
+        classes = sorted_classes(names)
         number = {name: label for label, name in enumerate(classes)}
         labels = np.fromiter((number[name] for name in names), np.int64, len(names))
-        return cls(origin, store, np.arange(len(names)), labels, tuple(classes))
+        return cls(origin, store, np.arange(len(names)), labels, classes)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,25 +65,31 @@ class Dataset:
         return self.store.open(self.rows[index])
 
     def class_counts(self) -> Indices:
-        return np.bincount(self.labels, minlength=len(self.classes))
+        return np.bincount(self.all_labels().members, minlength=len(self.classes))
+
+    def all_labels(self) -> LabelSets:
+        return LabelSets(np.arange(len(self) + 1), self.labels) if self.label_sets is None else self.label_sets
 
     def subset(self, indices: Indices) -> Self:
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+        sets = None if self.label_sets is None else self.label_sets.subset(indices)
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], label_sets=sets)
 
     def relabelled(self, classes: Sequence[str], owner: str) -> Self:
         """The same samples, numbered as in `classes`. Labels are matched by name, so a missing class shifts none."""
         number = {name: label for label, name in enumerate(classes)}
-        present = [self.classes[label] for label in np.unique(self.labels)]
+        present = [self.classes[label] for label in np.union1d(self.labels, self.all_labels().members)]
         if unknown := [name for name in present if name not in number]:
             raise BadInputError(
                 f"{self.origin} has classes that {owner} lacks: {some_of([repr(name) for name in unknown])}."
                 f"{suggestion(unknown[0], classes)} Rename or remove them; the classes are {some_of(classes)}."
             )
         renumbering = np.array([number.get(name, -1) for name in self.classes], np.int64)
-        return replace(self, labels=renumbering[self.labels], classes=tuple(classes))
+        sets = None if self.label_sets is None else self.label_sets.renumbered(renumbering)
+        return replace(self, labels=renumbering[self.labels], classes=tuple(classes), label_sets=sets)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.store.identity())
-        for part in (self.rows, self.labels):
+        sets = () if self.label_sets is None else (self.label_sets.offsets, self.label_sets.members)
+        for part in (self.rows, self.labels, *sets):
             digest.update(part.astype("<i8").tobytes())
         return digest.hexdigest()[:32]

@@ -10,11 +10,10 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.pairs import PairedImages, draw_pairs
-from parfocal.data.sources import open_dataset, pair_lists
+from parfocal.data.sources.grids import GRID_SUFFIXES
+from parfocal.data.sources.pair_lists import read_pair_list
 from parfocal.data.sources.pair_pickles import read_pair_pickle
-from parfocal.data.sources.synthetic import synthetic_dataset
-from parfocal.data.splits import Splits, validation_paths
-from parfocal.recipe.data import SYNTHETIC
+from parfocal.data.splits import Splits, open_split, validation_paths
 from parfocal.recipe.schema import Recipe
 
 _FEWEST_IDENTITIES = 2
@@ -42,10 +41,10 @@ def open_identity_splits(recipe: Recipe, size: tuple[int, int]) -> Splits:
 
 def open_identities(where: str, recipe: Recipe, size: tuple[int, int], count: int | None = None) -> Dataset:
     data, depth = recipe.data, recipe.recognize.identity_depth
-    if where == SYNTHETIC:
-        return synthetic_dataset(data.synthetic, size)
-    root = Path(data.root) if data.root else None
-    return open_dataset(Path(where), root, class_depth=None if depth == "auto" else depth, class_count=count)
+    if data.multi_label is True:
+        raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
+    data = data.model_copy(update={"multi_label": False})
+    return open_split(where, data, size, class_depth=None if depth == "auto" else depth, class_count=count)
 
 
 def open_pairs(recipe: Recipe, size: tuple[int, int]) -> dict[str, PairedImages]:
@@ -57,10 +56,10 @@ def _pairs_at(path: Path, recipe: Recipe, size: tuple[int, int]) -> PairedImages
     settings = recipe.recognize.verification
     if path.is_file() and path.suffix.lower() == ".bin":
         return read_pair_pickle(path)
-    is_list = path.is_file() and path.suffix.lower() in ("", ".txt", ".tsv", ".lst", ".list")
-    if is_list and pair_lists.holds_pairs(lines := pair_lists.read_lines(path)):
+    if path.is_file() and path.suffix.lower() in GRID_SUFFIXES:
         roots = [settings.root] if settings.root else [str(path.parent), *filter(None, [recipe.data.root])]
-        return pair_lists.read_pair_list(path, lines, [Path(root) for root in roots])
+        if (pairs := read_pair_list(path, list(map(Path, roots)), recipe.data.table)) is not None:
+            return pairs
     return draw_pairs(open_identities(str(path), recipe, size), settings.pairs, recipe.seed)
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
-from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.sources import find_splits, open_dataset
+from parfocal.data.class_names import warn_of_lookalikes
+from parfocal.data.dataset import Dataset, Indices, Numbers
+from parfocal.data.sources import cifar, find_splits, idx, lists, open_dataset
 from parfocal.data.sources.folders import image_files
+from parfocal.data.sources.grids import GRID_SUFFIXES
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
 
@@ -47,13 +49,15 @@ def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
     train = open_split(str(data.train), data, size)
     if isinstance(data.val, float):
         return hold_out(train, data.val, seed)
+    if data.multi_label == "auto" and train.label_sets is not None:
+        data = data.model_copy(update={"multi_label": True})
     opened = {name: _named_as(train, images) for name, images in open_validation(data, size).items()}
     return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
 
 
 def hold_out(images: Dataset, fraction: float, seed: int) -> Splits:
     """At least one image of each class is held out, and at least one is kept."""
-    rank, counts = rank_within_class(images.labels, seed, "hold-out"), images.class_counts()
+    rank, counts = rank_within_class(images.labels, seed, "hold-out"), np.bincount(images.labels)
     held = rank < np.clip(np.rint(counts * fraction), fraction > 0, counts - 1)[images.labels]
     if fraction and not held.any():
         log.warning("Each class has one image, so none can be held out, and there is no validation.")
@@ -84,7 +88,7 @@ def sampled(sets: dict[str, Dataset], most: float | None, seed: int) -> dict[str
 
 def stratified_sample(dataset: Dataset, limit: int, seed: int) -> Dataset:
     """About `limit` samples, with each class in its proportion and none left out."""
-    quota = np.maximum(1, dataset.class_counts() * limit // len(dataset))
+    quota = np.maximum(1, np.bincount(dataset.labels) * limit // len(dataset))
     return dataset.subset(np.flatnonzero(rank_within_class(dataset.labels, seed, "sample") < quota[dataset.labels]))
 
 
@@ -97,10 +101,30 @@ def rank_within_class(labels: Indices, seed: int, purpose: str) -> Indices:
     return rank
 
 
-def open_split(where: str, data: Data, size: tuple[int, int], *, needs_labels: bool = True) -> Dataset:
+def open_split(
+    where: str,
+    data: Data,
+    size: tuple[int, int],
+    *,
+    needs_labels: bool = True,
+    class_depth: int | None = 1,
+    class_count: int | None = None,
+) -> Dataset:
     if where == SYNTHETIC:
         return synthetic_dataset(data.synthetic, size)
-    return open_dataset(Path(where), Path(data.root) if data.root else None, needs_labels=needs_labels)
+    path, root = Path(where), Path(data.root) if data.root else None
+    if (
+        path.suffix.lower() in GRID_SUFFIXES
+        and path.is_file()
+        and not idx.holds_images(path)
+        and not cifar.holds_split(path)
+    ):
+        images = lists.read_list(path, root or lists.usual_root(path), class_count, data, needs_labels=needs_labels)
+    else:
+        images = open_dataset(path, root, needs_labels=needs_labels, class_depth=class_depth, class_count=class_count)
+    if not isinstance(images.classes, Numbers):
+        warn_of_lookalikes(images.origin, images.classes)
+    return images
 
 
 def _named_as(train: Dataset, val: Dataset) -> Dataset:

@@ -1,22 +1,44 @@
 """Batches as pure functions of their number, so that any worker of any rank can make any of them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image
 
 from parfocal.core.contracts import Batch, Images
-from parfocal.core.errors import BadInputError, ParfocalError, first_line
+from parfocal.core.errors import BadInputError, ParfocalError, first_line, some_of
 from parfocal.core.seeding import borrowed_globals, derive_seed, numpy_random, seed_globals
-from parfocal.data.dataset import Indices
+from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.preprocessing import Pixels
 
 Transform = Callable[[Image.Image], Sequence[Pixels]]
 """From an opened image to its views."""
 
 _MOST_SUBSTITUTES = 100
+_A_FEW = 5
+
+
+@dataclass(frozen=True)
+class Balance:
+    """How often to draw each sample, by the size of its class. With several labels, the rarest counts."""
+
+    labels: Indices
+    weights: npt.NDArray[np.float64]
+    """Of one sample of each class."""
+
+    @classmethod
+    def of(cls, images: Dataset, power: float) -> "Balance | None":
+        return cls(images.labels, np.maximum(images.class_counts(), 1).astype(float) ** -power) if power else None
+
+    def draw(self, order: Indices, offset: float) -> Indices:
+        """As many samples again. Each sample, and each class, comes as often as is its due, rounded up or down."""
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        ends = np.cumsum(self.weights[self.labels[order]])
+        points = (np.arange(len(order)) + offset) * (ends[-1] / len(order))
+        return order.take(np.searchsorted(ends[:-1], points, "right"))
 
 
 @dataclass
@@ -27,15 +49,24 @@ class Order:
     seed: int
     repeats: int = 1
     shuffle: bool = True
+    balance: Balance | None = None
     _latest_pass: tuple[int, Indices] | None = field(default=None, repr=False)
 
     def index_at(self, position: int) -> int:
         number, place = divmod(position // self.repeats, self.samples)
-        if not self.shuffle:
+        if not self.shuffle and self.balance is None:
             return place
         if self._latest_pass is None or self._latest_pass[0] != number:
-            self._latest_pass = number, numpy_random(self.seed, "order", number).permutation(self.samples)
+            self._latest_pass = number, self._pass(number)
         return int(self._latest_pass[1][place])
+
+    def _pass(self, number: int) -> Indices:
+        random = numpy_random(self.seed, "order", number)
+        order = random.permutation(self.samples)
+        if self.balance is None:
+            return order
+        chosen = self.balance.draw(order, random.rand())
+        return random.permutation(chosen) if self.shuffle else np.sort(chosen)
 
 
 @dataclass
@@ -47,12 +78,15 @@ class TrainingBatches:
     order: Order
     batch_size: int
     rows: range
+    labels_by_index: bool = False
+    """For a task that looks the labels up itself, as there are several."""
 
     def __getitem__(self, step: int) -> Batch:
         skipped: list[str] = []
         with borrowed_globals():
             samples = [self._sample(step * self.batch_size + row, skipped) for row in self.rows]
-        return _collate(self.images, samples, skipped, step, self.rows.start)
+        batch = _collate(self.images, samples, skipped, step, self.rows.start)
+        return replace(batch, labels=batch.indices) if self.labels_by_index else batch
 
     def _sample(self, position: int, skipped: list[str]) -> tuple[int, Sequence[Pixels]]:
         seed, index = self.order.seed, self.order.index_at(position)
@@ -87,6 +121,15 @@ class EvaluationBatches:
             except UnreadableError:
                 skipped.append(self.images.name(index))
         return _collate(self.images, samples, skipped)
+
+
+def check_unreadable(names: Collection[str], sizes: Sequence[int], share: float) -> None:
+    """Stop once too many of the images in sets of these sizes could not be read."""
+    if len(names) > (allowed := sum(max(_A_FEW, int(share * size + 1e-9)) for size in sizes) if share else 0):
+        raise BadInputError(
+            f"{len(names):,} images could not be read, and data.max_unreadable={share:g} allows {allowed:,} of "
+            f"{sum(sizes):,}: {some_of(sorted(names))}. Mend or remove them, or raise data.max_unreadable."
+        )
 
 
 class UnreadableError(Exception):

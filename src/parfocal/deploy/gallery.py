@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.folders import class_name, folder_class, image_files
 from parfocal.data.stores import Files
+from parfocal.deploy.labelling import Prediction
 from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.running import model_runner
 from parfocal.execution.team import Team
 from parfocal.tasks.recognize.scoring import unit_embeddings
 
 _COSINES_AT_ONCE = 1 << 22
+_IMAGES_AT_ONCE = 16_384
+"""Of these the embeddings are held, while those of their mirror images are computed."""
 
 
 def open_gallery(folder: Path, depth: int | str) -> Dataset:
@@ -37,17 +40,23 @@ class GalleryJob:
     images: Dataset
     gallery: Dataset
     top: int
+    threshold: float | None
 
-    def __call__(self, team: Team) -> tuple[list[Tensor], list[str]]:
-        """The readable images' indices, the cosines and labels of their nearest identities, and the other images."""
-        runner, flip_test = model_runner(self.source, "embeddings", team), self.source.flip_test
+    def __call__(self, team: Team) -> tuple[list[Prediction], list[str]]:
+        runner, flip_test = model_runner(self.source, "embeddings", team, max_unreadable=1), self.source.flip_test
         rows, known = unit_embeddings(runner, self.gallery, "reading the gallery", flip_test=flip_test)
-        indices, queries = unit_embeddings(runner, self.images, "reading", flip_test=flip_test)
         labels, columns = torch.from_numpy(self.gallery.labels)[rows].unique(return_inverse=True)
-        nearest = []
-        for some in queries.split(max(1, _COSINES_AT_ONCE // len(known))):
-            by_identity = some.new_full((len(some), len(labels)), -torch.inf)
-            by_identity.scatter_reduce_(1, columns.expand(len(some), -1), some @ known.T, "amax")
-            nearest.append(by_identity.topk(min(self.top, len(labels))))
-        cosines, places = map(torch.cat, zip(*nearest, strict=True))
-        return [indices, cosines, labels[places]], runner.skipped()
+        names, predictions = [self.gallery.classes[label] for label in labels.tolist()], []
+        at_once = max(1, _COSINES_AT_ONCE // len(known))
+        for part in np.array_split(np.arange(len(self.images)), -(-len(self.images) // _IMAGES_AT_ONCE)):
+            indices, queries = unit_embeddings(
+                runner, images := self.images.subset(part), "reading", flip_test=flip_test
+            )
+            for some_indices, some in zip(indices.split(at_once), queries.split(at_once), strict=True):
+                by_identity = some.new_full((len(some), len(names)), -torch.inf)
+                by_identity.scatter_reduce_(1, columns.expand(len(some), -1), some @ known.T, "amax")
+                nearest = (values.tolist() for values in by_identity.topk(min(self.top, len(names))))
+                for index, cosines, places in zip(some_indices.tolist(), *nearest, strict=True):
+                    top = {names[place]: cosine for place, cosine in zip(places, cosines, strict=True)}
+                    predictions.append(Prediction.of(images.name(index), top, self.threshold))
+        return predictions, runner.skipped()

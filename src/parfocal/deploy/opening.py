@@ -115,7 +115,7 @@ def find_model(
             draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
     own = description.preprocessing.as_recipe_keys()
-    draft.merge({"task": description.task}, Path.cwd(), {})
+    draft.merge({"task": description.task, "data": {"multi_label": description.multi_label}}, Path.cwd(), {})
     draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()

@@ -37,7 +37,11 @@ def execution_of(source: ModelSource) -> Execution:
 
 
 def model_runner(
-    source: ModelSource, output: str, team: Team, model: Callable[[Tensor], Sequence[Tensor]] | None = None
+    source: ModelSource,
+    output: str,
+    team: Team,
+    model: Callable[[Tensor], Sequence[Tensor]] | None = None,
+    max_unreadable: float | None = None,
 ) -> BatchRunner:
     """A runner of the model's `logits` or `embeddings`. Unless asked otherwise it computes in fp32, as exports do."""
     execution, preprocessing, place = (
@@ -59,9 +63,9 @@ def model_runner(
     pixels = _PIXELS_AT_ONCE["cpu" if team.device.type == "cpu" else "accelerator"]
     fitting = min(_MOST_IMAGES_AT_ONCE, max(1, pixels // (preprocessing.size[0] * preprocessing.size[1])))
     loader = Loader.for_device(source.settings.data.workers, team.device, team.host_size)
-    feed = Feed(
-        preprocessing, preprocessing, loader, fitting if execution.micro_batch == "auto" else execution.micro_batch
-    )
+    batch_size = fitting if execution.micro_batch == "auto" else execution.micro_batch
+    share = source.settings.data.max_unreadable if max_unreadable is None else max_unreadable
+    feed = Feed(preprocessing, preprocessing, loader, batch_size, max_unreadable=share)
     return BatchRunner.of_whole(forward, feed, team)
 
 

@@ -13,6 +13,7 @@ from parfocal.deploy.opening import ModelSource
 from parfocal.engine.builders.dino import open_knn_splits
 from parfocal.engine.record import RunRecord
 from parfocal.tasks.classify.metrics import ClassifierScoring
+from parfocal.tasks.classify.multi_label import MultiLabelScoring
 from parfocal.tasks.dino.scoring import FeatureScoring
 from parfocal.tasks.recognize.scoring import PairScoring, note_sorted_pairs
 
@@ -42,7 +43,12 @@ class _Labels:
 
     def __call__(self, runner: Runner) -> dict[str, Scores]:
         datasets, described = self.datasets(), self.source.description
-        scoring = ClassifierScoring(described.classes, self.source.settings.evaluate.top_k, described.activation)
+        settings = self.source.settings
+        scoring = (
+            MultiLabelScoring(described.classes)
+            if settings.data.multi_label is True or any(images.label_sets for images in datasets.values())
+            else ClassifierScoring(described.classes, settings.evaluate.top_k, described.activation)
+        )
         return {name: scoring(runner, images, "evaluating") for name, images in datasets.items()}
 
 

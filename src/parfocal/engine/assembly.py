@@ -1,6 +1,7 @@
 """Everything that a recipe computes, built and checked, before any of it is laid out or written."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +13,7 @@ from parfocal.core.messages import log
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.readability import check_readable
-from parfocal.data.stream import Order, TrainingBatches
+from parfocal.data.stream import Balance, Order, TrainingBatches, check_unreadable
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.builders.dino import build_dino
@@ -44,9 +45,26 @@ class Assembly(Built):
         return arrange(self.recipe.execution, self.recipe.train, self.task, self.survey, machine)
 
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
-        recipe, images = self.recipe, self.splits.train
-        order = Order(len(images), recipe.seed, recipe.augment.repeats, recipe.data.shuffle)
-        return loader.load(TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows), steps)
+        recipe, images, data = self.recipe, self.splits.train, self.recipe.data
+        order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
+        batches = TrainingBatches(
+            images, self.transform, order, recipe.train.batch_size, rows, self.description.multi_label
+        )
+        skipped: set[str] = set()
+        with closing(loader.load(batches, steps)) as loaded:
+            for batch in loaded:
+                skipped.update(batch.skipped)
+                check_unreadable(skipped, [self._training_files], data.max_unreadable)
+                yield batch
+
+    def check_unreadable(self, skipped: Collection[str]) -> None:
+        """For all that a run has skipped, on any process and in any set. `load` sees only its own part."""
+        sizes, share = [self._training_files, *map(len, self.splits.val.values())], self.recipe.data.max_unreadable
+        check_unreadable(skipped, sizes, share)
+
+    @property
+    def _training_files(self) -> int:
+        return len(self.splits.train) // self.recipe.recognize.orientations
 
 
 def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True) -> Assembly:

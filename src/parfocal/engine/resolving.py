@@ -26,6 +26,8 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(
         recipe.data, recipe.task
     )
+    if recipe.task != "classify":
+        data |= autos(recipe.data, multi_label=False)
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
     crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"

@@ -12,7 +12,7 @@ from parfocal.core.contracts import Batch, Images
 from parfocal.core.progress import Progress
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Normalizer, Preprocessing
-from parfocal.data.stream import EvaluationBatches, Transform
+from parfocal.data.stream import EvaluationBatches, Transform, check_unreadable
 from parfocal.execution.cutting import Values
 from parfocal.execution.handover import receive, send
 from parfocal.execution.team import Team
@@ -31,6 +31,8 @@ class Feed:
     batch_size: int
     skipped: set[str] = field(default_factory=set)
     """Collects the images that this process could not read."""
+    max_unreadable: float = 1.0
+    """The share of a set that may be so."""
 
     def skipped_by(self, team: Team) -> list[str]:
         """The images that any process could not read."""
@@ -68,7 +70,8 @@ class BatchRunner:
         # Shards gather their weights together, so all take as many turns as the one with the most images.
         turns = range(-(-len(images) // (replicas * self.feed.batch_size)))
         is_first = world is None or world.is_first
-        arrivals = self._loaded(batches, turns) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
+        skipped: set[str] = set()
+        arrivals = self._loaded(batches, turns, skipped) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
         with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
             for turn, (values, batch) in enumerate(arrivals):
                 if len(batch) or world is not None:
@@ -79,12 +82,17 @@ class BatchRunner:
                     yield values[0].float().cpu(), batch
                 per_turn = replicas * self.feed.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
+        if self.feed.max_unreadable < 1:
+            check_unreadable(set().union(*self.gather(skipped)), [len(images)], self.feed.max_unreadable)
 
-    def _loaded(self, batches: EvaluationBatches, turns: range) -> Generator[tuple[Values, Batch]]:
+    def _loaded(self, batches: EvaluationBatches, turns: range, skipped: set[str]) -> Generator[tuple[Values, Batch]]:
         normalize = Normalizer(self.feed.preprocessing)
         blank = torch.zeros(1, *self.feed.preprocessing.shape, dtype=torch.uint8)
         with closing(self.feed.loader.load(batches, turns)) as loaded:
             for batch in loaded:
                 self.feed.skipped.update(batch.skipped)
+                skipped.update(batch.skipped)
                 pixels = (batch.images[0] if len(batch) else blank).to(self.team.device, non_blocking=True)
-                yield (normalize(pixels),), replace(batch, images=())
+                # Copies, as a worker's tensors each hold a block of shared memory for as long as they are kept.
+                kept = replace(batch, images=(), labels=batch.labels.clone(), indices=batch.indices.clone())
+                yield (normalize(pixels),), kept

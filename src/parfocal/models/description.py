@@ -44,6 +44,8 @@ class Description(BaseModel):
     classes: tuple[str, ...]
     activation: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the logits into scores."""
+    multi_label: bool = False
+    """Whether every class with a score above a threshold is a label, and not just the likeliest."""
     preprocessing: Preprocessing
     network: str
     network_args: dict[str, JsonValue]

@@ -9,7 +9,8 @@ from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Pos
 
 class LossTerm(Section):
     name: Literal["cross_entropy", "sigmoid"] | Code = "cross_entropy"
-    """`cross_entropy`, `sigmoid`, or your own as `package.module:callable`."""
+    """`cross_entropy`, `sigmoid`, or your own as `package.module:callable`. With several labels per image,
+    `cross_entropy` stands for the binary one, `sigmoid`."""
     weight: Positive = 1.0
     """Its weight in the sum of losses."""
     smoothing: Momentum | None = None

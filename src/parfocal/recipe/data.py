@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from parfocal.recipe.fields import (
     AreaRange,
@@ -31,14 +31,34 @@ class Synthetic(Section):
     """How many classes they have."""
 
 
+class Table(Section):
+    image_column: Count | Text | None = None
+    """The column with the images' paths or ids: its name, or its number from 1. Default: found by name or content."""
+    label_column: Several[Count | Text] = ()
+    """Likewise the labels. Several columns each hold a label, or each are a class, with 1 or 0 for every image."""
+    label_separator: Auto | Literal["semicolon", "bar", "comma", "space", "none"] = "auto"
+    """What stands between the labels in one cell: `semicolon`, `bar`, `comma`, `space` or `none`."""
+    sheet: Text | None = None
+    """The sheet of a workbook. Default: the one that lists images."""
+
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _from_year(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+
 class Data(Section):
     train: Text | None = None
-    """Class folders, a `path label` list file, an IDX or CIFAR folder, a RecordIO file, or `synthetic`."""
+    """Class folders, a `path label` list file, a label table, shards, an IDX or CIFAR folder, a RecordIO file, or
+    `synthetic`."""
     val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
     """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
     `auto` is the validation split found with the training split, else 0.1, or 0 for DINO."""
     root: Text | None = None
-    """The folder that the paths in list files start from. Default: the list's own folder."""
+    """The folder that the paths in lists and tables start from. Default: the file's own folder."""
+    table: Table = Table()
+    multi_label: Auto | bool = "auto"
+    """Whether an image has any number of labels, and not exactly one. `auto`: if the training table shows so."""
     size: Auto | Count | tuple[Count, Count] = "auto"
     """The network's input: one side, or [height, width]. `auto`, here and below, is the model's own."""
     channels: Auto | Literal[1, 3] = "auto"
@@ -59,6 +79,10 @@ class Data(Section):
     """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
     shuffle: bool = True
     """Off, every pass reads the training images in their own order."""
+    balance: bool | Probability = False
+    """Draw every class equally often. A number p draws a class of n images in proportion to n^(1 − p)."""
+    max_unreadable: Probability = 0.05
+    """Stop once more than this share of a set, and more than 5 of its images, could not be read. 0 allows none."""
     workers: Auto | Natural = "auto"
     """Loader processes for each training process. It never changes the result."""
     synthetic: Synthetic = Synthetic()

@@ -18,16 +18,24 @@ _ITERATIONS = 60
 
 
 def fit_linear_head(
-    features: Tensor, labels: Tensor, classes: int, loss: PerSampleLoss, seed: int, *, with_bias: bool
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    loss: PerSampleLoss,
+    seed: int,
+    *,
+    with_bias: bool,
+    targets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The (classes, width) weight and the bias that minimise the loss under an L2 penalty.
 
     The penalty is chosen on a fifth of these same training images, so no validation image has a say.
+    With `targets`, (samples, classes), `labels` only stratify that fifth.
     """
     centre = features.mean(0) if with_bias else features.new_zeros(features.shape[1])
     length = (features - centre).square().sum(1).mean().sqrt().clamp_min(1e-12)
     scaled = (features - centre) / length
-    targets = functional.one_hot(labels, classes).to(features.dtype)
+    targets = (functional.one_hot(labels, classes) if targets is None else targets).to(features.dtype)
     rank = torch.from_numpy(rank_within_class(labels.cpu().numpy(), seed, "head")).to(labels.device)
     held = rank % _CHECK_ONE_IN == _CHECK_ONE_IN - 1
 

@@ -1,86 +1,150 @@
-"""Pair lists: PLSC's `pathA<TAB>pathB<TAB>same`, and LFW's `pairs.txt`."""
+"""Pair lists: PLSC's `pathA<TAB>pathB<TAB>same`, also as a table, and LFW's `pairs.txt`."""
 
+import re
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from parfocal.core.errors import BadInputError
-from parfocal.core.files import read_text
+from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
-from parfocal.data.decoding import IMAGE_SUFFIXES, decode
+from parfocal.data.decoding import decode
 from parfocal.data.pairs import Mirrored, PairedImages
 from parfocal.data.sources.folders import class_name
-from parfocal.data.sources.lists import file_finder, unquoted
+from parfocal.data.sources.grids import Grid, Merit, Row, cell_at, column_key, is_remark, open_grid
+from parfocal.data.sources.image_paths import END_OF_PATH, ImageFinder, looks_like_image, unquoted
+from parfocal.data.sources.label_cells import label_name
 from parfocal.data.stores import Files
+from parfocal.recipe.data import Table
 
-Line = tuple[int, list[str]]
-"""A line's number and its fields."""
 _Entry = tuple[list[str], bool]
+_EntryOf = Callable[[list[str]], _Entry | None]
 
-_SAME = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_SAME = dict.fromkeys(["1", "true", "yes", "same"], True) | dict.fromkeys(
+    ["0", "-1", "false", "no", "different"], False
+)
+_SAME_NAME = re.compile(r"(is)?(same|match)|label|target")
+_LFW_FORM = "`name i j` or `name1 i name2 j`"
+_PLSC_FORM = "`pathA<TAB>pathB<TAB>same`, with 1 or 0 for `same`"
 _MIRRORS_CHECKED = 4
 _JPEG_NOISE = 6
 
 
-def read_lines(path: Path) -> list[Line]:
-    lines = enumerate((line.strip() for line in read_text(path).split("\n")), start=1)
-    return [(number, _fields(line)) for number, line in lines if line and not line.startswith("#")]
+def read_pair_list(path: Path, roots: Sequence[Path], table: Table) -> PairedImages | None:
+    """None if the file holds labels, and not pairs. The images are in the first of `roots` that has the first one."""
+    finders = [ImageFinder(root) for root in roots]
+
+    def exists(written: str) -> bool:
+        return any(finder.matches(written) for finder in finders)
+
+    with open_grid(path, _cut_line, partial(_merit, exists), table.sheet) as grid:
+        rows = [row for row in grid.head if not is_remark(row[1])]
+        if (start := _first(rows, partial(_image_columns, exists))) is not None:
+            titles = grid.header or (rows[start - 1][1] if start else [])
+            if isinstance(table.image_column, str) and column_key(table.image_column) in map(column_key, titles):
+                return None  # labelled images, with other files beside them
+            entry_of = _table_entry(grid, titles, rows, start, _image_columns(exists, rows[start][1]))
+            return _without_mirrored_half(_read(grid, rows[start][0], entry_of, finders, _PLSC_FORM))
+        start, counts = _first(rows, _lfw_entry), _first(rows[:5], _is_lfw_header)
+        if start is None:
+            if counts is not None and len(rows) == 1 and not any(map(exists, rows[0][1])):
+                raise BadInputError(f"{path} has no pair of images.")
+            return None
+        named = (entry[0][0] for _, cells in rows if (entry := _lfw_entry(cells)))
+        if not any(map(exists, named)) and (counts is None or any(map(exists, rows[start][1]))):
+            return None
+        first = rows[start if counts is None or counts > start else counts + 1][0]
+        return _read(grid, first, _lfw_entry, finders, _LFW_FORM)
 
 
-def holds_pairs(lines: Sequence[Line]) -> bool:
-    """Whether this is a pair list, and not one of `path label`."""
-    first = lines[0][1] if lines else []
-    return bool(first) and (_is_lfw_header(first) or sum(map(_is_path, first)) >= 2 or _lfw_entry(first) is not None)
-
-
-def read_pair_list(path: Path, lines: Sequence[Line], roots: Sequence[Path]) -> PairedImages:
-    """The images are in the first of `roots` that has the list's first one."""
-    is_lfw = not any(map(_is_path, lines[0][1]))
-    entry_of: Callable[[list[str]], _Entry | None] = _lfw_entry if is_lfw else _plsc_entry
-    form = "`name i j` or `name1 i name2 j`" if is_lfw else "`pathA<TAB>pathB<TAB>same`, with 1 or 0 for `same`"
-    finders = {root: file_finder(root) for root in roots}
-    root, places, pairs, same = roots[0], dict[str, int](), list[int](), list[bool]()
-    for number, fields in lines[_is_lfw_header(lines[0][1]) :]:
-        if (entry := entry_of(fields)) is None:
-            raise BadInputError(f"{path}:{number}: expected {form}: {' '.join(fields)[:100]!r}.")
-        root = root if same else next((one for one in roots if finders[one](entry[0][0])), root)
+def _read(grid: Grid, first_line: int, entry_of: _EntryOf, finders: list[ImageFinder], form: str) -> PairedImages:
+    finder, places, pairs, same = finders[0], dict[str, int](), array("q"), array("b")
+    for number, cells in grid.rows():
+        if number < first_line or is_remark(cells):
+            continue
+        if (entry := entry_of(cells)) is None:
+            raise BadInputError(f"{grid.origin}:{number}: expected {form}: {' '.join(cells)[:100]!r}.")
+        finder = finder if same else next((one for one in finders if one.matches(entry[0][0])), finder)
         for written in entry[0]:
-            if (file := finders[root](written)) is None:
-                raise BadInputError(
-                    f"{path}:{number}: there is no image {written[:200]!r} in {root}. "
-                    "If the paths start from another folder, set recognize.verification.root."
-                )
-            pairs.append(places.setdefault(file, len(places)))
+            if len(found := finder.matches(written)) != 1:
+                raise finder.refusal(f"{grid.origin}:{number}", written, "recognize.verification.root")
+            pairs.append(places.setdefault(found[0], len(places)))
         same.append(entry[1])
-    names = [class_name(file.partition("/")[0]) if is_lfw else "" for file in places]
-    images = PairedImages.of(
-        Dataset.from_names(str(path), Files(root, places), names), np.reshape(pairs, (-1, 2)), same
-    )
-    return _without_mirrored_half(images)
+    names = [class_name(file.partition("/")[0]) if form == _LFW_FORM else "" for file in places]
+    images = Dataset.from_names(grid.origin, Files(finder.root, places), names)
+    return PairedImages.of(images, np.reshape(pairs, (-1, 2)), same)
 
 
-def _fields(line: str) -> list[str]:
-    return [unquoted(field.strip()) for field in (line.split("\t") if "\t" in line else line.split()) if field.strip()]
+def _cut_line(line: str) -> list[str]:
+    if "\t" in line:
+        return [unquoted(cell.strip()) for cell in line.split("\t") if cell.strip()]
+    words = line.split()
+    if len(words) > 3 and len(ends := [found.end() for found in END_OF_PATH.finditer(line)]) == 2:  # paths with spaces
+        words = [line[start:end].strip() for start, end in pairwise([0, *ends, len(line)])]
+    return list(map(unquoted, words))
 
 
-def _is_path(field: str) -> bool:
-    return field[field.rfind(".") :].lower() in IMAGE_SUFFIXES
+def _merit(exists: Callable[[str], bool], rows: list[Row]) -> Merit:
+    pairs = [cells for _, cells in rows if _image_columns(exists, cells) or _lfw_entry(cells)]
+    return len(pairs), sum(map(len, pairs)), sum(_is_lfw_header(cells) for _, cells in rows[:5])
 
 
-def _is_lfw_header(fields: list[str]) -> bool:
-    return len(fields) <= 2 and all(field.isdecimal() for field in fields)
+def _first(rows: list[Row], test: Callable[[list[str]], object]) -> int | None:
+    return next((place for place, (_, cells) in enumerate(rows) if test(cells)), None)
 
 
-def _plsc_entry(fields: list[str]) -> _Entry | None:
-    return (fields[:2], _SAME[fields[2].lower()]) if len(fields) == 3 and fields[2].lower() in _SAME else None
+def _flag(cell: str) -> bool | None:
+    return _SAME.get(label_name(cell).lower())
 
 
-def _lfw_entry(fields: list[str]) -> _Entry | None:
+def _image_columns(exists: Callable[[str], bool], cells: list[str]) -> list[int]:
+    """The two cells that name images, if there are two. Bare numbers do not count, as labels are numbers too."""
+    columns = [column for column, cell in enumerate(cells) if looks_like_image(cell)]
+    if not columns and any(_flag(cell) is not None for cell in cells):
+        columns = [column for column, cell in enumerate(cells) if not label_name(cell).isdecimal() and exists(cell)]
+    return columns if len(columns) == 2 else []
+
+
+def _table_entry(grid: Grid, header: list[str], rows: list[Row], start: int, images: list[int]) -> _EntryOf:
+    others = [column for column, cell in enumerate(rows[start][1]) if column not in images and cell.strip()]
+    if len(others) > 1:
+        others = [
+            c for c in others if all(_flag(cell_at(cells, c)) is not None for _, cells in rows[start:-1])
+        ] or others
+        others = [c for c in others if _SAME_NAME.fullmatch(column_key(cell_at(header, c)))] or others
+    if len(others) > 1:
+        raise BadInputError(
+            f"{grid.origin}: any of the columns {some_of([column + 1 for column in others])} could say whether a pair "
+            "is of one identity. Call the one that does `same`, in a header."
+        )
+
+    def entry_of(cells: list[str]) -> _Entry | None:
+        same = _flag(cell_at(cells, others[0])) if others else None
+        return None if same is None else ([cell_at(cells, column) for column in images], same)
+
+    for number, cells in rows[:start]:  # a first pair that is wrong must not pass for a title
+        if entry_of(cells) and all(cell_at(cells, column) for column in images):
+            raise BadInputError(f"{grid.origin}:{number}: expected {_PLSC_FORM}: {' '.join(cells)[:100]!r}.")
+    return entry_of
+
+
+def _fields(cells: list[str]) -> list[str]:
+    return [label_name(cell) for cell in cells if cell.strip()]
+
+
+def _is_lfw_header(cells: list[str]) -> bool:
+    return len(fields := _fields(cells)) <= 2 and all(field.isdecimal() for field in fields)
+
+
+def _lfw_entry(cells: list[str]) -> _Entry | None:
+    fields = _fields(cells)
     whole = [*fields[:2], fields[0], fields[2]] if len(fields) == 3 else fields
-    if len(whole) != 4 or any(map(_is_path, whole)) or not all(number.isdecimal() for number in whole[1::2]):
+    if len(whole) != 4 or any(map(looks_like_image, whole)) or not all(number.isdecimal() for number in whole[1::2]):
         return None
     named = zip(whole[::2], whole[1::2], strict=True)
     return [f"{name}/{name}_{number.zfill(4)}.jpg" for name, number in named], whole[0] == whole[2]

@@ -7,6 +7,7 @@ from torch import nn
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
+from parfocal.data.dataset import Dataset
 from parfocal.data.splits import open_splits, sampled
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
 from parfocal.engine.resolving import autos
@@ -18,6 +19,7 @@ from parfocal.models.heads import head_modules, is_linear
 from parfocal.models.pretrained import hub_class_names
 from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
+from parfocal.tasks.classify.multi_label import MultiLabelClassification
 from parfocal.tasks.classify.task import Classification, activation_of
 
 
@@ -28,8 +30,9 @@ def build_classification(request: Request) -> Built:
     if len(classes) < 2:
         raise BadInputError(
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
-            "Name the folder that holds the class folders."
+            "Name the folder that holds the class folders, or a table of labels."
         )
+    recipe = _resolve_labels(recipe, splits.train)
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     with request.initialising():
@@ -41,13 +44,31 @@ def build_classification(request: Request) -> Built:
     recipe = _resolve(recipe, network, len(classes), new_head=_start(request, network, classes))
     description = Description(
         classes=classes,
-        activation=activation_of(recipe.classify),
+        activation=activation_of(recipe),
+        multi_label=recipe.data.multi_label is True,
         preprocessing=preprocessing,
         network=model.name,
         network_args=model.args,
     )
-    task = Classification(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
+    kind = MultiLabelClassification if description.multi_label else Classification
+    task = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
     return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
+
+
+def _resolve_labels(recipe: Recipe, train: Dataset) -> Recipe:
+    """With several labels per image, cross-entropy is the binary one, and `map` takes the place of `top1`."""
+    if recipe.data.balance and recipe.classify.class_weights == "balanced":
+        log.warning("data.balance and classify.class_weights=balanced each make up for rare classes. Use one of them.")
+    if recipe.data.multi_label is not True and train.label_sets is None:
+        return recipe.changed(data={"multi_label": False})
+    if train.all_labels().sizes.max() < 2:
+        log.warning(f"No image of {train.origin} has two labels. If some should, set data.table.label_separator.")
+    terms = [term.model_dump() for term in recipe.classify.loss]
+    return recipe.changed(
+        data={"multi_label": True},
+        classify={"loss": [term | {"name": "sigmoid"} if term["name"] == "cross_entropy" else term for term in terms]},
+        evaluate={"metric": "map"} if recipe.evaluate.metric == "top1" else {},
+    )
 
 
 def _start(request: Request, network: nn.Module, classes: tuple[str, ...]) -> bool:

@@ -87,6 +87,8 @@ def open_knn_splits(recipe: Recipe, size: tuple[int, int]) -> tuple[Splits, dict
     )
     if recipe.dino.knn.gallery and not splits.val:
         raise BadInputError("dino.knn.gallery needs labelled images to search it for. Name them in data.val.")
+    if splits.val and data.multi_label is True:
+        raise BadInputError("k-NN accuracy needs one label for each image. Set data.multi_label=false, or data.val=0.")
     val, scorings = {}, {}
     for name, images in splits.val.items():
         gallery = choose_gallery(

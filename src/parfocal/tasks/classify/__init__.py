@@ -1,1 +1,1 @@
-"""Classification: one label per image."""
+"""Classification: one label per image, or any number."""

@@ -16,22 +16,27 @@ from parfocal.recipe.classify import Classify, LossTerm
 class ClassificationLoss:
     """The weighted sum of the recipe's losses: (logits, targets), both (samples, classes), to (samples,)."""
 
-    def __init__(self, settings: Classify, classes: Sequence[str], counts: Indices) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Classify, classes: Sequence[str], counts: Indices, *, multi_label: bool = False
+    ) -> None:
+        self._settings, self._multi_label = settings, multi_label
         self._class_weights = _class_weights(settings, classes, counts)
         if self._class_weights is not None and not self._class_weights.any():
             raise BadInputError("classify.class_weights are all 0, so nothing would be learned.")
         self._own = {t.name: import_callable(t.name, "classify.loss") for t in settings.loss if names_code(t.name)}
+        if multi_label and self._own and self._class_weights is not None:
+            raise BadInputError("With several labels per image, classify.class_weights cannot act on your own loss.")
         for term in settings.loss:
             if term.name in self._own:
                 self._check(term, len(classes))
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self._class_weights is not None:
+            self._class_weights = self._class_weights.to(targets.device)
         losses = torch.stack([term.weight * self._term(term, logits, targets) for term in self._settings.loss]).sum(0)
-        if self._class_weights is None:
+        if self._class_weights is None or self._multi_label:
             return losses
         # By the sample's own class, before smoothing, and never renormalised within a batch: it must add up.
-        self._class_weights = self._class_weights.to(targets.device)
         return losses * (targets * self._class_weights).sum(1)
 
     def _term(self, term: LossTerm, logits: Tensor, targets: Tensor) -> Tensor:
@@ -41,7 +46,10 @@ class ClassificationLoss:
         if term.name == "cross_entropy":
             return -(targets * logits.log_softmax(1)).sum(1)
         if term.name == "sigmoid":
-            by_class = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+            weights = self._class_weights if self._multi_label else None
+            by_class = functional.binary_cross_entropy_with_logits(
+                logits, targets, reduction="none", pos_weight=weights
+            )
             return by_class.sum(1) if term.over_classes == "sum" else by_class.mean(1)
         return self._own[term.name](logits, targets, **term.args)  # type: ignore[no-any-return]
 

@@ -13,27 +13,28 @@ from parfocal.data.preprocessing import Normalizer, Preprocessing
 from parfocal.data.splits import stratified_sample
 from parfocal.models.heads import Embeddings, head_modules
 from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
-from parfocal.recipe.classify import Classify
 from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.averaging import averaged_weights
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
 from parfocal.tasks.classify.mixing import Mixer
-from parfocal.tasks.features import all_features
+from parfocal.tasks.features import indexed_features
 from parfocal.tasks.linear_head import fit_linear_head
 
 
-def activation_of(settings: Classify) -> str:
-    return "sigmoid" if all(term.name == "sigmoid" for term in settings.loss) else "softmax"
+def activation_of(recipe: Recipe) -> str:
+    is_binary = recipe.data.multi_label is True or all(term.name == "sigmoid" for term in recipe.classify.loss)
+    return "sigmoid" if is_binary else "softmax"
 
 
 class Classification(Task):
     def __init__(self, recipe: Recipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing) -> None:
         self._recipe, self._train, self._shape = recipe, train, preprocessing.shape
         self._normalize = Normalizer(preprocessing)
-        self._loss = ClassificationLoss(recipe.classify, train.classes, train.class_counts())
-        self._scoring = ClassifierScoring(train.classes, recipe.evaluate.top_k, activation_of(recipe.classify))
+        self._loss = ClassificationLoss(
+            recipe.classify, train.classes, train.class_counts(), multi_label=recipe.data.multi_label is True
+        )
         norm_batch: int = decided(recipe.train.norm_batch)
         self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch_size, norm_batch, preprocessing.size)
 
@@ -42,7 +43,7 @@ class Classification(Task):
         self.candidates = (TRAINED, *self.followers)
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.metric = recipe.evaluate.metric
-        if self.metric not in (known := [*metric_names(recipe.evaluate.top_k), "mean_recall"]):
+        if self.metric not in (known := self._known_metrics()):
             raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
 
     def example_inputs(self, samples: int) -> Sequence[Tensor]:
@@ -56,11 +57,7 @@ class Classification(Task):
 
     def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
         (logits,) = outputs
-        labels = batch.labels[batch.local(rows)]
-        shares = [(labels, 1.0)]
-        if mix := self._mixer.plan(batch.step):
-            shares = [(labels, mix.own_share), (batch.labels[mix.partner_rows(batch, rows)], 1 - mix.own_share)]
-        targets = torch.zeros_like(logits)
+        shares, targets = self._shares(batch, rows), torch.zeros_like(logits)
         for some_labels, share in shares:
             targets += torch.zeros_like(logits).scatter_(1, some_labels[:, None], share)
         # A mixed image counts for each of its labels by that label's share.
@@ -72,7 +69,8 @@ class Classification(Task):
         return Loss(self._loss(logits, targets).sum(), accuracies)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
-        return self._scoring(runner, images, title)
+        scoring = ClassifierScoring(self._train.classes, self._recipe.evaluate.top_k, activation_of(self._recipe))
+        return scoring(runner, images, title)
 
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
         settings, classes = self._recipe.classify, len(self._train.classes)
@@ -83,11 +81,15 @@ class Classification(Task):
         # With no update to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
-            features, labels = all_features(runner, sample, "fitting the head")
+            indices, features = indexed_features(runner, sample, "fitting the head")
         rebase_norms(self.network, runner.gather(moments))
         heads: list[Any] = list(head_modules(self.network, classes).values())
         has_bias = heads[0].bias is not None
-        fitted = fit_linear_head(features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias)
+        sample = sample.subset(indices.numpy())
+        labels, targets = torch.from_numpy(sample.labels), torch.from_numpy(sample.all_labels().flags(classes))
+        fitted = fit_linear_head(
+            features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias, targets=targets
+        )
         weight, bias = runner.gather(fitted)[0]  # one process's answer for all, as hosts may round differently
         with torch.no_grad():
             for head in heads:
@@ -95,3 +97,13 @@ class Classification(Task):
                 if has_bias:
                     head.bias.copy_(bias)
         return True
+
+    def _known_metrics(self) -> list[str]:
+        return [*metric_names(self._recipe.evaluate.top_k), "mean_recall"]
+
+    def _shares(self, batch: Batch, rows: range) -> list[tuple[Tensor, float]]:
+        """The labels of these rows, and of those mixed into them, each with its share."""
+        labels = batch.labels[batch.local(rows)]
+        if mix := self._mixer.plan(batch.step):
+            return [(labels, mix.own_share), (batch.labels[mix.partner_rows(batch, rows)], 1 - mix.own_share)]
+        return [(labels, 1.0)]
