@@ -3,14 +3,14 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from parfocal import BadInputError
 from parfocal.recipe.durations import Clock
 from parfocal.recipe.json_schema import recipe_json_schema
 from parfocal.recipe.loading import bundled_recipes, load_recipe
-from parfocal.recipe.parsing import parse_value, read_document, to_yaml
+from parfocal.recipe.parsing import read_document, to_yaml
 
 
 def write(name, text, encoding="utf-8"):
@@ -28,6 +28,8 @@ def write(name, text, encoding="utf-8"):
         ("r.yaml", "# café\noptimizer: {lr: 1e-3}\ntrain: {epochs: 3}", "cp1252"),
         ("r.json", '{\n\t"optimizer": {"lr": 1e-3},\n\t"train": {"epochs": 3}}', "utf-16"),
         ("r.toml", "[optimizer]\nlr = 1e-3\n[train]\nepochs = 3\n", "utf-8"),
+        ("r.YAML", "```yaml\noptimizer:\xa0{lr: 1e-3}\ntrain:\n\xa0\xa0epochs:\xa03.0\n```\n", "utf-8"),
+        ("r.toml", "```\n[optimizer]\nlr\xa0=\xa01e-3\n[train]\nepochs = 3\n```", "utf-8"),
     ],
 )
 def test_every_format_gives_the_same_recipe(name, text, encoding):
@@ -107,6 +109,10 @@ def test_a_bad_override_is_explained(override, message):
         ("r.yaml", "seed: 1\nseed: 2", r"r.yaml:2: .*duplicate key"),
         ("r.json", '{"seed": 1, "seed": 2}', "given twice"),
         ("r.yaml", "train:\n\tepochs: 1", "spaces, not tabs"),
+        ("r.json", '{"seed": 1,\n}', r"r.json:2: not valid JSON.*no comma after the last"),
+        ("r.json", '{"data": {"train": "C:\\photos"}}', "write a path with /"),
+        ("r.yaml", 'data: {train: "C:\\photos"}', "write a path with /"),
+        ("r.toml", 'data.train = "C:\\photos"', "write a path with /"),
         ("r.yaml", "- a list", "a mapping of keys"),
         ("r.yaml", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("r.yaml", "extends: fashion-mni", r"r.yaml:1: extends.*Did you mean 'fashion-mini'"),
@@ -133,6 +139,7 @@ def test_durations(duration, updates):
     assert Clock(epoch=20, total=300).updates(duration) == updates
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.fixed_dictionaries(
         {},
@@ -143,12 +150,15 @@ def test_durations(duration, updates):
             "data.size": st.integers(1, 999) | st.tuples(st.integers(1, 99), st.integers(1, 99)),
             "schedule": st.sampled_from(["linear", [{"kind": "step", "every": "2 epochs"}]]),
             "ema": st.floats(0, 0.999),
+            "data.balance": st.booleans() | st.floats(0, 1),
+            "data.table.label_column": st.lists(st.integers(1, 9) | st.text(min_size=1)),
         },
     )
 )
 def test_a_written_recipe_reads_back_the_same(overrides):
     recipe = load_recipe("synthetic", overrides)
-    assert load_recipe(parse_value(to_yaml(recipe.as_tree()))) == recipe
+    assert load_recipe(write("r.yaml", to_yaml(recipe.as_tree()))) == recipe
+    assert load_recipe(write("r.json", json.dumps(recipe.as_tree()))) == recipe
 
 
 def test_the_json_schema_takes_real_recipes_and_refuses_wrong_ones():

@@ -115,10 +115,15 @@ def test_an_identity_on_both_sides_is_pointed_out(messages):
         f"\ufeff{ANN} {ANN_AGAIN} 1\r\n\r\n{ANN}  {BOB} 0 ",
         "10\t300\nAnn\t1\t2\nAnn\t1\tBob\t3\n",
         "1\nAnn 1 2\nAnn 1 Bob 3",
+        "name,imagenum1,imagenum2,\nAnn,1,2,\nAnn,1.0,Bob,3",
+        f"Pairs of May\n\nfirst;second;Same\n{ANN};{ANN_AGAIN};1.0\n;;\n{ANN};{BOB};0.0",
+        f',a,b,fold,match\n0, "{ANN}", "{ANN_AGAIN}",1,TRUE\n1,{ANN},{BOB},1,FALSE',
+        f"1 {ANN} {ANN_AGAIN}\n0 {ANN} {BOB}".replace("/", "\\"),
+        f"{ANN},{ANN_AGAIN},1\n{ANN},{BOB},0".replace(".jpg", ""),
     ],
 )
 def test_pair_lists_beside_their_images_or_with_a_root(text):
-    for path, overrides in (("v/pairs.txt", []), ("pairs.txt", ["recognize.verification.root=v"])):
+    for path, overrides in (("v/pairs.txt", []), ("pairs.csv", ["recognize.verification.root=v"])):
         Path(path).write_text(text)
         assert pairs_in(path, *overrides) == [(ANN, ANN_AGAIN, True), (ANN, BOB, False)]
 
@@ -131,6 +136,8 @@ def test_pair_lists_beside_their_images_or_with_a_root(text):
         ("2\nAnn 1 2\nAnn 1 Bob", r"pairs\.txt:3: expected `name i j`"),
         ("2\nAnn 1 9", r"pairs\.txt:2: there is no image 'Ann/Ann_0009\.jpg'"),
         ("2\nAnn 1 2\nBob 1 2", r"pairs\.txt has no pair of two identities"),
+        (f"{ANN},,1\n{ANN},{BOB},0", r"pairs\.txt:1: expected `pathA"),
+        (f"{ANN},{ANN_AGAIN},1,0\n{ANN},{BOB},0,1", r"any of the columns 3, 4 could say"),
         ("10 300", r"pairs\.txt has no pair"),
     ],
 )

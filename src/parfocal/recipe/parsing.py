@@ -23,6 +23,8 @@ MOST_VALUES = 200_000
 """With aliases expanded: a few nested aliases could otherwise fill the memory."""
 DEEPEST = 32
 LARGEST_FILE = 4 << 20
+_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
+_BEFORE_VALUE = re.compile(r'^[ \xa0]*(-\xa0)?([\w."-]+(:\xa0+|[ \xa0]*=[ \xa0]*))?', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def read_recipe_text(path: Path) -> str:
 
 def read_document(path: Path, repeated: list[Key] | None = None) -> Document:
     """With a list for them, YAML keys may be `repeated`, and the last wins, as in the parsers of other systems."""
-    text = read_recipe_text(path)
+    text = _as_if_typed(read_recipe_text(path))
     try:
         if path.suffix.lower() in (".json", ".toml"):
             is_json = path.suffix.lower() == ".json"
@@ -50,13 +52,25 @@ def read_document(path: Path, repeated: list[Key] | None = None) -> Document:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or first_line(error)
-        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else _likely_fix(problem)
         raise BadInputError(f"{path}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {problem}.{fix}") from error
+    except json.JSONDecodeError as error:
+        fix = _likely_fix(error.msg) or " JSON has no comments, and no comma after the last item."
+        raise BadInputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.{fix}") from error
     except (ValueError, TypeError, RecursionError) as error:
-        raise BadInputError(f"{path}: cannot be read: {first_line(error)}.") from error
+        raise BadInputError(f"{path}: cannot be read: {first_line(error)}.{_likely_fix(str(error))}") from error
     if not isinstance(tree, dict | None):
         raise BadInputError(f"{path}: a recipe is a mapping of keys to values, such as `train: {{epochs: 5}}`.")
     return Document(tree or {}, lines)
+
+
+def _as_if_typed(text: str) -> str:
+    """Without what copying from a web page brings along: a code fence, and no-break spaces around a key."""
+    return _BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), _FENCE.sub("", text))
+
+
+def _likely_fix(problem: str) -> str:
+    return " Inside double quotes, write a path with / and not with \\." if "escape" in problem.lower() else ""
 
 
 def parse_value(text: str) -> Any:

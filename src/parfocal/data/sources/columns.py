@@ -7,6 +7,7 @@ from itertools import pairwise
 from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.data.sources.grids import Grid, Merit, Row, cell_at, column_key, is_remark
 from parfocal.data.sources.image_paths import ImageFinder, looks_like_image
+from parfocal.data.sources.label_cells import flag_in
 
 _IMAGE_NAME = re.compile(r"(image|img|photo|picture|file)s?(file)?(path|name|id)?|(rel|relative)?path|fname")
 _ID_NAME = re.compile(r"id|name")
@@ -17,13 +18,10 @@ _LABEL_NAMES = (
 """The second kind counts only where there is none of the first."""
 _SPLIT_NAME = re.compile(r"split|set|subset|dataset|partition|usage|fold|isvalid")
 _OTHER_NAME = re.compile(
-    r"|unnamed\d+|index|row|width|height|size|bytes|date|time|timestamp|notes?|comments?|caption|description|url"
-    rf"|source|author|licen[cs]e|score(\d*)|confidence|md5|sha\d+|hash|{_SPLIT_NAME.pattern}"
+    r"|unnamed\d+|index|row|width|height|size|bytes|date|time|timestamp|notes?|comments?|remarks?|caption"
+    rf"|description|url|source|author|licen[cs]e|score|confidence|md5|sha\d+|hash|{_SPLIT_NAME.pattern}"
 )
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y", "x"], True) | dict.fromkeys(
-    ["0", "0.0", "0,0", "-1", "-1.0", "false", "no", "n", ""], False
-)
 
 
 class LabelError(BadInputError):
@@ -52,8 +50,8 @@ class Columns:
 
     @classmethod
     def find(cls, grid: Grid, finder: ImageFinder, named: str | int | None) -> "Columns":
+        grid.check_head()
         if not (rows := [row for row in grid.head if len(row[1]) > 1 or not is_remark(row[1])] or grid.head):
-            next(grid.rows(), None)  # which may say what is wrong with the first
             raise no_images(grid.origin)
         if grid.header is not None:
             rows = [(0, grid.header), *rows]
@@ -78,8 +76,9 @@ class Columns:
 
     def hold_flags(self, columns: list[int]) -> bool:
         """Whether each of these columns is a class, with a yes or no for each image."""
-        values = {value.lower() for column in columns for value in self.values(column)}
-        return len(columns) > 1 and all(cell_at(self.header, column) for column in columns) and values <= FLAGS.keys()
+        return (
+            len(columns) > 1 and all(cell_at(self.header, column) for column in columns) and not self._no_flags(columns)
+        )
 
     def split_column(self) -> int | None:
         """One that seems to divide the rows into training and other images."""
@@ -141,12 +140,21 @@ class Columns:
         fractions = sum(len(value) < 40 and "." in value and bool(_FRACTION.fullmatch(value)) for value in values)
         return 2 * fractions > len(values) or all(map(looks_like_image, values))
 
+    def _no_flags(self, columns: list[int]) -> list[tuple[int, str]]:
+        cells = ((number, cell_at(cells, column)) for number, cells in self.head for column in columns)
+        return [(number, cell) for number, cell in cells if flag_in(cell) is None]
+
     def _ambiguous(self, columns: list[int]) -> LabelError:
+        odd = self._no_flags(columns)
+        is_near = 0 < 3 * len(odd) < len(columns) * len(self.head)
+        hint = (
+            f" If each is a class, line {odd[0][0]} has {odd[0][1][:30]!r} in the place of 1 or 0." if is_near else ""
+        )
         shown = [f"{self.title(column)} (such as {max(self.values(column)[:3])[:30]!r})" for column in columns]
         example = cell_at(self.header, columns[0]) or columns[0] + 1
         return LabelError(
             f"{self.origin}: the labels could be in any of {some_of(shown, 8)}. Name the column, as in "
-            f"data.table.label_column={example!r}, or a list of columns for several labels per image."
+            f"data.table.label_column={example!r}, or a list of columns for several labels per image.{hint}"
         )
 
 

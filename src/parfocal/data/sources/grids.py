@@ -57,6 +57,10 @@ class Grid:
             head.extend(islice(self.rows(), _HEAD_ROWS))
         return head
 
+    def check_head(self) -> None:
+        """Say why, if `head` ends at a row that cannot be read."""
+        next(islice(self.rows(), len(self.head), None), None)
+
 
 @contextmanager
 def open_grid(

@@ -1,6 +1,8 @@
 """From what a table's cells say to the names of classes."""
 
+import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from decimal import Decimal
@@ -14,15 +16,24 @@ from parfocal.data.sources.image_paths import unquoted
 
 _SEPARATORS = {"semicolon": ";", "bar": "|", "comma": ",", "space": " "}
 _DECIMAL = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,20}([eE][+-]?[0-9]{1,2})?|[eE][+-][0-9]{1,2}|,00?)")
+_FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "-1", "false", "no", "n", ""], False)
 _GUARDED_FORMULA = re.compile(r"'(?=[=+\-@])")
 
 
 def label_name(written: str) -> str:
     """One spelling of spaces, accents and whole numbers."""
     name = _tidied(written)
+    if name.isdecimal() and not name.isascii():  # full-width digits
+        name = unicodedata.normalize("NFKC", name)
     if _DECIMAL.fullmatch(name) and (number := Decimal(name.replace(",", "."))) == int(number):
         return str(int(number))
     return name[1:] if _GUARDED_FORMULA.match(name) else name
+
+
+@functools.lru_cache(256)
+def flag_in(cell: str) -> bool | None:
+    """None for a cell that says neither yes nor no. An empty one says no."""
+    return _FLAGS.get(label_name(cell).lower())
 
 
 def separator_of(origin: str, cells: Collection[str], asked: str, *, is_multi_label: bool | None) -> str | None:
@@ -34,9 +45,10 @@ def separator_of(origin: str, cells: Collection[str], asked: str, *, is_multi_la
         return None
     parts = [labels_in(cell, _SEPARATORS[word]) for cell in cells if cell.strip()]
     if is_multi_label:
-        is_plain = word != "space" or _recombine(parts) or all(is_number(name) for part in parts for name in part)
+        is_plain = word != "space" or _recurring(parts) > 0.5 or all(is_number(name) for part in parts for name in part)
         return _SEPARATORS[word] if is_plain else None
-    if word != "space" and _recombine(parts) and len(set(map(len, parts))) > 1:
+    least = {"semicolon": 0.0, "bar": 0.0, "comma": 0.5, "space": 1.0}[word]
+    if _recurring(parts) > least and len(set(map(len, parts))) > 1:
         log.info(f"{origin} has several labels per image, with a {word} between. If not, set data.multi_label=false.")
         return _SEPARATORS[word]
     warn_of_joined_labels(origin, cells)
@@ -47,7 +59,7 @@ def warn_of_joined_labels(origin: str, cells: Collection[str]) -> None:
     if (word := _likely_separator(cells)) is None:
         return
     parts = {cell: labels_in(cell, _SEPARATORS[word]) for cell in cells}
-    if word in ("semicolon", "bar") or _recombine(list(parts.values())):
+    if word in ("semicolon", "bar") or _recurring(list(parts.values())) > 0.5:
         joined = [repr(cell.strip()) for cell, part in parts.items() if len(part) > 1]
         if joined:
             log.warning(
@@ -100,7 +112,7 @@ def _likely_separator(cells: Collection[str]) -> str | None:
     return next((word for word, mark in _SEPARATORS.items() if any(mark in cell for cell in plain)), None)
 
 
-def _recombine(parts: list[list[str]]) -> bool:
-    """Whether most labels turn up in different company, as the words of `tench, Tinca tinca` never do."""
-    counts = Counter(name for part in {frozenset(part) for part in parts} for name in part)
-    return 2 * sum(count > 1 for count in counts.values()) > len(counts)
+def _recurring(parts: list[list[str]]) -> float:
+    """The share of labels that turn up in different company, as the parts of `tench, Tinca tinca` never do."""
+    counts = Counter(name for part in {frozenset(map(label_name, part)) for part in parts} for name in part)
+    return sum(count > 1 for count in counts.values()) / max(1, len(counts))

@@ -18,16 +18,14 @@ from parfocal.data.pairs import Mirrored, PairedImages
 from parfocal.data.sources.folders import class_name
 from parfocal.data.sources.grids import Grid, Merit, Row, cell_at, column_key, is_remark, open_grid
 from parfocal.data.sources.image_paths import END_OF_PATH, ImageFinder, looks_like_image, unquoted
-from parfocal.data.sources.label_cells import label_name
+from parfocal.data.sources.label_cells import flag_in, label_name
 from parfocal.data.stores import Files
 from parfocal.recipe.data import Table
 
 _Entry = tuple[list[str], bool]
 _EntryOf = Callable[[list[str]], _Entry | None]
 
-_SAME = dict.fromkeys(["1", "true", "yes", "same"], True) | dict.fromkeys(
-    ["0", "-1", "false", "no", "different"], False
-)
+_WORDS = {"same": True, "different": False, "": None}
 _SAME_NAME = re.compile(r"(is)?(same|match)|label|target")
 _LFW_FORM = "`name i j` or `name1 i name2 j`"
 _PLSC_FORM = "`pathA<TAB>pathB<TAB>same`, with 1 or 0 for `same`"
@@ -99,7 +97,7 @@ def _first(rows: list[Row], test: Callable[[list[str]], object]) -> int | None:
 
 
 def _flag(cell: str) -> bool | None:
-    return _SAME.get(label_name(cell).lower())
+    return _WORDS.get(cell.strip().lower(), flag_in(cell))
 
 
 def _image_columns(exists: Callable[[str], bool], cells: list[str]) -> list[int]:
@@ -128,7 +126,7 @@ def _table_entry(grid: Grid, header: list[str], rows: list[Row], start: int, ima
         return None if same is None else ([cell_at(cells, column) for column in images], same)
 
     for number, cells in rows[:start]:  # a first pair that is wrong must not pass for a title
-        if entry_of(cells) and all(cell_at(cells, column) for column in images):
+        if (entry := entry_of(cells)) and any(entry[0]) and not _SAME_NAME.fullmatch(column_key(cells[others[0]])):
             raise BadInputError(f"{grid.origin}:{number}: expected {_PLSC_FORM}: {' '.join(cells)[:100]!r}.")
     return entry_of
 

@@ -13,7 +13,7 @@ from parfocal.data.class_names import is_number, sorted_classes
 from parfocal.data.dataset import Dataset, Indices, Numbers
 from parfocal.data.label_sets import LabelSets
 from parfocal.data.sources import label_cells
-from parfocal.data.sources.columns import FLAGS, Columns, LabelError
+from parfocal.data.sources.columns import Columns, LabelError
 from parfocal.data.sources.grids import ITEM, Grid, cell_at, is_remark
 from parfocal.data.sources.image_paths import ImageFinder
 from parfocal.data.stores import Files
@@ -86,7 +86,7 @@ def _label_cell(columns: Columns, chosen: list[int], data: Data) -> _LabelCell:
         return extra if is_open_ended and len(cells) > len(columns.header) else []
 
     def flagged(number: int, cells: list[str]) -> str:
-        flags = [FLAGS.get(cell_at(cells, column).lower()) for column in chosen]
+        flags = [label_cells.flag_in(cell_at(cells, column)) for column in chosen]
         if None in flags or surplus(number, cells):
             column = chosen[flags.index(None)] if None in flags else width
             raise LabelError(
