@@ -18,10 +18,19 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _with_own_cache(tmp_path_factory):
+    """For the fixtures of a module or the session. Each test then gets an empty one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARFOCAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
+def _in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch-home"))
+    monkeypatch.setenv("PARFOCAL_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

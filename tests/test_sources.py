@@ -2,7 +2,6 @@ import gzip
 import os
 import pickle
 import shutil
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from parfocal.data.splits import locate_splits, open_splits, stratified_sample
 from parfocal.recipe.loading import load_recipe
 
 from support import TINY_CNN, write_photos
+from support.packing import idx_bytes
 
 
 def splits_of(source, *overrides):
@@ -78,6 +78,19 @@ def test_litter_is_neither_image_nor_class_and_a_loop_of_links_ends():
     assert (train.classes, len(train)) == (("9", "10"), 3)
 
 
+def test_links_are_followed_but_never_up_into_the_other_split():
+    write_photos(Path("d/train"), 1, classes=["a", "a/@eaDir", "lost+found"])
+    write_photos(Path("d/val"), 1, classes=["a"])
+    write_photos(Path("elsewhere"), 1, classes=["b"])
+    Path("d/train/b").symlink_to("../../elsewhere/b")
+    Path("d/train/a/1.jpg").symlink_to("0.jpg")
+    Path("d/train/a/up").symlink_to("../..")
+    Path("elsewhere/b/back").symlink_to("../../d/train")
+    os.mkfifo("d/train/a/pipe.jpg")
+    expected = [("d/train/a/0.jpg", "a"), ("d/train/a/1.jpg", "a"), ("d/train/b/0.jpg", "b")]
+    assert labelled(splits_of("d").train) == expected
+
+
 def test_empty_and_flat_folders_are_explained():
     Path("empty").mkdir()
     write_photos(Path("d"), 2)
@@ -122,9 +135,7 @@ def test_a_bad_list_names_its_line(text, message):
 
 
 def write_idx(path, array):
-    data = (
-        bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.astype(np.uint8).tobytes()
-    )
+    data = idx_bytes(array)
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_bytes(gzip.compress(data) if path.endswith(".gz") else data)
 

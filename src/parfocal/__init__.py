@@ -8,6 +8,7 @@ from parfocal.version import __version__
 
 if TYPE_CHECKING:
     from parfocal.api.aligning import align
+    from parfocal.api.checking import check
     from parfocal.api.converting import convert
     from parfocal.api.demonstrating import demo
     from parfocal.api.evaluating import eval
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "WrappedTask": "core.wrapping",
     "align": "api.aligning",
+    "check": "api.checking",
     "convert": "api.converting",
     "demo": "api.demonstrating",
     "embed": "api.predicting",
@@ -41,6 +43,7 @@ __all__ = [
     "WrappedTask",
     "__version__",
     "align",
+    "check",
     "convert",
     "demo",
     "embed",

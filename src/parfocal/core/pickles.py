@@ -1,13 +1,31 @@
 """Reading pickles of arrays, without running what a pickle may ask for."""
 
 import pickle
-from typing import Any
+import pickletools
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 
 
+def operations(file: IO[bytes]) -> Iterator[tuple[str, int]]:
+    """The name and offset of each step of a pickle, none of which is carried out."""
+    for count, (operation, argument, offset) in enumerate(pickletools.genops(file)):
+        # The unpickler makes room for as many objects as this number says, so one damaged byte can cost gigabytes.
+        if operation.name in ("PUT", "LONG_BINPUT") and isinstance(argument, int) and argument > count + 1:
+            raise pickle.UnpicklingError(f"it is damaged at offset {offset}")
+        yield operation.name, offset or 0
+
+
 class ArraysOnly(pickle.Unpickler):
     """Builds NumPy arrays and plain containers, and imports nothing else."""
+
+    def __init__(self, file: IO[bytes], *, encoding: str) -> None:
+        start = file.tell()
+        for _ in operations(file):
+            pass
+        file.seek(start)
+        super().__init__(file, encoding=encoding)
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy":

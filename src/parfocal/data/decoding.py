@@ -1,7 +1,16 @@
 """One way from a stored image to the picture that training, evaluation and prediction all see."""
 
+import functools
+import io
+import struct
+import warnings
+from pathlib import Path
+
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from parfocal.core.extras import needs_extra
+from parfocal.core.messages import log
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".gif", ".webp", ".avif"}
@@ -9,8 +18,36 @@ IMAGE_SUFFIXES = frozenset(
 )
 BACKGROUND = (255, 255, 255)
 """What shows through transparent pixels."""
+MOST_PIXELS = 250_000_000
+"""Above the 200 megapixels of today's phones, which Pillow's own limit would refuse."""
 
 _QUARTER_TURNS = (5, 6, 7, 8)
+_TO_UPRIGHT = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+# Pillow checks each header, frame and tile. It warns above its setting, and refuses above twice that.
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def has_image_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def open_image(source: str | io.BytesIO) -> Image.Image:
+    """Read the header. The content decides the format, whatever the name says."""
+    try:
+        image = _identified(source)
+    except Image.DecompressionBombError as error:
+        raise OSError(f"it has more than {MOST_PIXELS:,} pixels, which is the limit") from error
+    if image.format == "EPS":  # Pillow would hand it to Ghostscript
+        image.close()
+        raise OSError("it is a PostScript program, not an image")
+    return image
 
 
 def is_jpeg(image: Image.Image) -> bool:
@@ -19,29 +56,76 @@ def is_jpeg(image: Image.Image) -> bool:
 
 def upright_jpeg_size(image: Image.Image) -> tuple[int, int]:
     """(width, height) once the orientation tag is applied, from the header alone."""
-    turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-    return (image.height, image.width) if turned else image.size
+    return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
 def decode(image: Image.Image, channels: int, shrink: int = 1) -> Image.Image:
     """The picture upright, opaque and at 8 bits, as grey or RGB. A JPEG may come out up to `shrink` times smaller."""
     if shrink > 1:
         image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
+    _mend_colour_key(image)
     image.load()
-    if image.format is not None:
-        ImageOps.exif_transpose(image, in_place=True)
+    turn = _TO_UPRIGHT.get(_orientation(image))
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+    if image.mode == "LAB":  # it has no direct way to grey
+        image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+    image = image if image.mode == mode else image.convert(mode)
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _identified(source: str | io.BytesIO) -> Image.Image:
+    try:
+        return Image.open(source)
+    except UnidentifiedImageError as error:
+        with Path(source).open("rb") if isinstance(source, str) else io.BytesIO(source.getvalue()) as file:
+            start = file.read(12)
+        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
+            raise OSError("it is not an image, or its header is damaged" if start else "it is empty") from error
+        if not _can_read_heif():
+            raise OSError(needs_extra("HEIC", "heic")) from error
+    return Image.open(source)
+
+
+@functools.cache
+def _can_read_heif() -> bool:
+    """A missing extra is no error, since one photo from a phone must not end a run."""
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        log.warning(needs_extra("Some images are HEIC. Reading them", "heic"))
+        return False
+    register_heif_opener()
+    return True
+
+
+def _orientation(image: Image.Image) -> int:
+    """Tags that are damaged say nothing of the pixels. A picture made in memory is upright, whatever it inherited."""
+    try:
+        found = 1 if image.format is None else image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1
+    return found if isinstance(found, int) else 1
+
+
+def _mend_colour_key(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not always the colour that stands for transparent."""
+    if image.format == "PNG" and "transparency" in image.info and (tiles := getattr(image, "tile", None)):
+        key, stored_as = image.info["transparency"], tiles[0].args
+        if stored_as == "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in key)
+        elif (top := {"L;2": 3, "L;4": 15}.get(stored_as)) and key <= top:
+            image.info["transparency"] = key * 255 // top
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255 where it should scale."""
     values = np.asarray(image)
-    white = 1.0 if image.mode == "F" else 65535.0
+    has_12_bits = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) in (12, (12,))
+    white = 1.0 if image.mode == "F" else 4095.0 if has_12_bits else 65535.0
     if (image.mode, image.format) == ("I", "TIFF") or not -0.01 < np.nanmin(values) <= np.nanmax(values) < 1.01 * white:
         raise ValueError("its values have no known scale; save it at 8 or 16 bits, or as floats from 0 to 1")
     grey = Image.fromarray(np.rint(np.clip(np.nan_to_num(values) / white, 0, 1) * 255).astype(np.uint8))

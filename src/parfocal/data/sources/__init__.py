@@ -5,16 +5,26 @@ from pathlib import Path
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
-from parfocal.data.sources import cifar, folders, idx, lists, recordio
+from parfocal.data.sources import cifar, folders, idx, lists, recordio, shards
+from parfocal.data.sources.shards import is_shard_pattern
+
+__all__ = ["find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The training split at `path`, and the validation split that comes with it, if any."""
     if path.is_dir():
-        for find in (idx.find_splits, cifar.find_splits, recordio.find_splits, lists.find_splits, folders.find_splits):
-            if (found := find(path)) is not None:
+        for layout in (idx, cifar, recordio, lists, shards, folders):
+            if (found := layout.find_splits(path)) is not None:
                 return found
     return path, None
+
+
+def has_labels(path: Path) -> bool:
+    """Whether a split that `find_splits` found has labels. Only folders and shards may lack them."""
+    if shards.shards_at(path):
+        return any(open_dataset(path, needs_labels=False).classes)
+    return not path.is_dir() or "/" in next(folders.image_files(path), "")
 
 
 def open_dataset(
@@ -29,10 +39,14 @@ def open_dataset(
 
     `class_depth` levels of folders name a class, or all of them. With `class_count`, labels are numbers below it.
     """
-    if not path.exists():
+    if not path.exists() and not is_shard_pattern(path):
         raise BadInputError(f"{path} does not exist.{similar_path(path)}")
     if cifar.holds_split(path):
         return cifar.read_split(path)
+    if found := shards.shards_at(path):
+        return shards.read_shards(
+            path, found, needs_labels=needs_labels, class_depth=class_depth, class_count=class_count
+        )
     if path.is_dir():
         return folders.read_class_folders(path, class_depth, needs_labels=needs_labels)
     if path.suffix.lower() == ".rec":
@@ -41,6 +55,6 @@ def open_dataset(
         return idx.read_split(path)
     if path.suffix.lower() in IMAGE_SUFFIXES:
         raise BadInputError(f"{path} is a single image. Name a folder that holds one folder of images per class.")
-    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
+    if path.suffix.lower() in (".zip", ".gz", ".zst", ".7z", ".rar"):
         raise BadInputError(f"{path} is an archive. Unpack it, and name the folder.")
     return lists.read_list(path, list_root or lists.usual_root(path), class_count)

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.pickles import ArraysOnly
 from parfocal.data.dataset import Dataset
+from parfocal.data.sources.folders import other_files, subfolders
 from parfocal.data.sources.idx import numbered_dataset, read_names
 
 _SIDE = 32
@@ -17,7 +18,8 @@ _TEST_FILES = ("test_batch", "test_batch.bin", "test", "test.bin")
 
 
 def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
-    unpacked = [place for place in sorted(folder.glob("cifar-10*")) if _training_files(place)]
+    named = [folder / name for name in subfolders(folder) if name.startswith("cifar-10")]
+    unpacked = [place for place in named if _training_files(place)]
     if len(unpacked) > 1:
         raise BadInputError(f"{folder} holds several CIFAR sets. Name one: {', '.join(map(str, unpacked))}.")
     for place in (folder, *unpacked):
@@ -44,7 +46,8 @@ def _is_cifar(folder: Path) -> bool:
 
 def _training_files(folder: Path) -> list[Path]:
     hundred = [folder / "train", folder / "train.bin"] if _is_cifar(folder) else []
-    return [file for file in (*sorted(folder.glob("data_batch_*")), *hundred) if file.is_file()]
+    ten = [folder / name for name in other_files(folder) if name.startswith("data_batch_")]
+    return [file for file in (*ten, *hundred) if file.is_file()]
 
 
 def _read_binary(path: Path) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:

@@ -13,10 +13,13 @@ import numpy.typing as npt
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_text
 from parfocal.data.dataset import Dataset
+from parfocal.data.decoding import MOST_PIXELS
+from parfocal.data.sources.folders import other_files
 from parfocal.data.stores import Arrays
 
 _IMAGES = re.compile(r"(?P<split>.*)images(?P<dash>[-.])idx3-ubyte(\.gz)?")
 _UNSIGNED_BYTE = 8
+_PIECE = 1 << 20
 
 
 def holds_images(path: Path) -> bool:
@@ -25,7 +28,7 @@ def holds_images(path: Path) -> bool:
 
 def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
     for place in (folder, folder / "raw"):  # torchvision downloads into raw/
-        files = [file for file in sorted(place.glob("*idx3-ubyte*")) if holds_images(file) and file.is_file()]
+        files = [place / name for name in other_files(place) if _IMAGES.fullmatch(name)] if place.is_dir() else []
         if train := next((file for file in files if "train-" in file.name), None):
             prefix = train.name.partition("train-")[0]
             held_out = (f"{prefix}t10k-", f"{prefix}test-", f"{prefix}val-")
@@ -64,16 +67,26 @@ def numbered_dataset(
 
 def _read_array(path: Path, dimensions: int) -> npt.NDArray[np.uint8]:
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        with path.open("rb") as file, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file as content:
+            shape = _read_shape(path, content.read(4 + 4 * dimensions), dimensions)
+            # In pieces, so that memory goes neither to what is only promised nor to what only follows.
+            data, promised = bytearray(), math.prod(shape)
+            while len(data) <= promised and (piece := content.read(_PIECE)):
+                data += piece
     except (OSError, EOFError, zlib.error) as error:
         raise BadInputError(f"Cannot read {path}: {first_line(error)}. Download it again.") from error
-    header = 4 + 4 * dimensions
-    if len(data) < header or data[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
+    if len(data) != promised:
+        found = "more" if len(data) > promised else f"{len(data):,}"
+        raise BadInputError(f"{path} is damaged: its header promises {promised:,} bytes, and {found} follow.")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+def _read_shape(path: Path, header: bytes, dimensions: int) -> tuple[int, ...]:
+    if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
         raise BadInputError(f"{path} is not an IDX file of bytes with {dimensions} dimensions.")
-    shape = struct.unpack(f">{dimensions}I", data[4:header])
-    if len(data) - header != math.prod(shape):
+    shape = struct.unpack(f">{dimensions}I", header[4:])
+    if math.prod(shape[1:]) > MOST_PIXELS:
         raise BadInputError(
-            f"{path} is damaged: its header promises {math.prod(shape):,} bytes, and {len(data) - header:,} follow."
+            f"{path} states images of {shape[2]}×{shape[1]}, above the limit of {MOST_PIXELS:,} pixels."
         )
-    return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
+    return shape

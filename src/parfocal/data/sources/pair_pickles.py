@@ -3,7 +3,6 @@
 import hashlib
 import io
 import pickle
-import pickletools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,9 @@ import numpy as np
 from PIL import Image
 
 from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.pickles import operations
 from parfocal.data.dataset import Dataset
+from parfocal.data.decoding import open_image
 from parfocal.data.pairs import PairedImages
 
 _IMPORTING = ("GLOBAL", "STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4")
@@ -28,7 +29,7 @@ class _Encoded:
         return f"{self.origin}#{index}"
 
     def open(self, index: int) -> Image.Image:
-        return Image.open(io.BytesIO(self.images[index]))
+        return open_image(io.BytesIO(self.images[index]))
 
     def identity(self) -> bytes:
         return hashlib.sha256(b"".join(self.images)).digest()
@@ -57,9 +58,8 @@ def _load(path: Path) -> Any:
     offset = 0
     try:
         data = path.read_bytes()
-        for operation, _, place in pickletools.genops(data):
-            offset = place or 0
-            if operation.name in _IMPORTING:
+        for operation, offset in operations(io.BytesIO(data)):
+            if operation in _IMPORTING:
                 raise BadInputError(
                     f"{path}, at offset {offset}: the pickle asks to import something, and Parfocal never runs pickled "
                     "code. Where you trust the file, save its lists again as plain bytes and booleans, with protocol 4."

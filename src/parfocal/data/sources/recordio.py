@@ -3,6 +3,8 @@
 import io
 import os
 import struct
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +15,11 @@ from PIL import Image
 from parfocal.core.errors import BadInputError
 from parfocal.core.files import read_text
 from parfocal.data.dataset import Dataset, Indices, Numbers
+from parfocal.data.decoding import open_image
+from parfocal.data.index_cache import Watch, cached_index
 from parfocal.data.sources.lists import label_outside
+from parfocal.data.stores import check_record_length
+from parfocal.data.texts import NamedArrays
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -35,10 +41,13 @@ class _Records:
 
     def open(self, index: int) -> Image.Image:
         with self.path.open("rb", buffering=0) as file:
-            return Image.open(io.BytesIO(_parsed(_payload(file, int(self.offsets[index])))[2]))
+            return open_image(io.BytesIO(_parsed(_payload(file, int(self.offsets[index])))[2]))
 
     def identity(self) -> bytes:
         return self.offsets.astype("<i8").tobytes()
+
+    def files(self) -> Iterable[Path]:
+        return [self.path]
 
 
 def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
@@ -48,16 +57,8 @@ def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
 
 def read_records(path: Path, class_count: int | None = None) -> Dataset:
     """Every record's frame and label are checked here. Its image is read when it is needed."""
-    index, class_count = _read_index(path), class_count or _stated_class_count(path)
-    try:
-        with path.open("rb", buffering=0) as file:
-            has_labels, first_label = _label(file, index[0]) if 0 in index else (False, 0.0)
-            if has_labels:  # then record 0 is a header, and the keys from its first label on are no images
-                index = {key: offset for key, offset in index.items() if 0 < key < first_label}
-            offsets = np.array([index[key] for key in sorted(index)], np.int64)
-            labels = np.fromiter((_label(file, offset)[1] for offset in offsets.tolist()), np.float64, len(offsets))
-    except OSError as error:
-        raise BadInputError(f"{path}: {error.strerror or error}.") from error
+    index = cached_index(("recordio", path.parent.resolve(), path.name), lambda watch: _index(path, watch))
+    offsets, labels, class_count = index["offsets"], index["labels"], class_count or _stated_class_count(path)
     if not len(labels):
         raise BadInputError(f"{path} holds no images.")
     limit = class_count or _EXACT_IN_FLOAT32
@@ -67,23 +68,43 @@ def read_records(path: Path, class_count: int | None = None) -> Dataset:
     return Dataset(str(path), _Records(path, offsets), np.arange(len(labels)), labels.astype(np.int64), classes)
 
 
-def _read_index(records: Path) -> dict[int, int]:
+def _index(path: Path, watch: Watch) -> tuple[int, NamedArrays]:
+    watch(path)
+    watch(path.with_suffix(".idx"))
+    keys, offsets = _read_index(path)
+    try:
+        with path.open("rb", buffering=0) as file:
+            has_labels, first_label = _label(file, int(offsets[0])) if 0 in keys[:1] else (False, 0.0)
+            if has_labels:  # then record 0 is a header, and the keys from its first label on are no images
+                offsets = offsets[(keys > 0) & (keys < first_label)]
+            labels = np.fromiter((_label(file, offset)[1] for offset in offsets.data), np.float64, len(offsets))
+    except OSError as error:
+        raise BadInputError(f"{path}: {error.strerror or error}.") from error
+    return len(labels), {"offsets": offsets, "labels": labels}
+
+
+def _read_index(records: Path) -> tuple[Indices, Indices]:
+    """The keys in order, and their offsets. Of a key that is given twice, the last counts."""
     if not (path := records.with_suffix(".idx")).is_file():
         raise BadInputError(f"{records} has no index: {path.name} should lie beside it.")
-    index = {}
+    numbers = array("q")
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if fields := line.split():
             if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
                 raise BadInputError(f"{path}:{number}: expected `key<TAB>offset`: {line[:100]!r}.")
-            index[int(fields[0])] = int(fields[1])
-    return index
+            numbers.extend(map(int, fields))
+    keys, offsets = np.array(numbers, np.int64).reshape(-1, 2)[::-1].T
+    keys, places = np.unique(keys, return_index=True)
+    return keys, offsets[places]
 
 
 def _stated_class_count(records: Path) -> int | None:
     """insightface writes `classes,height,width` of the training set into a file called `property`."""
     path = records.with_name("property")
     first = read_text(path).partition(",")[0].strip() if path.is_file() and records.stem == "train" else ""
-    return int(first) if first.isdecimal() else None
+    if first.isdecimal() and float(first) > _EXACT_IN_FLOAT32:
+        raise BadInputError(f"{path} states more classes than the {_EXACT_IN_FLOAT32:,} that RecordIO can tell apart.")
+    return int(float(first)) if first.isdecimal() else None
 
 
 def _label(file: BinaryIO, offset: int) -> tuple[bool, float]:
@@ -101,10 +122,10 @@ def _parsed(payload: bytes) -> tuple[bool, float, bytes]:
     return bool(count), label, payload[_HEADER.size + 4 * count :]
 
 
-def _payload(file: BinaryIO, offset: int, most: int = 2**29) -> bytes:
-    """The writer cuts a record wherever the magic number occurs in it. Of each part, `most` bytes are read."""
+def _payload(file: BinaryIO, offset: int, most: int | None = None) -> bytes:
+    """The writer cuts a record wherever the magic number occurs in it. `most` bytes of each part are read, or all."""
     parts: list[bytes] = []
-    size, place = os.fstat(file.fileno()).st_size, offset
+    size, place, total = os.fstat(file.fileno()).st_size, offset, 0
     while True:
         file.seek(min(place, size))
         frame = file.read(8)
@@ -113,7 +134,9 @@ def _payload(file: BinaryIO, offset: int, most: int = 2**29) -> bytes:
             raise _DamagedRecordError(f"no record starts at offset {place}; is the .idx that of another file?")
         if place + 8 + length > size:
             raise _DamagedRecordError(f"the record at offset {offset} is truncated; copy or download the file again")
-        parts.append(file.read(min(length, most)))
+        if most is None:
+            check_record_length(total := total + length)
+        parts.append(file.read(min(length, most or length)))
         if kind in (_WHOLE, _LAST):
             return _MAGIC.join(parts)
         place += 8 + -(-length // 4) * 4

@@ -1,0 +1,78 @@
+"""The command `check`, and its result as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import parfocal
+from parfocal.cli.outcome import perform
+from parfocal.cli.showing import table
+
+if TYPE_CHECKING:
+    from parfocal.api.checking import CheckResult, SplitSummary
+
+_MOST_CLASSES_SHOWN = 30
+_MOST_FINDINGS_SHOWN = 10
+_MOST_COPIES_SHOWN = 4
+
+
+def check(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Images in any layout, or a recipe that names them.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as data.val=PATH.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+) -> None:
+    """Find unreadable, repeated and mislabelled images in a data set."""
+    perform(lambda: parfocal.check(data, overrides or ()), _shown, as_json, debug)
+
+
+def _shown(result: CheckResult) -> str:
+    conflicts = [[f"{one.path} ({one.label})" for one in group] for group in result.conflicts]
+    findings = {
+        "Unreadable": [f"{one.path}: {one.cause}" for one in result.unreadable],
+        "In both training and validation": list(map(_copies, result.shared)),
+        "Under two labels": list(map(_copies, conflicts)),
+        "Repeated within a split": list(map(_copies, result.duplicates)),
+    }
+    parts = [_splits(result.splits), _classes(result.splits), "\n".join(_findings(findings))]
+    return "\n\n".join(filter(None, [*parts, result.refusal and f"Training would stop: {result.refusal}"]))
+
+
+def _splits(splits: dict[str, SplitSummary]) -> str:
+    rows = [("split", "images", "classes", "smallest", "median", "largest")]
+    for name, split in splits.items():
+        sizes = (split.sizes.smallest, split.sizes.median, split.sizes.largest) if split.sizes else ()
+        shown = [f"{width}×{height}" for width, height in sizes] or ["-"] * 3
+        rows.append((name, f"{split.samples:,}", f"{len(split.class_counts):,}", shown[0], shown[1], shown[2]))
+    return table(rows)
+
+
+def _classes(splits: dict[str, SplitSummary]) -> str:
+    counts = [split.class_counts for split in splits.values()]
+    names = list(dict.fromkeys(name for own in counts for name in own))
+    rows = [["class", *splits]]
+    if hidden := max(0, len(names) - _MOST_CLASSES_SHOWN):
+        names.sort(key=lambda name: counts[0].get(name, 0), reverse=True)
+        del names[_MOST_CLASSES_SHOWN // 2 : -_MOST_CLASSES_SHOWN // 2]
+    rows += [[name, *(f"{own.get(name, 0):,}" for own in counts)] for name in names]
+    if hidden:
+        rows.insert(1 + _MOST_CLASSES_SHOWN // 2, [f"({hidden:,} more)", *[""] * len(counts)])
+    return table(rows) if names else ""
+
+
+def _findings(findings: dict[str, list[str]]) -> Iterator[str]:
+    for title, lines in findings.items():
+        yield f"{title}: {f'{len(lines):,}' if lines else 'none'}"
+        yield from (f"  {line}" for line in lines[:_MOST_FINDINGS_SHOWN])
+        if len(lines) > _MOST_FINDINGS_SHOWN:
+            yield f"  and {len(lines) - _MOST_FINDINGS_SHOWN:,} more, which --json lists"
+
+
+def _copies(group: Sequence[str]) -> str:
+    more = [f"{len(group) - _MOST_COPIES_SHOWN:,} more"] if len(group) > _MOST_COPIES_SHOWN else []
+    return "\n    = ".join([*group[:_MOST_COPIES_SHOWN], *more])
