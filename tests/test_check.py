@@ -6,6 +6,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -48,7 +49,7 @@ def test_clean_data_has_counts_sizes_and_no_findings():
     assert (train.sizes.smallest, train.sizes.largest) == ((5, 4), (200, 300))
     areas = sorted(Image.open(path).width * Image.open(path).height for path in Path("d/val").glob("*/*"))
     assert val.sizes.median[0] * val.sizes.median[1] == areas[7]
-    assert [result.unreadable, result.duplicates, result.shared, result.conflicts] == [[]] * 4
+    assert [result.unreadable, result.duplicates, result.shared, result.conflicts, result.similar] == [[]] * 5
     assert (result.refusal, result.has_failed) == (None, False)
 
 
@@ -68,6 +69,22 @@ def test_each_planted_fault_is_found():
     assert [[(Path(one.path).name, one.label) for one in group] for group in result.conflicts] == [
         [("2.jpg", "blue"), ("wrong.jpg", "red")]
     ]
+
+
+def test_an_image_that_was_resized_or_compressed_again_is_pointed_out():
+    for number, pixels in enumerate(np.random.RandomState(0).randint(256, size=(20, 5, 6, 3), dtype=np.uint8)):
+        picture = Image.fromarray(pixels).resize((240, 200), Image.Resampling.BICUBIC)
+        picture.save(f"d/train/red/scene{number}.png")
+        if number == 3:
+            picture.resize((100, 83)).save("d/val/red/smaller.jpg", quality=70)
+            picture.save("d/val/blue/again.webp")
+    for grey in (250, 252):
+        Image.new("L", (50, 50), grey).save(f"d/train/red/blank{grey}.png")
+    result = parfocal.check("d")
+    assert [[(Path(one.path).name, one.label) for one in group] for group in result.similar] == [
+        [("scene3.png", "red"), ("again.webp", "blue"), ("smaller.jpg", "red")]
+    ]
+    assert not result.has_failed
 
 
 @pytest.mark.parametrize("layout", ["tar", "parquet", "txt"])

@@ -14,7 +14,7 @@ from parfocal.data.auditing import Place, audit
 from parfocal.data.dataset import Dataset
 from parfocal.data.identities import open_identity_splits
 from parfocal.data.sources import is_shard_pattern
-from parfocal.data.splits import locate_splits, open_split, open_splits, validation_paths
+from parfocal.data.splits import Splits, locate_splits, open_split, open_splits, validation_paths
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import load_recipe
 from parfocal.recipe.schema import Recipe
@@ -66,12 +66,14 @@ class CheckResult:
     """Groups of the same image in both training and validation."""
     conflicts: list[list[LabelledImage]]
     """Groups of the same image under different labels."""
+    similar: list[list[LabelledImage]]
+    """Groups that look the same as thumbnails, as an image does that was resized or compressed again."""
     refusal: str | None
     """Why training would not start on this data, such as a class that only validation has."""
 
     @property
     def has_failed(self) -> bool:
-        """Duplicates alone do no harm, and nor does a lack of all labels."""
+        """Duplicates alone do little harm, likeness is only a hint, and data may have no labels at all."""
         is_refused = self.refusal is not None and bool(self.splits["train"].class_counts)
         return bool(self.unreadable or self.shared or self.conflicts) or is_refused
 
@@ -86,21 +88,25 @@ def check(data: str | os.PathLike[str], overrides: Overrides = ()) -> CheckResul
     def paths(group: Sequence[Place]) -> list[str]:
         return [sets[number].name(index) for number, index in group]
 
+    def labelled(group: Sequence[Place]) -> list[LabelledImage]:
+        return [LabelledImage(sets[number].name(index), _label(sets[number], index)) for number, index in group]
+
     duplicates, shared, conflicts = [], [], []
     for group in found.copies():
         by_set = [[place for place in group if place[0] == number] for number in range(len(sets))]
         duplicates += [paths(own) for own in by_set if len(own) > 1]
         if 0 < len(by_set[0]) < len(group):
             shared.append(paths(group))
-        labels = [_label(sets[number], index) for number, index in group]
-        if len(set(labels) - {""}) > 1:
-            conflicts.append(list(map(LabelledImage, paths(group), labels)))
+        if len({one.label for one in labelled(group) if one.label}) > 1:
+            conflicts.append(labelled(group))
     splits = {
         name: SplitSummary(images.origin, len(images), _class_counts(images), _sizes(*found.sizes(number)))
         for number, (name, images) in enumerate(named.items())
     }
     unreadable = list(map(Unreadable, paths(list(found.unreadable)), found.unreadable.values()))
-    return CheckResult(splits, unreadable, duplicates, shared, conflicts, refusal)
+    return CheckResult(
+        splits, unreadable, duplicates, shared, conflicts, list(map(labelled, found.near_copies())), refusal
+    )
 
 
 def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
@@ -113,22 +119,20 @@ def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
     def apart(path: object) -> Dataset:
         return open_split(str(path), data, _SYNTHETIC_SIZE, needs_labels=False)
 
-    def each_apart() -> tuple[Dataset, dict[str, Dataset]]:
+    def each_apart() -> Splits:
         val = validation_paths(data) if has_validation else {}
-        return apart(data.train), {name: apart(path) for name, path in val.items()}
+        return Splits(apart(data.train), {name: apart(path) for name, path in val.items()})
 
     try:
-        if recipe.task == "dino":
-            train, val = each_apart()
+        if recipe.task == "recognize":
+            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE)
         else:
-            is_recognition = recipe.task == "recognize"
-            size = _SYNTHETIC_SIZE
-            splits = open_identity_splits(recipe, size) if is_recognition else open_splits(data, recipe.seed, size)
-            train, val = splits.train, splits.val
+            splits = each_apart() if recipe.task == "dino" else open_splits(data, recipe.seed, _SYNTHETIC_SIZE)
     except BadInputError as error:
         with quiet():
-            (train, val), refusal = each_apart(), str(error)
-    return {"train": train} | {"val.train" if name == "train" else name: one for name, one in val.items()}, refusal
+            splits, refusal = each_apart(), str(error)
+    val = {"val.train" if name == "train" else name: images for name, images in splits.val.items()}
+    return {"train": splits.train} | val, refusal
 
 
 def _label(images: Dataset, index: int) -> str:

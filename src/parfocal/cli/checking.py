@@ -32,12 +32,16 @@ def check(
 
 
 def _shown(result: CheckResult) -> str:
-    conflicts = [[f"{one.path} ({one.label})" for one in group] for group in result.conflicts]
+    conflicts, similar = (
+        [[f"{one.path} ({one.label})" if one.label else one.path for one in group] for group in groups]
+        for groups in (result.conflicts, result.similar)
+    )
     findings = {
         "Unreadable": [f"{one.path}: {one.cause}" for one in result.unreadable],
         "In both training and validation": list(map(_copies, result.shared)),
         "Under two labels": list(map(_copies, conflicts)),
         "Repeated within a split": list(map(_copies, result.duplicates)),
+        "Alike, perhaps resized or compressed again": list(map(_copies, similar)),
     }
     parts = [_splits(result.splits), _classes(result.splits), "\n".join(_findings(findings))]
     return "\n\n".join(filter(None, [*parts, result.refusal and f"Training would stop: {result.refusal}"]))

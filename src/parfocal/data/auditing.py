@@ -11,13 +11,16 @@ import numpy.typing as npt
 from parfocal.core.errors import first_line
 from parfocal.core.parallel import on_all_cores
 from parfocal.core.progress import Progress
+from parfocal.data import likeness
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decoding import decode
 
 Place = tuple[int, int]
 """The number of a set, and that of an image in it."""
 
-_FACTS = np.dtype([("width", np.int32), ("height", np.int32), ("digest", "S16")])
+_FACTS = np.dtype(
+    [("width", np.int32), ("height", np.int32), ("digest", "S16"), ("thumbnail", np.uint8, likeness.SIDE**2)]
+)
 _IMAGES_AT_ONCE = 64
 
 
@@ -38,13 +41,20 @@ class Audit:
         """Groups of images with the same pixels, in the order of their first."""
         readable = np.flatnonzero(self.facts["width"])
         _, group, counts = np.unique(self.facts["digest"][readable], return_inverse=True, return_counts=True)
-        is_copy = counts[group] > 1
-        positions = readable[is_copy]
+        groups: dict[int, list[int]] = {}
+        for key, position in np.stack([group, readable], 1)[counts[group] > 1].tolist():
+            groups.setdefault(key, []).append(position)
+        return map(self._places, groups.values())
+
+    def near_copies(self) -> Iterator[list[Place]]:
+        """Groups of images that look the same, and do not all have the same pixels."""
+        for group in likeness.alike(self.facts["thumbnail"]):
+            if len(set(self.facts["digest"][group])) > 1:
+                yield self._places(group)
+
+    def _places(self, positions: list[int]) -> list[Place]:
         sets = self.starts.searchsorted(positions, "right") - 1
-        groups: dict[int, list[Place]] = {}
-        for key, number, index in np.stack([group[is_copy], sets, positions - self.starts[sets]], 1).tolist():
-            groups.setdefault(key, []).append((number, index))
-        return iter(groups.values())
+        return list(zip(sets.tolist(), (positions - self.starts[sets]).tolist(), strict=True))
 
 
 def audit(sets: Sequence[Dataset]) -> Audit:
@@ -71,8 +81,9 @@ def _examine(sets: Sequence[Dataset], first: Place) -> tuple[npt.NDArray[np.void
                 picture = decode(image, channels=3)
                 digest = hashlib.sha256(str(picture.size).encode())
                 digest.update(picture.tobytes())
+                small = likeness.thumbnail(picture)
         except Exception as error:  # Pillow's decoders raise many kinds
             causes[number, index] = getattr(error, "strerror", None) or first_line(error)
         else:
-            facts[index - start] = (*picture.size, digest.digest()[:16])
+            facts[index - start] = (*picture.size, digest.digest()[:16], small)
     return facts, causes

@@ -6,16 +6,17 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
 from parfocal.data.sources import cifar, folders, idx, lists, recordio, shards
-from parfocal.data.sources.shards import is_shard_pattern
+from parfocal.data.sources.shards import Columns, is_shard_pattern
 
-__all__ = ["find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
+__all__ = ["Columns", "find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The training split at `path`, and the validation split that comes with it, if any."""
     if path.is_dir():
         for layout in (idx, cifar, recordio, lists, shards, folders):
-            if (found := layout.find_splits(path)) is not None:
+            found: tuple[Path, Path | None] | None = layout.find_splits(path)
+            if found is not None:
                 return found
     return path, None
 
@@ -34,10 +35,12 @@ def open_dataset(
     needs_labels: bool = True,
     class_depth: int | None = 1,
     class_count: int | None = None,
+    columns: Columns | None = None,
 ) -> Dataset:
     """One split, in whichever layout it has.
 
     `class_depth` levels of folders name a class, or all of them. With `class_count`, labels are numbers below it.
+    `columns` are those to read of shards.
     """
     if not path.exists() and not is_shard_pattern(path):
         raise BadInputError(f"{path} does not exist.{similar_path(path)}")
@@ -45,7 +48,12 @@ def open_dataset(
         return cifar.read_split(path)
     if found := shards.shards_at(path):
         return shards.read_shards(
-            path, found, needs_labels=needs_labels, class_depth=class_depth, class_count=class_count
+            path,
+            found,
+            columns or Columns(),
+            needs_labels=needs_labels,
+            class_depth=class_depth,
+            class_count=class_count,
         )
     if path.is_dir():
         return folders.read_class_folders(path, class_depth, needs_labels=needs_labels)

@@ -4,6 +4,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,27 +19,33 @@ from parfocal.data.sources.idx import read_names
 from parfocal.data.sources.lists import label_outside
 from parfocal.data.sources.shards import parquet, tars
 from parfocal.data.sources.shards.finding import find_splits, is_shard_pattern, shards_at
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Listing
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Listing
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
-__all__ = ["find_splits", "is_shard_pattern", "read_shards", "shards_at"]
+__all__ = ["Columns", "find_splits", "is_shard_pattern", "read_shards", "shards_at"]
 
 _BYTES_WORTH_WORKERS = 64 << 20
 
 
 def read_shards(
-    origin: Path, shards: Sequence[Path], *, needs_labels: bool, class_depth: int | None, class_count: int | None
+    origin: Path,
+    shards: Sequence[Path],
+    columns: Columns,
+    *,
+    needs_labels: bool,
+    class_depth: int | None,
+    class_count: int | None,
 ) -> Dataset:
     """Where labels are not needed and some image has none, all are of one nameless class."""
-    key = ("shards", [shard.resolve() for shard in shards])
-    listing = Listing.from_arrays(cached_index(key, lambda watch: _index(shards, watch)))
+    key = ("shards", [shard.resolve() for shard in shards], *columns)
+    listing = Listing.from_arrays(cached_index(key, lambda watch: _index(shards, columns, watch)))
     if not listing.names:
         raise BadInputError(f"{origin} holds no images.")
-    readable = [(parquet if _is_parquet(shard) else tars).readable(shard) for shard in shards]
+    readable = [parquet.readable(shard, columns) if _is_parquet(shard) else tars.readable(shard) for shard in shards]
     store = Packed(shards, readable, np.cumsum(listing.counts), listing.names, listing.starts, listing.lengths)
     labels, places = list(listing.labels), listing.label_places
-    if labels == [""] and not _is_parquet(shards[0]):
+    if labels == [""] and not _is_parquet(shards[0]) and columns.label is None:
         labels, places = _folder_classes(origin, listing, class_depth)
 
     def image_with(label: str) -> str:
@@ -47,8 +54,9 @@ def read_shards(
     if "" in labels:
         if not needs_labels:
             return named_in_groups(str(origin), store, [""], np.zeros_like(places))
-        where = "a column" if _is_parquet(shards[0]) else "a .cls file of the same name, or a .json file with a key"
-        raise BadInputError(f"{image_with('')} has no label. That is in {where} called {' or '.join(LABEL_NAMES[:3])}.")
+        where = "a column" if _is_parquet(shards[0]) else "an extension beside the image's, or a key in its .json,"
+        names = columns.label or " or ".join(LABEL_NAMES[:3])
+        raise BadInputError(f"{image_with('')} has no label. It should be under {where} called {names}.")
     are_numbers = [label.isascii() and label.isdecimal() and len(label) < 19 for label in labels]
     classes = Numbers(class_count) if class_count else _stated_classes(shards, listing) if all(are_numbers) else None
     if classes is None:
@@ -65,17 +73,17 @@ def _is_parquet(shard: Path) -> bool:
     return shard.suffix.lower() in parquet.SUFFIXES
 
 
-def _list_images(shard: Path) -> Listing:
-    return (parquet if _is_parquet(shard) else tars).list_images(shard)
+def _list_images(columns: Columns, shard: Path) -> Listing:
+    return parquet.list_images(shard, columns) if _is_parquet(shard) else tars.list_images(shard, columns)
 
 
-def _index(shards: Sequence[Path], watch: Watch) -> tuple[int, NamedArrays]:
+def _index(shards: Sequence[Path], columns: Columns, watch: Watch) -> tuple[int, NamedArrays]:
     for shard in shards:
         watch(shard)
     is_large = sum(shard.stat().st_size for shard in shards if shard.exists()) > _BYTES_WORTH_WORKERS
-    parts: list[Listing] = []
+    list_images, parts = partial(_list_images, columns), list[Listing]()
     with (
-        on_all_cores(_list_images, shards) if is_large else nullcontext(map(_list_images, shards)) as listings,
+        on_all_cores(list_images, shards) if is_large else nullcontext(map(list_images, shards)) as listings,
         Progress("indexing shards", len(shards)) as progress,
     ):
         for shard, listing in zip(shards, listings, strict=True):

@@ -5,7 +5,7 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
@@ -104,6 +104,6 @@ def _expanded(pattern: Path) -> list[Path]:
             if not (found := [shard for shard in found if shard.is_file() and not folders.is_litter(shard.name)]):
                 raise BadInputError(f"{pattern} names {root / name}, and there is no such shard.")
             shards += found
-    except (UnbalancedBracesError, ValueError) as error:
+    except ValueError as error:
         raise BadInputError(f"{pattern} is not a pattern such as train-{{000..099}}.tar: {error}.") from error
     return list(dict.fromkeys(shards))

@@ -19,6 +19,13 @@ _WHOLE_NUMBER = re.compile(r"([0-9]+)\.0+")
 _TEXTS, _NUMBERS = ("names", "labels", "classes"), ("starts", "lengths", "label_places", "counts")
 
 
+class Columns(NamedTuple):
+    """Those that the user names. In a tar, each is a file's extension, or for the label a JSON key."""
+
+    image: str | None = None
+    label: str | None = None
+
+
 class Entry(NamedTuple):
     name: str
     start: int
@@ -68,8 +75,9 @@ class Listing:
 
     @classmethod
     def from_arrays(cls, arrays: NamedArrays) -> Self:
-        texts: dict[str, Any] = {name: Texts.from_arrays(arrays, name) for name in _TEXTS}
-        return cls(**texts, **{name: arrays[name] for name in _NUMBERS})
+        fields: dict[str, Any] = {name: Texts.from_arrays(arrays, name) for name in _TEXTS}
+        fields |= {name: arrays[name] for name in _NUMBERS}
+        return cls(**fields)
 
     def as_arrays(self) -> dict[str, Any]:
         arrays: dict[str, npt.NDArray[Any]] = {name: getattr(self, name) for name in _NUMBERS}

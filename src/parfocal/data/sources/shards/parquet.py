@@ -15,7 +15,7 @@ from parfocal.core.cache import built_once, state_of
 from parfocal.core.errors import BadInputError, first_line, some_of
 from parfocal.core.extras import needs_extra
 from parfocal.data.sources.folders import class_name
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Entry, Listing, label_text
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Entry, Listing, label_text
 
 SUFFIXES = (".parquet",)
 
@@ -23,16 +23,17 @@ _IMAGE_NAMES = ("image", "img", "jpg", "png")
 _ROWS_AT_ONCE = 64
 
 
-def readable(shard: Path) -> Path:
-    return built_once("parquet-1", shard.resolve(), state_of([shard]), lambda folder: _repack(shard, folder)) / "images"
+def readable(shard: Path, columns: Columns) -> Path:
+    key = (shard.resolve(), *columns)
+    return built_once("parquet-1", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
 
 
-def list_images(shard: Path) -> Listing:
-    with np.load(readable(shard).with_name("listing.npz")) as arrays:
+def list_images(shard: Path, columns: Columns) -> Listing:
+    with np.load(readable(shard, columns).with_name("listing.npz")) as arrays:
         return Listing.from_arrays(arrays)
 
 
-def _repack(shard: Path, folder: Path) -> None:
+def _repack(shard: Path, columns: Columns, folder: Path) -> None:
     try:
         import pyarrow.parquet
     except ImportError as error:
@@ -40,7 +41,7 @@ def _repack(shard: Path, folder: Path) -> None:
     with _reading(shard):
         table = pyarrow.parquet.ParquetFile(shard, page_checksum_verification=True)
         stated = _class_names(table.schema_arrow)
-        image, label = _columns(table.schema_arrow, list(stated))
+        image, label = _columns(table.schema_arrow, list(stated), columns)
     entries = []
     with table, (folder / "images").open("wb") as file:
         for name, data, text in _rows(shard, table, image, label):
@@ -79,7 +80,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     }
 
 
-def _columns(schema: Any, class_columns: Sequence[str]) -> tuple[str, str | None]:
+def _columns(schema: Any, class_columns: Sequence[str], named: Columns) -> tuple[str, str | None]:
     from pyarrow import types
 
     def holds_bytes(kind: Any) -> bool:
@@ -88,9 +89,13 @@ def _columns(schema: Any, class_columns: Sequence[str]) -> tuple[str, str | None
         return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
 
     encoded = [field.name for field in schema if holds_bytes(field.type)]
-    if (image := _chosen(encoded, _IMAGE_NAMES, encoded)) is None:
+    if absent := [name for name in named if name is not None and name not in schema.names]:
+        raise ValueError(f"it has no column {absent[0]!r}, only {some_of(schema.names, 20)}")
+    if (image := named.image or _chosen(encoded, _IMAGE_NAMES, encoded)) not in encoded:
         raise ValueError(f"it needs one column of encoded images, or one called image, and has {some_of(schema.names)}")
-    return image, _chosen([name for name in schema.names if name != image], LABEL_NAMES, class_columns)
+    return str(image), named.label or _chosen(
+        [name for name in schema.names if name != image], LABEL_NAMES, class_columns
+    )
 
 
 def _chosen(columns: Sequence[str], usual: Sequence[str], fitting: Sequence[str]) -> str | None:

@@ -11,7 +11,7 @@ import lzma
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,13 @@ from parfocal.core.cache import built_once, state_of
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.decoding import has_image_suffix
 from parfocal.data.sources.folders import is_litter
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Entry, Listing, label_text
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Entry, Listing, label_text
 
 _OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 LONGEST_LABEL = 16 << 20
 """Bytes of a label file, or of an entry's header."""
 
-_LABEL_FIELDS = (*LABEL_NAMES, "cls.txt", "json")
 _CHUNK = 1 << 20
 
 _Span = tuple[int, int]
@@ -53,10 +52,10 @@ def readable(shard: Path) -> Path:
     return built_once("tar-1", shard.resolve(), state_of([shard]), fill) / "shard.tar"
 
 
-def list_images(shard: Path) -> Listing:
+def list_images(shard: Path, columns: Columns) -> Listing:
     try:
         with _Bounded(io.FileIO(readable(shard))) as file:
-            return Listing.of(list(_samples(file, _spans(file))))
+            return Listing.of(list(_samples(file, _spans(file), columns)))
     except (OSError, ValueError, OverflowError, IndexError, RecursionError, tarfile.TarError) as error:
         raise BadInputError(f"Cannot read {shard} as a tar shard: {first_line(error)}.") from error
 
@@ -99,13 +98,16 @@ def _check_end(file: _Bounded, offset: int) -> None:
         raise ValueError(f"it is cut off at offset {offset}; copy or download it again")
 
 
-def _samples(file: _Bounded, spans: dict[str, _Span]) -> Iterator[Entry]:
-    images = {name: name.rpartition(".")[0] for name in spans if has_image_suffix(name)}
+def _samples(file: _Bounded, spans: dict[str, _Span], columns: Columns) -> Iterator[Entry]:
+    wanted = (name for name in spans if columns.image is None or name.endswith(f".{columns.image}"))
+    images = {name: name.rpartition(".")[0] for name in wanted if has_image_suffix(name)}
+    keys = (columns.label,) if columns.label else LABEL_NAMES
+    endings = (*keys, f"{keys[0]}.txt" if columns.label else "cls.txt", "json")
     stems, taken = set(images.values()), dict[str, str]()
     for name, stem in images.items():
         folder, slash, base = name.rpartition("/")
         key = folder + slash + base.partition(".")[0]
-        fields = (f"{start}.{field}" for start in dict.fromkeys([stem, key]) for field in _LABEL_FIELDS)
+        fields = (f"{start}.{ending}" for start in dict.fromkeys([stem, key]) for ending in endings)
         if (field := next((field for field in fields if field in spans), None)) is None:
             yield Entry(name, *spans[name], "")
             continue
@@ -113,10 +115,10 @@ def _samples(file: _Bounded, spans: dict[str, _Span]) -> Iterator[Entry]:
             continue  # such as 0001.mask.png beside 0001.jpg
         if taken.setdefault(field, name) != name:
             raise ValueError(f"{taken[field]} and {name} are one sample, which should have one image")
-        yield Entry(name, *spans[name], _label(file, field, spans[field]))
+        yield Entry(name, *spans[name], _label(file, field, spans[field], keys))
 
 
-def _label(file: _Bounded, field: str, span: _Span) -> str:
+def _label(file: _Bounded, field: str, span: _Span, keys: Sequence[str]) -> str:
     file.seek(span[0])
     try:
         value = file.read(span[1]).decode("utf-8-sig")
@@ -124,6 +126,6 @@ def _label(file: _Bounded, field: str, span: _Span) -> str:
             return label_text(value)
         if not isinstance(parsed := json.loads(value), dict):
             return label_text(parsed) if isinstance(parsed, str | int) else ""
-        return label_text(next((parsed[key] for key in LABEL_NAMES if key in parsed), None))
+        return label_text(next((parsed[key] for key in keys if key in parsed), None))
     except ValueError as error:
         raise ValueError(f"{field}: {first_line(error)}") from error
