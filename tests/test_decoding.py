@@ -13,6 +13,7 @@ from PIL import Image
 
 from parfocal.data import decoding
 from parfocal.data.decoding import decode, open_image, upright_jpeg_size
+from parfocal.data.pixels import decode_pixels
 from parfocal.data.sources import open_dataset
 
 PICTURE = np.uint8([[[250, 9, 9], [9, 250, 9], [9, 9, 250]], [[9, 9, 9], [250, 250, 9], [128] * 3]])
@@ -39,7 +40,11 @@ def saved(pixels, kind, mode="RGB", **options):
 
 
 def decoded(data, channels=3):
-    return np.asarray(decode(open_image(io.BytesIO(data)), channels))
+    """As evaluation and prediction see it, which must be as training does."""
+    pixels = np.asarray(decode(open_image(io.BytesIO(data)), channels))
+    in_training = decode_pixels(open_image(io.BytesIO(data)), channels)
+    np.testing.assert_allclose(in_training, np.atleast_3d(pixels).astype(int), atol=1)
+    return pixels
 
 
 def assert_is_the_picture(pixels):
@@ -72,9 +77,10 @@ def png(width, height, depth, colour_type, row, key=None):
 )
 def test_the_content_decides_the_format(kind, mode, options, name):
     Path("d/class").mkdir(parents=True)
-    Path("d/class", name).write_bytes(saved(PICTURE, kind, mode, **options))
+    Path("d/class", name).write_bytes(data := saved(PICTURE, kind, mode, **options))
     with open_dataset(Path("d")).open(0) as image:
-        assert_is_the_picture(np.asarray(decode(image, 3)))
+        assert np.array_equal(decode(image, 3), decoded(data))
+    assert_is_the_picture(decoded(data))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF"])
@@ -82,15 +88,15 @@ def test_all_eight_orientations_come_out_upright_and_stay_so(kind):
     for orientation, store in AS_STORED.items():
         exif = Image.Exif()
         exif[0x0112] = orientation
-        image = open_image(io.BytesIO(saved(store(PICTURE), kind, exif=exif.tobytes())))
+        image = open_image(io.BytesIO(data := saved(store(PICTURE), kind, exif=exif.tobytes())))
         assert kind != "JPEG" or upright_jpeg_size(image) == (48, 32)
-        assert_is_the_picture(np.asarray(picture := decode(image, 3)))
-        assert_is_the_picture(np.asarray(decode(picture, 3)))
+        assert_is_the_picture(decoded(data))
+        assert_is_the_picture(np.asarray(decode(decode(image, 3), 3)))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_damaged_tags_do_not_cost_the_picture(kind):
-    assert_is_the_picture(decoded(saved(PICTURE, kind, exif=b"Exif\0\0no tags at all")))
+    assert_is_the_picture(decoded(saved(PICTURE, kind, dpi=(72, 72), exif=b"Exif\0\0no tags at all")))
     turned, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"ab")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + turned + resolution_as_text + bytes(4)
     assert_is_the_picture(decoded(saved(np.rot90(PICTURE), kind, exif=exif)))

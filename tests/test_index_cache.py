@@ -139,7 +139,7 @@ def test_of_several_ranks_one_builds_even_after_a_builder_died():
             rank.start()
         assert [rank.join(60) or rank.exitcode for rank in ranks] == [code] * len(ranks)
     assert [len(list(Path().glob(f"{what}-by-*"))) for what in ("index", "folder")] == [1, 1]
-    assert [path.name for path in cache_folder().glob("kind/*/*/*")] == ["file"]
+    assert not any(cache_folder().rglob("half"))
 
 
 def test_a_store_tells_when_an_image_is_written_over():

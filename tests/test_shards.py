@@ -175,7 +175,7 @@ def test_no_entry_is_written_anywhere(tmp_path):
     write_tar("d.tar.gz", entries)
     before = set(tmp_path.parent.rglob("*"))
     images = open_dataset(Path("d.tar.gz"))
-    written = [path for path in set(tmp_path.parent.rglob("*")) - before if path.is_file() and path.suffix != ".lock"]
+    written = [path for path in set(tmp_path.parent.rglob("*")) - before if path.is_file() and path.stat().st_size]
     assert [(path.name, path.is_relative_to(cache_folder())) for path in written] == [("shard.tar", True)]
     assert [images.open(index).getpixel((0, 0)) for index in (1, 2, 3)] == [1, 1, 1]
     with pytest.raises(OSError, match="it is empty"):
@@ -185,13 +185,16 @@ def test_no_entry_is_written_anywhere(tmp_path):
 @pytest.mark.parametrize("suffix", ["tar.gz", "parquet"])
 def test_a_shard_is_repacked_once_and_again_when_it_changes(suffix):
     def copies():
-        return [(path, path.stat().st_mtime_ns) for path in cache_folder().glob("*/*/*/*") if path.suffix != ".npz"]
+        return [path.stat().st_mtime_ns for path in cache_folder().glob("*/*/*") if path.suffix in ("", ".tar")]
 
     path = write_sample(f"d.{suffix}", 1)
     assert contents(path) == [(1, "a")]
     first = copies()
     assert (contents(path.absolute()), copies(), len(first)) == ([(1, "a")], first, 1)
-    os.utime(write_sample(str(path), 2), (1, 1))
+    of_a_running_job = open_dataset(path)
+    os.utime(path, (1, 1))
+    assert (contents(path), of_a_running_job.open(0).getpixel((0, 0))) == ([(1, "a")], 1)
+    os.utime(write_sample(str(path), 2), (2, 2))
     assert (contents(path), len(copies())) == ([(2, "a")], 1)
 
 

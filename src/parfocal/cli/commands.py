@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import parfocal
-from parfocal.cli import showing
+from parfocal.cli import checking, showing
 from parfocal.cli.outcome import perform
 from parfocal.core.errors import BadInputError
 
@@ -268,6 +268,9 @@ def convert(
 ) -> None:
     """Translate another system's recipe into a native one."""
     perform(lambda: parfocal.convert(file, overrides or (), output=output), showing.conversion, as_json, debug)
+
+
+app.command()(checking.check)
 
 
 @app.command()

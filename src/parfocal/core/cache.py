@@ -71,29 +71,40 @@ def locked(entry: Path) -> Iterator[None]:
 
 
 def built_once(kind: str, key: object, state: str, fill: Callable[[Path], None]) -> Path:
-    """A folder that `fill` has filled, once however many processes ask, and that is whole or absent.
+    """A folder with the files that `fill` wrote, once however many processes ask.
 
-    `state` is that of what it is made from, as `state_of` gives it. A new state takes the place of the old one.
+    `state` is that of what they are made from, as `state_of` gives it. With a new one they are made again, and each
+    takes the place of its old self at once: a mere `touch` of the source must not take them from a run that reads them.
     """
-    entry = cache_entry(kind, key)
-    folder, partial = entry / state, entry / "partial"
+    folder = cache_entry(kind, key)
+    marker = folder / f"{_digest(state.encode())}.state"
     try:
-        if folder.is_dir():
-            return folder
-        with locked(entry):
-            if not folder.is_dir():
-                shutil.rmtree(entry, ignore_errors=True)
-                partial.mkdir(parents=True)
-                try:
-                    fill(partial)
-                    for file in partial.iterdir():
-                        flush_to_disk(file)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+        if not marker.exists():
+            with locked(folder):
+                if not marker.exists():
+                    _refill(folder, fill)
+                    marker.touch()
     except OSError as error:
         raise RunFailedError(f"Cannot write to {cache_folder()}: {error.strerror or error}. {ELSEWHERE}") from error
     return folder
+
+
+def _refill(folder: Path, fill: Callable[[Path], None]) -> None:
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)  # of a process that was killed
+    partial.mkdir()
+    try:
+        fill(partial)
+        folder.mkdir(exist_ok=True)
+        for old in folder.iterdir():
+            if not (partial / old.name).exists():
+                old.unlink()
+        for file in list(partial.iterdir()):
+            flush_to_disk(file)
+            file.replace(folder / file.name)
+        flush_to_disk(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _digest(data: bytes) -> str:

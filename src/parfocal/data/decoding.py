@@ -54,9 +54,18 @@ def is_jpeg(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO")
 
 
+def orientation(image: Image.Image) -> int:
+    """Tags that are damaged say nothing of the pixels. A picture made in memory is upright, whatever it inherited."""
+    try:
+        found = 1 if image.format is None else image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1
+    return found if isinstance(found, int) else 1
+
+
 def upright_jpeg_size(image: Image.Image) -> tuple[int, int]:
     """(width, height) once the orientation tag is applied, from the header alone."""
-    return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
+    return (image.height, image.width) if orientation(image) in _QUARTER_TURNS else image.size
 
 
 def decode(image: Image.Image, channels: int, shrink: int = 1) -> Image.Image:
@@ -65,7 +74,7 @@ def decode(image: Image.Image, channels: int, shrink: int = 1) -> Image.Image:
         image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
     _mend_colour_key(image)
     image.load()
-    turn = _TO_UPRIGHT.get(_orientation(image))
+    turn = _TO_UPRIGHT.get(orientation(image))
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -100,15 +109,6 @@ def _can_read_heif() -> bool:
         return False
     register_heif_opener()
     return True
-
-
-def _orientation(image: Image.Image) -> int:
-    """Tags that are damaged say nothing of the pixels. A picture made in memory is upright, whatever it inherited."""
-    try:
-        found = 1 if image.format is None else image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError, TypeError, struct.error):
-        return 1
-    return found if isinstance(found, int) else 1
 
 
 def _mend_colour_key(image: Image.Image) -> None:
