@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -9,9 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import parfocal
-from parfocal import BadInputError, RunFailedError
+from parfocal import BadInputError
+from parfocal.engine import inventory
 
 from support import TINY_CNN, TINY_RESNET, as_arguments, assert_identical, last_state, logged, start_command, wait_until
+from support.faults import timeless
 
 RICH = TINY_RESNET | {
     "augment": {"crop": "resized", "policy": "randaugment", "erase": 0.5, "mixup": 0.5, "cutmix": 1.0},
@@ -24,11 +27,6 @@ RICH = TINY_RESNET | {
     "checkpoint.every": 3,
 }
 SHORT = TINY_CNN | {"train.steps": 6, "checkpoint.every": 2}
-
-
-def timeless(run):
-    clocks = ("images_per_second", "data_wait")
-    return [{k: v for k, v in entry.items() if k not in clocks} for entry in logged(run, "train") + logged(run, "eval")]
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +42,9 @@ def test_a_stopped_run_resumes_bit_for_bit_with_other_workers(photos, undisturbe
     process = start_command(*arguments, start_new_session=True)
     try:
         wait_until(lambda: len(logged("run", "train")) >= 4 or process.poll() is not None)
-        with pytest.raises(BadInputError, match="Another process"):
-            parfocal.train(photos, RICH, output="run", resume=True)
+        for resume, processes in ((True, 1), (False, 1), (True, 2)):
+            with pytest.raises(BadInputError, match="Another process"):
+                parfocal.train(photos, RICH | {"execution.processes": processes}, output="run", resume=resume)
         os.killpg(process.pid, stop)  # as a terminal or a scheduler does: the workers get it too
         _, errors = process.communicate(timeout=60)
     finally:
@@ -135,29 +134,47 @@ def test_a_run_may_grow_and_its_data_and_starting_weights_may_go(run, photos, me
     assert parfocal.train("there", settings | neutral, output="run", resume=True).steps == 9
     assert any("schedules are stretched" in message for message in messages)
     Path("there/train/red/0.jpg").rename("there/train/red/renamed.jpg")
-    with pytest.raises(BadInputError, match=r"data.train has other files"):
+    with pytest.raises(BadInputError, match=r"1 image was added \(red/renamed.jpg\).* removed \(red/0.jpg\)"):
         parfocal.train("there", settings | neutral, output="run", resume=True)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(photos, messages):
-    expected = last_state(parfocal.train(photos, SHORT, output="run").run)
-    (file,) = Path("run/checkpoints/step-00000006/tensors").iterdir()
-    file.write_bytes(file.read_bytes()[:-4] + b"oops")
-    parfocal.train(photos, SHORT, output="run", resume=True)
-    assert any("step-00000006 is damaged" in message for message in messages)
-    assert_identical(last_state("run"), expected)
+def move(source, target):
+    Path(target).parent.mkdir(exist_ok=True)
+    Path(source).rename(target)
 
 
-def test_a_failed_save_keeps_the_checkpoint_before(photos, monkeypatch):
-    parfocal.train(photos, SHORT | {"train.stop_at": 2, "checkpoint.keep": 1}, output="run")
+DATA_CHANGES = {
+    r"1 image was added \(\S*red/new.jpg\)\. Put": lambda: shutil.copy("d/red/0.jpg", "d/red/new.jpg"),
+    r"had 32 images and now has 31; in data.train, 1 image was removed \(\S*red/3.jpg\)\.": Path("d/red/3.jpg").unlink,
+    r"1 image was relabelled \(\S*blue/0.jpg from 'red' to 'blue'\)\.": lambda: move("d/red/0.jpg", "d/blue/0.jpg"),
+    r"class was added \('pink'\).*class was removed \('red'\).* 12 images were rel": lambda: move("d/red", "d/pink"),
+}
 
-    def full_disk(*_, **__):
-        raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("safetensors.torch.save", full_disk)
-    with pytest.raises(RunFailedError, match=r"Cannot write a checkpoint.*No space left"):
-        parfocal.train(photos, SHORT | {"checkpoint.keep": 1}, output="run", resume=True)
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000002"]
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_a_change_in_the_data_is_described(photos, has_moved):
+    shutil.copytree(photos / "train", "original")
+    Path("original/blue/0.jpg").unlink()
+    source = Path(shutil.copytree("original", "first" if has_moved else "d"))
+    parfocal.train(source, SHORT | {"train.stop_at": 1}, output="run")
+    for description, change in DATA_CHANGES.items():
+        shutil.rmtree("d", ignore_errors=True)
+        shutil.copytree("original", "d")
+        change()
+        with pytest.raises(BadInputError, match=description):
+            parfocal.train("d", SHORT, output="run", resume=True)
+    os.truncate("run/images.jsonl.gz", 60)
+    with pytest.raises(BadInputError, match=r"the classes of data.train have changed \(pink, red\)"):
+        parfocal.train("d", SHORT, output="run", resume=True)
+
+
+def test_a_huge_set_is_described_by_its_class_sizes(photos, monkeypatch):
+    monkeypatch.setattr(inventory, "_MOST_LISTED", 30)
+    parfocal.train(shutil.copytree(photos, "d"), SHORT | {"train.stop_at": 1}, output="run")
+    assert b"train/red" not in gzip.decompress(Path("run/images.jsonl.gz").read_bytes())
+    move("d/train/red/0.jpg", "d/train/blue/moved.jpg")
+    with pytest.raises(BadInputError, match=r"2 classes were resized \('blue' from 12 to 13, 'red' from 12 to 11\)"):
+        parfocal.train("d", SHORT, output="run", resume=True)
 
 
 def test_a_finished_run_without_checkpoints_is_not_started_over(run):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -10,8 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import parfocal
 from parfocal import BadInputError, RunFailedError
+from parfocal.engine import pace
 from parfocal.engine.record import Deployed
 from parfocal.engine.selection import Standing
+from parfocal.execution.team import Team
 from parfocal.recipe.loading import bundled_recipes
 from parfocal.recipe.schema import EarlyStopping
 
@@ -124,7 +127,8 @@ def test_patience_counts_from_the_last_gain_that_was_large_enough():
 def test_checkpoints_are_kept_as_asked_and_hold_no_pickle(photos):
     result = parfocal.train(photos, TINY_CNN | {"train.steps": 11, "checkpoint": {"every": 2, "keep": 3}})
     assert sorted(path.name for path in result.run.glob("checkpoints/*")) == [f"step-{n:08d}" for n in (8, 10, 11)]
-    assert {path.suffix for path in result.run.rglob("*.*")} == {".safetensors", ".json", ".jsonl", ".yaml", ""}
+    suffixes = {path.suffix for path in result.run.rglob("*.*")}
+    assert suffixes == {".safetensors", ".json", ".jsonl", ".yaml", ".gz", ".spare", ""}
 
 
 def test_nothing_is_overwritten(run, photos):
@@ -190,3 +194,39 @@ def test_a_tie_that_no_loss_decides_goes_to_the_later_weights():
     for step in (0, 5):
         standing.consider([Deployed(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], EarlyStopping())
     assert standing.best.step == 5
+
+
+@pytest.mark.parametrize(
+    ("waiting", "workers", "is_cached", "advice"),
+    [
+        (1, 2, False, None),
+        (9, 2, False, "50% of the time. To go faster, raise data.workers from 2 (there is room for 4), or set data.c"),
+        (9, 4, False, "To go faster, set data.cache=true"),
+        (9, 4, True, "more cores"),
+    ],
+)
+def test_the_wait_leaves_out_evaluation_and_only_a_long_one_brings_advice(
+    monkeypatch, waiting, workers, is_cached, advice
+):
+    seconds = []
+    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    monkeypatch.setattr(pace, "usable_cores", lambda: 4)
+    meter = pace.Pace(Team(torch.device("cpu")))
+    for _ in meter.timed(seconds.append(wait) for wait in (500, waiting, waiting)):  # workers are slow to start
+        seconds.append(9)
+        with meter.paused():
+            seconds.append(100)
+        figures = meter.take(batch_size=90)
+    assert figures == pytest.approx({"images_per_second": 90 / (waiting + 9), "data_wait": waiting / (waiting + 9)})
+    said = meter.advice(workers, is_cached=is_cached)
+    assert said is None if advice is None else advice in said
+
+
+def test_a_run_that_waits_for_data_says_so_in_each_line_and_at_the_end(photos, messages, monkeypatch):
+    monkeypatch.setattr(pace, "_SECONDS_WORTH_SAVING", 0.1)
+    monkeypatch.setattr("parfocal.core.progress._SECONDS_BETWEEN_LINES", 0)
+    Path("gate").touch()
+    slow = {"name": "support.user_code:pause_at", "args": {"gate": "gate", "after": 0}}
+    parfocal.train(photos, TINY_CNN | {"augment.custom": slow, "train.steps": 3, "data.workers": 0})
+    assert ["data wait" in message for message in messages if message.startswith("training")] == [True] * 3
+    assert "raise data.workers from 0" in messages[-1]

@@ -78,7 +78,7 @@ def as_arguments(overrides):
 
 
 def child_environment():
-    return os.environ | {"PYTHONPATH": str(PROJECT / "tests")}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(str(PROJECT / folder) for folder in ("src", "tests"))}
 
 
 def start_command(*arguments, **options):

@@ -4,12 +4,21 @@ import codecs
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from parfocal.core.errors import BadInputError, RunFailedError
+from parfocal.core.errors import BadInputError, RunFailedError, first_line
+
+
+class WriteError(RunFailedError):
+    """The disk is full, read-only or failing."""
+
+    @classmethod
+    def of(cls, what: object, cause: BaseException) -> Self:
+        return cls(f"Cannot write {what}: {getattr(cause, 'strerror', None) or first_line(cause)}.")
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -65,8 +74,20 @@ def flush_to_disk(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such thing
+                raise
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Explain what the system refuses in this block."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError.of(what, error) from error
 
 
 @contextmanager
@@ -74,16 +95,21 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` only if the block ends without an error."""
     temporary = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
-        temporary.unlink(missing_ok=True)
-        yield temporary
-        if temporary.exists():
+        with writing(path):
+            temporary.unlink(missing_ok=True)
+            yield temporary
             flush_to_disk(temporary)
-        temporary.replace(path)
-    except OSError as error:
-        raise RunFailedError(f"Cannot write {path}: {error.strerror or error}.") from error
+            temporary.replace(path)
+            with suppress(PermissionError):  # a folder may take files and not be readable
+                flush_to_disk(path.parent)
     finally:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as temporary:
+        shutil.copyfile(source, temporary)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.files import writing
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.record import describe_splits
 from parfocal.execution.layout import Layout
@@ -40,6 +41,7 @@ def check_shared_folder(folder: Path, team: Team) -> None:
 
 
 def _leave_marker(folder: Path) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    (marker := folder / f".shared-{os.urandom(8).hex()}").touch()
+    with writing(f"in {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        (marker := folder / f".shared-{os.urandom(8).hex()}").touch()
     return marker.name

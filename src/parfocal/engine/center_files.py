@@ -6,17 +6,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from parfocal.core.errors import BadInputError
-from parfocal.core.files import flush_to_disk
 from parfocal.execution.centers.table import WEIGHT, CenterTable
 
 _FOLDER = "centers"
 _VALUES_PER_FILE = 1 << 21
 
 
-def save_centers(table: CenterTable, checkpoint: Path) -> None:
-    """Straight from the table, so training must wait for it."""
+def save_centers(table: CenterTable, checkpoint: Path) -> list[Path]:
+    """Straight from the table, so training must wait for it. The files are not yet flushed to the disk."""
     folder, at_once = checkpoint / _FOLDER, max(1, _VALUES_PER_FILE // table.tensors[WEIGHT].shape[1])
     folder.mkdir(exist_ok=True)
+    paths = []
     for start in range(0, len(table.classes), at_once):
         classes = table.classes[start : start + at_once]
         path = folder / f"{classes.start:010d}-{classes.stop:010d}.safetensors"
@@ -25,13 +25,13 @@ def save_centers(table: CenterTable, checkpoint: Path) -> None:
         except SafetensorError as error:
             raise OSError(str(error)) from error
         path.chmod(folder.stat().st_mode & 0o666)  # the library's own mode ignores the umask
-        flush_to_disk(path)
-    flush_to_disk(folder)
+        paths.append(path)
+    return paths
 
 
 def load_centers(table: CenterTable, checkpoint: Path) -> None:
     own, filled = table.classes, 0
-    for path in (checkpoint / _FOLDER).glob("*.safetensors"):
+    for path in (checkpoint / _FOLDER).glob("[0-9]*-[0-9]*.safetensors"):
         first, end = map(int, path.stem.split("-"))
         if shared := range(max(first, own.start), min(end, own.stop)):
             with safe_open(path, "pt") as file:

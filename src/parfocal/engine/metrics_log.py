@@ -1,14 +1,17 @@
-"""`metrics.jsonl` and TensorBoard."""
+"""`metrics.jsonl`, and TensorBoard's view of it."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from parfocal.core.contracts import Scores
-from parfocal.core.errors import RunFailedError
-from parfocal.core.files import write_text
+from parfocal.core.files import write_text, writing
+from parfocal.core.messages import log
 from parfocal.engine.run_folder import RunFolder
+
+Entry = dict[str, Any]
 
 
 class MetricsLog:
@@ -16,52 +19,59 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, step: int | None, *, tensorboard: bool) -> None:
         self._path = folder.metrics
-        lines = self._path.read_text(encoding="utf-8").splitlines() if step is not None and self._path.exists() else []
-        kept = [(line, entry) for line in lines if (entry := _parsed(line)) and entry["step"] <= step]
-        write_text(self._path, "".join(f"{line}\n" for line, _ in kept))
-        self._written = {_identity(entry) for _, entry in kept if entry["step"] == step}
+        kept = [] if step is None else [entry for entry in _entries(self._path) if entry["step"] <= step]
+        write_text(self._path, "".join(map(_line, kept)))
+        self._written = {_identity(entry) for entry in kept if entry["step"] == step}
         self._board = None
         if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+            from parfocal.engine.board import Board
 
-            self._board = SummaryWriter(str(folder.tensorboard), purge_step=0 if step is None else step + 1)
+            self._board = Board(folder.tensorboard, ((entry["step"], _scalars(entry)) for entry in kept))
 
     def update(self, step: int, figures: Mapping[str, float]) -> None:
-        self._write({"kind": "train", "step": step, **figures}, {f"train/{name}": v for name, v in figures.items()})
+        self._write({"kind": "train", "step": step, **figures})
 
     def evaluation(self, step: int, data: str, weights: str, scores: Scores) -> None:
         entry = {"kind": "eval", "step": step, "data": data, "weights": weights, "samples": scores.samples}
-        scalars = scores.metrics | ({} if scores.loss is None else {"loss": scores.loss})
-        self._write(
-            entry | {"val_loss": scores.loss, "metrics": scores.metrics, **scores.details},
-            {f"{data}/{weights}/{name}": value for name, value in scalars.items()},
-        )
+        self._write(entry | {"val_loss": scores.loss, "metrics": scores.metrics, **scores.details})
 
-    def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
-
-    def _write(self, entry: dict[str, Any], scalars: Mapping[str, float]) -> None:
+    def _write(self, entry: Entry) -> None:
         if _identity(entry) in self._written:
             return
-        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in entry.items()}
-        try:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite) + "\n")
-        except OSError as error:
-            raise RunFailedError(
-                f"Cannot write {self._path}: {error.strerror}. Make room, and add --resume."
-            ) from error
-        for tag, value in scalars.items() if self._board is not None else ():
-            self._board.add_scalar(tag, value, entry["step"])  # type: ignore[union-attr]
+        entry = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in entry.items()}
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(_line(entry))
+        if self._board is not None:
+            self._board.add(entry["step"], _scalars(entry))
 
 
-def _identity(entry: Mapping[str, Any]) -> tuple[object, ...]:
+def _line(entry: Entry) -> str:
+    return json.dumps(entry) + "\n"
+
+
+def _identity(entry: Entry) -> tuple[object, ...]:
     return tuple(entry.get(key) for key in ("kind", "step", "data", "weights"))
 
 
-def _parsed(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError:  # cut short by a kill
-        return None
+def _scalars(entry: Entry) -> dict[str, float]:
+    if entry["kind"] == "train":
+        named = {f"train/{name}": value for name, value in entry.items() if name not in ("kind", "step")}
+    else:
+        figures = entry["metrics"] | {"loss": entry["val_loss"]}
+        named = {f"{entry['data']}/{entry['weights']}/{name}": value for name, value in figures.items()}
+    return {tag: float(value) for tag, value in named.items() if value is not None}
+
+
+def _entries(path: Path) -> Iterator[Entry]:
+    with writing(path):
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, start=1):
+        try:
+            entry = json.loads(line)
+            _scalars(entry)
+            entry["step"] = int(entry["step"])
+        except (ValueError, LookupError, TypeError):
+            if line.endswith(b"\n"):  # or it was only cut short by a kill, after the checkpoint
+                log.warning(f"Line {number} of {path} is damaged, and is dropped.")
+        else:
+            yield entry

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_text, read_versioned_json, write_json
 from parfocal.core.processes import usable_cores
+from parfocal.data.dataset import Dataset
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits
 from parfocal.execution.devices import device_name
@@ -64,10 +65,14 @@ class RunRecord(BaseModel):
         write_json(path, self.model_dump())
 
 
-def describe_splits(splits: Splits) -> dict[str, SplitRecord]:
+def named_sets(splits: Splits) -> dict[str, Dataset]:
     named = {"data.train": splits.train} | {f"data.val.{name}": images for name, images in splits.val.items()}
-    named |= {f"the gallery of {name}": images for name, images in splits.galleries.items()}
-    return {key: SplitRecord(samples=len(images), fingerprint=images.fingerprint()) for key, images in named.items()}
+    return named | {f"the gallery of {name}": images for name, images in splits.galleries.items()}
+
+
+def describe_splits(splits: Splits) -> dict[str, SplitRecord]:
+    sets = named_sets(splits)
+    return {key: SplitRecord(samples=len(images), fingerprint=images.fingerprint()) for key, images in sets.items()}
 
 
 def describe_environment(team: Team) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from parfocal.core.patterns import is_inside
 from parfocal.data.splits import locate_splits
 from parfocal.engine.assembly import Assembly, assemble_resolved
 from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
+from parfocal.engine.inventory import changes_since
 from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.explaining import section_at
@@ -25,6 +26,7 @@ _CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
 
 @dataclass(frozen=True)
 class StoredRun:
+    folder: RunFolder
     recipe: Recipe
     record: RunRecord
     checkpoint: Checkpoint
@@ -35,7 +37,7 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
     folder.check_usable(resume=resume)
     if not is_run(folder.path):
         return None
-    record, checkpoint = RunRecord.read(folder.record), newest_checkpoint(folder)
+    record, checkpoint = folder.read_record(), newest_checkpoint(folder)
     if checkpoint is None:
         if record.status in ("stopped", "finished", "interrupted"):
             raise BadInputError(
@@ -44,15 +46,17 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
             )
         return None
     # Only read here: code that it names is imported only if the request names the same.
-    return StoredRun(load_recipe(folder.recipe, trust_code=True), record, checkpoint)
+    return StoredRun(folder, load_recipe(folder.recipe, trust_code=True), record, checkpoint)
 
 
-def check_restart(folder: RunFolder, recipe: Recipe, record: RunRecord) -> None:
+def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
     before = dict(_flat(load_recipe(folder.recipe, trust_code=True).as_tree()))
-    changed = [key for key, value in _flat(recipe.as_tree()) if value != before.get(key)]
+    changed = [key for key, value in _flat(assembly.recipe.as_tree()) if value != before.get(key)]
     changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + DATA_KEYS)]
-    if changed := changed + ["the data"] * (RunRecord.read(folder.record).data != record.data):
+    if change := _data_change(assembly, folder, folder.read_record()):
+        changed.append(f"the data ({change})")
+    if changed:
         raise BadInputError(
             f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
             f"{folder.path}. Put that back, or start a new run with -o."
@@ -100,28 +104,29 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
         **{task: keys for task, keys in moved.items() if task == requested.task},
     )
     assembly = assemble_resolved(recipe)
-    _check_data(assembly, stored.record)
+    if change := _data_change(assembly, stored.folder, stored.record):
+        raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
     _check_length(assembly, stored.record)
     return assembly
 
 
-def _check_data(assembly: Assembly, record: RunRecord) -> None:
-    now, classes = describe_splits(assembly.splits), assembly.splits.train.classes
-    if assembly.description.classes != record.classes:
+def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> str:
+    """Empty if there is none. The record decides, and the inventory only explains."""
+    now, classes, changes = describe_splits(assembly.splits), assembly.description.classes, []
+    if now == record.data and classes == record.classes:
+        return ""
+    details = changes_since(folder.inventory, assembly.splits)
+    if classes != record.classes and not details:
         differing = sorted(set(classes) ^ set(record.classes))
-        change = f"the classes of data.train have changed ({some_of(differing) or 'their order'})"
-    elif changed := [key for key in dict.fromkeys([*record.data, *now]) if now.get(key) != record.data.get(key)]:
-        counts = {
-            key: [splits[key].samples if key in splits else 0 for splits in (record.data, now)] for key in changed
-        }
-        change = "; ".join(
-            key.removesuffix(".val" if key == "data.val.val" else "")
-            + (f" had {before:,} images and now has {after:,}" if before != after else " has other files or labels")
-            for key, (before, after) in counts.items()
-        )
-    else:
-        return
-    raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
+        changes.append(f"the classes of data.train have changed ({some_of(differing) or 'their order'})")
+    for key in dict.fromkeys([*record.data, *now]):
+        before, after = (splits[key].samples if key in splits else 0 for splits in (record.data, now))
+        name = key.replace("data.val.val", "data.val")
+        if before != after:
+            changes.append(f"{name} had {before:,} images and now has {after:,}")
+        elif now.get(key) != record.data.get(key) and not details:
+            changes.append(f"{name} has other files, labels or order")
+    return "; ".join(changes + details)
 
 
 def _check_length(assembly: Assembly, record: RunRecord) -> None:

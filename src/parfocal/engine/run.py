@@ -7,15 +7,17 @@ from functools import partial
 
 from parfocal.core.contracts import Batch, Scores
 from parfocal.core.errors import DivergedError, ParfocalError, some_of
+from parfocal.core.files import copy_file
 from parfocal.core.messages import log
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.cadence import Cadence
 from parfocal.engine.center_files import load_centers
-from parfocal.engine.checkpoints import Checkpoint, CheckpointWriter
+from parfocal.engine.checkpoint_writer import CheckpointWriter
+from parfocal.engine.checkpoints import Checkpoint
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.pace import Pace
 from parfocal.engine.record import RunRecord, Status
-from parfocal.engine.run_folder import RunFolder, place_copy
+from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.selection import Standing, candidate
 from parfocal.execution import state
 from parfocal.execution.executor import Executor
@@ -42,7 +44,7 @@ class Run:
         self.team, self.cadence = executor.world.team, Cadence.of(assembly.recipe, assembly.clock)
         self.step, self.note = 0, ""
         self.saved_at: int | None = None
-        self._standing, self._pace = Standing(), Pace()
+        self._standing, self._pace = Standing(), Pace(self.team)
         self._centers = executor.centers.table if executor.centers else None
         self._checkpoints = CheckpointWriter(folder, self.team, assembly.recipe.checkpoint.keep)
 
@@ -58,7 +60,7 @@ class Run:
         self._standing = Standing.model_validate(checkpoint.values["standing"])
         self._feed.skipped.update(checkpoint.values["skipped"])
         if self.team.is_main and self._standing.best is not None:
-            place_copy(checkpoint.weights, self._folder.weights)
+            copy_file(checkpoint.weights, self._folder.weights)
         self._write_record("running")
 
     def batches(self, steps: range) -> Generator[Batch]:
@@ -93,6 +95,7 @@ class Run:
             self._checkpoints.confirm()
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
         self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
+        self.note += f"  data wait {pace['data_wait']:.0%}"
 
     def evaluate(self) -> None:
         """Score each candidate, and deploy the best if it beats all before it."""
@@ -102,6 +105,7 @@ class Run:
             if best := self._standing.consider(candidates, self._recipe.train.early_stopping):
                 tensors = state.network_tensors(self._executor, best.weights)
                 weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
+                self._checkpoints.wait()
                 if self.team.is_main:
                     write_weights(
                         self._folder.weights, weights, self._assembly.description.with_threshold(best.threshold)
@@ -132,6 +136,8 @@ class Run:
         if self.has_given_up and is_over:
             log.info(f"Stopped early: {self._standing.without_gain} evaluations in a row brought no gain.")
         self.end("finished" if is_over else "stopped")
+        if advice := self._pace.advice(self._feed.loader.workers, is_cached=bool(dict(self._recipe.data).get("cache"))):
+            log.warning(advice)
 
     def end(self, status: Status) -> None:
         self._checkpoints.wait()

@@ -1,24 +1,26 @@
 """One process's part in a training job, from the request to the finished run."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from torch import nn
 
-from parfocal.core.errors import some_of
-from parfocal.core.files import write_text
+from parfocal.core.errors import RunFailedError, some_of
+from parfocal.core.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
 from parfocal.data.loading import Loader
 from parfocal.engine.agreement import check_same_job, check_shared_folder
 from parfocal.engine.assembly import Assembly, assemble
 from parfocal.engine.builders.quantized import calibrated_state
+from parfocal.engine.checkpoint_writer import clear_after
+from parfocal.engine.inventory import write_inventory
 from parfocal.engine.loop import run_loop
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.engine.resuming import StoredRun, assemble_continuation, check_restart, find_stored_run
 from parfocal.engine.run import Run
-from parfocal.engine.run_folder import RunFolder
+from parfocal.engine.run_folder import RunFolder, step_of
 from parfocal.execution.devices import device_name
 from parfocal.execution.executor import Executor
 from parfocal.execution.inference import BatchRunner, Feed
@@ -42,6 +44,16 @@ class TrainingJob:
         self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(team)
 
     def __call__(self, team: Team) -> RunRecord:
+        try:
+            return self._train(team)
+        except WriteError as error:
+            saved = self.folder.saved_checkpoints()
+            kept = f" The checkpoint of update {step_of(saved[-1]):,} is kept." if saved else ""
+            raise RunFailedError(
+                f"{error}{kept} Make room, or make the folder writable, and go on with --resume."
+            ) from error
+
+    def _train(self, team: Team) -> RunRecord:
         with ExitStack() as stack:
             # An existing run is locked before it is read; a new folder is made only once all is known to be good.
             existed = team.from_main(lambda: self._lock_existing(stack))
@@ -52,13 +64,12 @@ class TrainingJob:
                 check_same_job(assembly, layout, team)
                 check_shared_folder(self.folder.path, team)
             record = self._record(assembly, stored, team)
-            team.from_main(lambda: self._claim(stack, record, assembly.recipe, locked=existed))
+            team.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
             _introduce(assembly, layout, team, stored)
             metrics_log = None
             if team.is_main:
                 step = stored.checkpoint.step if stored else None
                 metrics_log = MetricsLog(self.folder, step, tensorboard=assembly.recipe.log.tensorboard)
-                stack.enter_context(closing(metrics_log))
             preprocessing = assembly.description.preprocessing
             loader = Loader.for_device(assembly.recipe.data.workers, team.device, team.host_size)
             feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch)
@@ -94,15 +105,22 @@ class TrainingJob:
             stack.enter_context(self.folder.locked())
         return exists
 
-    def _claim(self, stack: ExitStack, record: RunRecord, recipe: Recipe, *, locked: bool) -> None:
+    def _claim(
+        self, stack: ExitStack, record: RunRecord, assembly: Assembly, stored: StoredRun | None, *, locked: bool
+    ) -> None:
         if not locked:
             stack.enter_context(self.folder.locked())
             self.folder.check_usable(resume=False)  # another process may have come and gone meanwhile
-        if record.model is None and self.folder.weights.exists():  # of an attempt that left no checkpoint
-            check_restart(self.folder, recipe, record)
-            self.folder.weights.unlink()
-        self.folder.write_start(record, recipe)
-        if recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
+        if stored is not None:
+            clear_after(self.folder, stored.checkpoint.step)
+        elif self.folder.weights.exists():  # of an attempt that left no checkpoint
+            check_restart(self.folder, assembly)
+            with writing(self.folder.weights):
+                self.folder.weights.unlink()
+        self.folder.write_start(record, assembly.recipe)
+        if stored is None:
+            write_inventory(self.folder.inventory, assembly.splits)
+        if assembly.recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
             write_text(self.folder.path / "git.diff", changes)
 
     def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:

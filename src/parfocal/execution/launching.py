@@ -1,7 +1,7 @@
 """Running a job on the processes that a recipe asks for: this one, torchrun's, or ranks started here.
 
 For the last, a supervisor is started as a fresh interpreter. It imports PyTorch once and forks the ranks, so neither
-the caller's threads nor its `__main__` matter.
+the caller's threads nor its `__main__` matter. Outcomes come back through pipes, as the cause may be a full disk.
 """
 
 import multiprocessing
@@ -13,9 +13,9 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -23,7 +23,9 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from parfocal.core import processes
+from parfocal.core.endings import how_it_ended
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, RunFailedError, first_line
+from parfocal.core.files import writing
 from parfocal.core.messages import log, quiet
 from parfocal.execution.devices import find_device
 from parfocal.execution.team import Team, alone, joined, joined_under_torchrun, launched_by_torchrun
@@ -74,34 +76,49 @@ def launch(job: Job[T], count: int, device: str) -> T:
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that an import cannot start CUDA before the fork
         "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
     }
-    with tempfile.TemporaryDirectory(prefix="parfocal-") as folder:
-        order = _Order(job, count, device, log.level)
-        Path(folder, "order").write_bytes(pickle.dumps(order))
-        program = f"from {__name__} import supervise; supervise({folder!r}, {os.getpid()})"
-        supervisor = subprocess.Popen([sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.DEVNULL)
-        try:
-            with processes.on_stop_signals(supervisor.send_signal):
-                supervisor.wait()
-        finally:
-            supervisor.kill()
-        if not Path(folder, "outcome").exists():
-            if -supervisor.returncode in processes.STOP_SIGNALS:
-                raise Interrupted("Stopped before training began.", -supervisor.returncode)
-            raise RunFailedError(f"The launcher {_ending(supervisor.returncode)}.")
-        outcome = pickle.loads(Path(folder, "outcome").read_bytes())
+    with ExitStack() as stack:
+        with writing("in the temporary folder"):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="parfocal-"))
+            Path(folder, "order").write_bytes(pickle.dumps(_Order(job, count, device, log.level)))
+        inbox, outbox = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
+        program = f"from {__name__} import supervise; supervise({folder!r}, {os.getpid()}, {outbox.fileno()})"
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.DEVNULL, pass_fds=[outbox.fileno()]
+        )
+        stack.callback(supervisor.kill)
+        outbox.close()
+        with processes.on_stop_signals(supervisor.send_signal):
+            outcomes = _received(inbox)
+            supervisor.wait()
+    if not outcomes:
+        if -supervisor.returncode in processes.STOP_SIGNALS:
+            raise Interrupted("Stopped before training began.", -supervisor.returncode)
+        raise RunFailedError(f"The launcher {how_it_ended(supervisor.returncode)}.")
+    (outcome,) = outcomes
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome  # type: ignore[no-any-return]
 
 
-def supervise(folder: str, parent: int) -> None:
+def supervise(folder: str, parent: int, pipe: int) -> None:
     processes.die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     order: _Order[Any] = pickle.loads(Path(folder, "order").read_bytes())
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    ranks = [context.Process(target=_rank, args=(order, folder, rank, os.getpid())) for rank in range(order.count)]
-    for process in ranks:
-        process.start()
+    ranks, inboxes = [], {}
+    for rank in range(order.count):
+        inbox, outbox = context.Pipe(duplex=False)
+        ranks.append(context.Process(target=_rank, args=(order, folder, rank, os.getpid(), outbox)))
+        ranks[-1].start()
+        outbox.close()
+        inboxes[inbox] = rank
+    outcomes: dict[int, Any] = {}
+
+    def listen(seconds: float, *sentinels: int) -> None:
+        for ready in wait([*inboxes, *sentinels], seconds):
+            if isinstance(ready, Connection):
+                rank = inboxes.pop(ready)
+                outcomes.update((rank, outcome) for outcome in _received(ready))
 
     def pass_on(number: int) -> None:
         for process in ranks:
@@ -110,20 +127,25 @@ def supervise(folder: str, parent: int) -> None:
 
     with processes.on_stop_signals(pass_on):
         while not any(process.exitcode for process in ranks) and (running := [p for p in ranks if p.is_alive()]):
-            wait([process.sentinel for process in running], timeout=1)
+            listen(1, *(process.sentinel for process in running))
         failed = {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}
         for process in ranks:
             process.kill()
             process.join()
-    outcomes = {
-        rank: pickle.loads(path.read_bytes())
-        for rank in range(order.count)
-        if (path := Path(folder, str(rank))).exists()
-    }
-    Path(folder, "outcome").write_bytes(pickle.dumps(_first_cause(failed, outcomes) if failed else outcomes[0]))
+        listen(0)
+    Connection(pipe).send_bytes(pickle.dumps(_first_cause(failed, outcomes) if failed else outcomes[0]))
 
 
-def _rank(order: _Order[Any], folder: str, rank: int, parent: int) -> None:
+def _received(inbox: "Connection[Any, Any]") -> list[Any]:
+    """The one outcome that a process sends, or none if it has died."""
+    try:
+        data = inbox.recv_bytes()
+    except (EOFError, OSError):
+        return []
+    return [pickle.loads(data)]
+
+
+def _rank(order: _Order[Any], folder: str, rank: int, parent: int, outbox: "Connection[Any, Any]") -> None:
     processes.die_with_parent(parent)
     log.setLevel(order.log_level)
     outcome: Any = None
@@ -138,9 +160,9 @@ def _rank(order: _Order[Any], folder: str, rank: int, parent: int) -> None:
         outcome = error
     except Exception:
         outcome = RunFailedError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
-    Path(folder, f"{rank}.partial").write_bytes(pickle.dumps(outcome))
-    Path(folder, f"{rank}.partial").rename(Path(folder, str(rank)))
-    sys.stderr.flush()
+    outbox.send_bytes(pickle.dumps(outcome))
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(int(isinstance(outcome, Exception)))
 
 
@@ -155,18 +177,12 @@ def _lost_peer_explained() -> Iterator[None]:
 
 
 def _first_cause(failed: dict[int, int], outcomes: dict[int, Any]) -> BaseException:
-    errors = [outcome for outcome in outcomes.values() if isinstance(outcome, Exception)]
+    errors = [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Exception)]
     if own_faults := [error for error in errors if not isinstance(error, LostPeerError)]:
         return own_faults[0]
     for rank, code in failed.items():
         if -code in processes.STOP_SIGNALS:
             return Interrupted("Stopped before the next checkpoint.", -code)
         if rank not in outcomes:
-            return RunFailedError(f"Rank {rank} {_ending(code)}. --resume goes on from the last checkpoint.")
+            return RunFailedError(f"Rank {rank} {how_it_ended(code)}. --resume goes on from the last checkpoint.")
     return errors[0]
-
-
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"ended with exit code {code}"
-    return f"was killed by {signal.Signals(-code).name}" + (", perhaps for lack of memory" if code == -9 else "")

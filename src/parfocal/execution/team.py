@@ -64,6 +64,16 @@ class Team:
             raise outcome[0]
         return outcome[0]  # type: ignore[no-any-return]
 
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Have each process act, and give it its own result. If any fails, all get the first one's error."""
+        try:
+            result, failure = action(), None
+        except ParfocalError as error:
+            failure = error
+        if first := next(filter(None, self.gather(failure)), None):
+            raise first
+        return result
+
     def highest(self, *numbers: int) -> list[int]:
         """Each number's highest value on any process: how they agree on what only one has noticed."""
         if self.size == 1:

@@ -1,0 +1,60 @@
+"""Write the small stopped runs that `tests/test_stored_runs.py` resumes, with what this release makes of them.
+
+Run it once for each release that changes a stored format, and leave the folders of earlier releases as they are.
+
+    python tools/write_stored_runs.py tests/stored_runs/1
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import parfocal
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.stored_runs import EXPECTED, embeddings_of, go_on, write_probes
+
+_COMMON = {
+    "model": {"name": "cnn_mini", "pretrained": False, "args": {"widths": [4, 6], "halvings": 1}},
+    "data": {"train": "synthetic", "size": 8, "val": 0.25, "workers": 0, "synthetic": {"samples": 48, "classes": 4}},
+    "train": {"batch_size": 8, "steps": 8, "stop_at": 4},
+    "optimizer": {"name": "sgd", "lr": 0.1},
+    "evaluate.every": 4,
+    "checkpoint.keep": 1,
+    "log.every": 1,
+    "execution.device": "cpu",
+}
+_ADAM = {"optimizer": {"name": "adamw", "lr": 0.02, "eps": 1e-4}}  # a smaller eps would amplify rounding
+RUNS = {
+    "classify": _ADAM | {"ema": 0.7},
+    "recognize": {"task": "recognize", "recognize.embedding_size": 6, "optimizer.lr": 0.002},
+    "dino": _ADAM
+    | {
+        "task": "dino",
+        "dino.views.local_crops": 0,
+        "dino.head": {"outputs": 10, "hidden": 8, "bottleneck": 4},
+        "data.val": 0,
+    },
+    "quantized": {"quantization.profile": "portable", "quantization.calibration.samples": 16},
+}
+
+
+def main(target: Path) -> None:
+    target.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        probes = write_probes(Path(scratch, "probes"))
+        for name, settings in RUNS.items():
+            run = target / name
+            with mock.patch("parfocal.engine.training.describe_environment", return_value={}):
+                parfocal.train("synthetic", _COMMON | settings, output=run)
+            (run / ".lock").unlink()
+            copy = Path(shutil.copytree(run, Path(scratch, name)))
+            stored = embeddings_of(copy, probes)
+            (run / EXPECTED).write_text(json.dumps({"embeddings": stored, "resumed": go_on(copy)}) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
