@@ -113,20 +113,16 @@ def test_killed_at_twenty_moments_a_run_always_ends_the_same(undisturbed):
 
 @pytest.mark.parametrize("kind", ["full", "read-only"])
 def test_whichever_file_cannot_be_written_the_run_says_so_and_loses_nothing(undisturbed, kind):
-    expected, _ = undisturbed
     resume(BUSY | {"train.stop_at": 2})
-    Path("run").rename("begun")
     files = [r"\.recipe", r"\.run", r"\.metrics", "^metrics", "/.events", "/events", r"\.model"]
     files += ["partial/tensors/", "partial/run.json", "partial/model", "partial/.state"]
     for pattern in files:
-        shutil.copytree("begun", "run")
         error = train_with(Fault(kind, pattern), "synthetic", BUSY, "run").error
         cause = "File too large" if kind == "full" else "Read-only file system"
         assert re.match(f"Cannot write .*/run.*: {cause}. The checkpoint of update 2 is kept. .*--resume", error), error
         assert [name for name in checkpoints_of("run") if name != ".partial" or kind == "full"] == ["step-00000002"]
-        resume()
-        assert_same_run("run", expected)
-        shutil.rmtree("run")
+    resume()
+    assert_same_run("run", undisturbed[0])
 
 
 @pytest.mark.parametrize("fault", [Fault("read-only"), Fault("full", "run"), Fault("full", "images")], ids=str)

@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 
 import parfocal
 from parfocal import BadInputError, RunFailedError
-from parfocal.api.evaluating import _EvaluationJob
+from parfocal.api.evaluating import _evaluate
 from parfocal.deploy.opening import find_model
+from parfocal.deploy.scoring import scoring_of
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
 from parfocal.recipe.loading import load_recipe
@@ -115,7 +116,7 @@ def test_evaluation_counts_each_image_once_on_any_layout(run, photos, processes)
     settings |= {"data.val": {"many": "many", "two": "two"}}
     layouts = {"replicas": {}, "shards": {"execution.shard": True}, "stages": {"execution.pipeline": processes}}
     jobs = {name: training(photos, settings | layout, name) for name, layout in layouts.items()}
-    jobs["command"] = _EvaluationJob(find_model(run.run, {"data.val": "many"}))
+    jobs["command"] = partial(_evaluate, scoring_of(find_model(run.run, {"data.val": "many"})))
     results = on_ranks(processes, jobs)
     expected = logged(parfocal.train(photos, settings, output="alone").run, "eval")
     assert [entry["samples"] for entry in expected] == [101, 2]

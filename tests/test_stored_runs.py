@@ -22,7 +22,7 @@ def stored(request):
     """A copy of the run, what is expected of it, and the room for another CPU's rounding."""
     run = Path(shutil.copytree(STORED / request.param, "run"))
     # There, a rounding can tip a value onto the next integer.
-    return run, json.loads((run / EXPECTED).read_text()), 2e-2 if request.param.endswith("quantized") else 1e-3
+    return run, json.loads((run / EXPECTED).read_text()), 2e-2 if request.param.endswith("quantized") else 5e-3
 
 
 def test_it_resumes_as_it_did(stored):

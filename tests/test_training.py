@@ -80,7 +80,9 @@ def test_a_dry_run_gives_the_published_size_without_a_download(name, parameters,
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_bundled_recipes_resolve(name, photos):
     result = parfocal.train(name, {"data.train": photos, "data.val": "auto"}, dry_run=True)
-    assert (result.classes, result.samples["train"]) == (0 if "dino" in name else 93431 if "ms1m" in name else 3, 36)
+    turns = 8 if name == "omniglot-arcface" else 1
+    classes = 0 if "dino" in name else 93431 if "ms1m" in name else 3 * turns
+    assert (result.classes, result.samples["train"]) == (classes, 36 * turns)
 
 
 def test_a_data_set_smaller_than_one_batch_trains():

@@ -28,17 +28,21 @@ _COMMON = {
     "execution.device": "cpu",
 }
 _ADAM = {"optimizer": {"name": "adamw", "lr": 0.02, "eps": 1e-4}}  # a smaller eps would amplify rounding
+# No image is resampled or changed in colour, so that a new Pillow or a faster crop changes nothing.
+_WHOLE_IMAGES = {"augment": {"crop": "center", "flip": 0}}
+_WHOLE_VIEWS = {"global_area": [1, 1], "local_crops": 0, "flip": 0, "grey": 0, "blur": [0, 0, 0], "solarize": 0}
 RUNS = {
-    "classify": _ADAM | {"ema": 0.7},
-    "recognize": {"task": "recognize", "recognize.embedding_size": 6, "optimizer.lr": 0.002},
+    "classify": _ADAM | _WHOLE_IMAGES | {"ema": 0.7},
+    "recognize": _WHOLE_IMAGES | {"task": "recognize", "recognize.embedding_size": 6, "optimizer.lr": 0.002},
     "dino": _ADAM
     | {
         "task": "dino",
-        "dino.views.local_crops": 0,
+        "dino.views": _WHOLE_VIEWS | {"color_jitter": {"probability": 0}},
+        "augment.crop_ratio": [1, 1],
         "dino.head": {"outputs": 10, "hidden": 8, "bottleneck": 4},
         "data.val": 0,
     },
-    "quantized": {"quantization.profile": "portable", "quantization.calibration.samples": 16},
+    "quantized": _WHOLE_IMAGES | {"quantization.profile": "portable", "quantization.calibration.samples": 16},
 }
 
 

@@ -31,13 +31,13 @@ data:
     samples: 48
     classes: 4
 augment:
-  crop: padded
+  crop: center
   size: null
   interpolation: null
   crop_area: [0.35, 1.0]
   crop_ratio: [0.75, 1.3333333333333333]
   padding: 4
-  flip: 0.5
+  flip: 0.0
   vertical_flip: 0.0
   affine:
     degrees: 0.0

@@ -35,7 +35,7 @@ augment:
   size: null
   interpolation: null
   crop_area: [0.35, 1.0]
-  crop_ratio: [0.75, 1.3333333333333333]
+  crop_ratio: [1.0, 1.0]
   padding: 4
   flip: 0.5
   vertical_flip: 0.0
@@ -166,21 +166,21 @@ execution:
   compile: false
 dino:
   views:
-    global_area: [0.4, 1.0]
+    global_area: [1.0, 1.0]
     local_crops: 0
     local_size: [3, 3]
     local_area: [0.05, 0.4]
-    flip: 0.5
+    flip: 0.0
     color_jitter:
       brightness: 0.4
       contrast: 0.4
       saturation: 0.2
       hue: 0.1
-      probability: 0.8
-    grey: 0.2
-    blur: [1.0, 0.1, 0.5]
+      probability: 0.0
+    grey: 0.0
+    blur: [0.0, 0.0, 0.0]
     blur_radius: [0.1, 2.0]
-    solarize: 0.2
+    solarize: 0.0
   head:
     outputs: 10
     hidden: 8

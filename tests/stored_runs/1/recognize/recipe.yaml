@@ -31,13 +31,13 @@ data:
     samples: 48
     classes: 4
 augment:
-  crop: padded
+  crop: center
   size: null
   interpolation: null
   crop_area: [0.7, 1.0]
   crop_ratio: [0.75, 1.3333333333333333]
   padding: 4
-  flip: 0.5
+  flip: 0.0
   vertical_flip: 0.0
   affine:
     degrees: 0.0
@@ -181,7 +181,7 @@ recognize:
   dense_update: false
   clip_centers: true
   verification:
-    flip_test: true
+    flip_test: false
     pairs: 6000
     most_held_out: 1000
     far: [0.01, 0.001]
