@@ -130,6 +130,8 @@ class Log(Section):
     """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
     tensorboard: bool = True
     """Write TensorBoard events too."""
+    report: bool = True
+    """Write `report.html` when the run ends, and again after `parfocal quantize`."""
     git_diff: bool = False
     """Save the working folder's uncommitted changes in the run, as `git.diff`."""
 

@@ -1,0 +1,96 @@
+"""All that a run folder tells without its model or its data."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.engine.record import RunRecord
+from parfocal.engine.run_folder import RunFolder
+from parfocal.recipe.draft import Draft
+from parfocal.recipe.loading import RUN_RECIPE, RUN_RECORD, is_run
+from parfocal.recipe.parsing import read_document
+from parfocal.recipe.schema import Recipe
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    folder: RunFolder
+    record: RunRecord
+    recipe: Recipe
+    updates: list[Entry]
+    evaluations: list[Entry]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not path.exists():
+            raise BadInputError(f"{path} does not exist.{similar_path(path)} A report is of a run folder.")
+        if not is_run(path):
+            inside = sorted(child for child in path.glob("*") if is_run(child))
+            fix = f" Name the runs in it, such as {inside[0]}." if inside else ""
+            raise BadInputError(f"{path} is not a run folder: it lacks {RUN_RECORD} or {RUN_RECIPE}.{fix}")
+        folder, draft = RunFolder(path), Draft()
+        record, document = RunRecord.read(folder.record), read_document(folder.recipe)
+        draft.merge(document.tree, path, {key: f"{folder.recipe}:{line}" for key, line in document.lines.items()})
+        entries = list(_entries(folder.metrics))
+        updates, evaluations = ([one for one in entries if one["kind"] == kind] for kind in ("train", "eval"))
+        return cls(path.resolve().name, folder, record, draft.validated(), updates, evaluations)
+
+    @property
+    def metric(self) -> str:
+        return self.recipe.evaluate.metric
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.record.model is not None and "map" in self.record.model.metrics
+
+    @property
+    def validation_sets(self) -> list[str]:
+        """The first picks the model."""
+        return [key.removeprefix("data.val.") for key in self.record.data if key.startswith("data.val.")]
+
+    def trained(self, figure: str) -> list[tuple[float, float]]:
+        """The figure by update."""
+        return [(entry["step"], _number(entry.get(figure))) for entry in self.updates]
+
+    def evaluated(self, figure: str, data: str, weights: str) -> list[tuple[float, float]]:
+        return [
+            (entry["step"], _number(entry["metrics"].get(figure, entry.get(figure))))
+            for entry in self.evaluations
+            if (entry["data"], entry["weights"]) == (data, weights)
+        ]
+
+    def evaluation_of_model(self, data: str) -> Entry:
+        """That of the weights in `model.safetensors`. Empty if the log has none."""
+        model = self.record.model
+        wanted = model and (model.step, model.weights, data)
+        return next((one for one in self.evaluations if (one["step"], one["weights"], one["data"]) == wanted), {})
+
+
+def _entries(path: Path) -> Iterator[Entry]:
+    """Without damaged lines, such as the last of a run that was killed or is still writing."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+                is_whole = isinstance(entry["step"], int) and (
+                    entry["kind"] == "train"
+                    or (isinstance(entry["metrics"], dict) and {"data", "weights"} <= entry.keys())
+                )
+            except (ValueError, LookupError, TypeError):
+                continue
+            if is_whole:
+                entry.pop("per_class", None)  # large, and `run.json` has that of the model
+                yield entry
+
+
+def _number(value: object) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan
