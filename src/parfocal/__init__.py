@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from parfocal.api.planning import plan
     from parfocal.api.predicting import embed, predict
     from parfocal.api.quantizing import quantize
+    from parfocal.api.reporting import report
     from parfocal.api.training import train
     from parfocal.core.wrapping import WrappedTask
 
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "plan": "api.planning",
     "predict": "api.predicting",
     "quantize": "api.quantizing",
+    "report": "api.reporting",
     "train": "api.training",
 }
 
@@ -49,6 +51,7 @@ __all__ = [
     "plan",
     "predict",
     "quantize",
+    "report",
     "train",
 ]
 

@@ -23,7 +23,13 @@ from parfocal.recipe.loading import load_recipe
 PROJECT = Path(__file__).parents[2]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 70), "red": (210, 50, 40)}
 
-_COMMON = {"model.pretrained": False, "train.batch_size": 8, "execution.device": "cpu", "log.tensorboard": False}
+_COMMON = {
+    "model.pretrained": False,
+    "train.batch_size": 8,
+    "execution.device": "cpu",
+    "log.tensorboard": False,
+    "log.report": False,
+}
 TINY_CNN = _COMMON | {"model.name": "cnn_mini", "model.args": {"widths": [8, 8, 8]}, "data.size": 16}
 TINY_RESNET = _COMMON | {
     "model.name": "resnet10t",

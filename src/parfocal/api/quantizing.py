@@ -2,6 +2,7 @@
 
 import os
 
+from parfocal.api.reporting import report_if_wanted
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.deploy.exporting import check_target, choose_opset
@@ -34,7 +35,10 @@ def quantize(
     if source.settings.execution.processes > 1:
         log.warning("execution.processes has no effect on `quantize`, which runs in one.")
     with alone(source.settings.execution.device) as team:
-        return Quantizing(with_located_data(source), settings, opset, team.device).write(path)
+        result = Quantizing(with_located_data(source), settings, opset, team.device).write(path)
+    if source.run is not None and path.parent.samefile(source.run.path):
+        report_if_wanted(source.run.path, source.settings.execution.device, trust_code=trust_code)
+    return result
 
 
 def _settings(source: ModelSource) -> Quantization:

@@ -23,6 +23,8 @@ class TrainResult:
     """Whether `model.safetensors` holds the `raw` weights, the `ema` or the `teacher`."""
     exports: list["ExportResult"] = field(default_factory=list, kw_only=True)
     """Those that the recipe's `export` asks for."""
+    report: Path | None = field(default=None, kw_only=True)
+    """None if `log.report` is off, or it could not be written."""
 
 
 @dataclass(frozen=True)

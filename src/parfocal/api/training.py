@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Literal, overload
 
 from parfocal.api.exporting import export
+from parfocal.api.reporting import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
+from parfocal.core.errors import DivergedError
 from parfocal.core.files import user_path
 from parfocal.engine.assembly import assemble
 from parfocal.engine.run_folder import RunFolder
@@ -69,7 +71,11 @@ def train(
         output = (run_of(source) if resume else None) or RUNS / source_name(source)
     folder = user_path(output)
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)
-    record = run_job(job, recipe.execution, job.check)
+    try:
+        record = run_job(job, recipe.execution, job.check)
+    except DivergedError:
+        report_if_wanted(folder, recipe.execution.device, trust_code=True)
+        raise
     assert record.model is not None
     model = record.model
     exports = [
@@ -81,8 +87,17 @@ def train(
         )
         for kind in (recipe.export.formats if is_main_process() else ())
     ]
+    report = report_if_wanted(folder, recipe.execution.device, trust_code=True)
     return TrainResult(
-        folder, record.steps, model.metrics, record.skipped, record.status, model.step, model.weights, exports=exports
+        folder,
+        record.steps,
+        model.metrics,
+        record.skipped,
+        record.status,
+        model.step,
+        model.weights,
+        exports=exports,
+        report=report,
     )
 
 

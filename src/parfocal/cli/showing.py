@@ -34,6 +34,8 @@ def training(result: results.TrainResult) -> str:
         + (f": {_metrics(result.metrics)}" if result.metrics else "."),
     ]
     lines += map(export, result.exports)
+    if result.report:
+        lines.append(f"Wrote {result.report}.")
     if result.status == "stopped":
         lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} train.stop_at=null --resume")
     return "\n".join(lines)
