@@ -12,7 +12,8 @@ import pytest
 import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.core.cache import cache_folder
-from parfocal.data.sources import Columns, find_splits, has_labels, open_dataset, shards
+from parfocal.data.sources import find_splits, has_labels, open_dataset, shards
+from parfocal.recipe.data import Data
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, assert_identical, last_state, write_people
 from support.packing import encoded, pack, write_parquet, write_tar
@@ -234,9 +235,12 @@ def test_columns_may_be_named():
     write_parquet("d.parquet", {"image": [encoded(1)], "right": [encoded(2)], "label": ["a"], "kind": ["b"]})
     write_tar("d.tar", {"0.png": encoded(1), "0.right.png": encoded(2), "0.cls": "a", "0.json": '{"kind": "b"}'})
     for path, image in (("d.parquet", "right"), ("d.tar", "right.png")):
-        assert (contents(path), contents(path, columns=Columns(image, "kind"))) == ([(1, "a")], [(2, "b")])
+        assert (contents(path), contents(path, data=Data(table={"image_column": image, "label_column": "kind"}))) == (
+            [(1, "a")],
+            [(2, "b")],
+        )
         with pytest.raises(BadInputError, match="knid"):
-            contents(path, columns=Columns(label="knid"))
+            contents(path, data=Data(table={"label_column": "knid"}))
 
 
 def test_a_missing_extra_names_its_command(monkeypatch):

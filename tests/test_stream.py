@@ -14,7 +14,8 @@ from PIL import Image
 import parfocal
 from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.loading import Loader
-from parfocal.data.stream import Balance, Order, TrainingBatches, check_unreadable
+from parfocal.data.readability import check_unreadable
+from parfocal.data.stream import Balance, Order, TrainingBatches
 from parfocal.engine.assembly import assemble
 from parfocal.recipe.loading import load_recipe
 

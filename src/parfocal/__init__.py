@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from parfocal.api.exporting import export
     from parfocal.api.planning import plan
     from parfocal.api.predicting import embed, predict
+    from parfocal.api.providing import provide
     from parfocal.api.quantizing import quantize
     from parfocal.api.reporting import report
     from parfocal.api.training import train
@@ -32,6 +33,7 @@ _MODULE_OF = {
     "export": "api.exporting",
     "plan": "api.planning",
     "predict": "api.predicting",
+    "provide": "api.providing",
     "quantize": "api.quantizing",
     "report": "api.reporting",
     "train": "api.training",
@@ -53,6 +55,7 @@ __all__ = [
     "export",
     "plan",
     "predict",
+    "provide",
     "quantize",
     "report",
     "train",

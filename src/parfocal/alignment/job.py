@@ -65,6 +65,7 @@ class AlignmentJob:
             recipe = recipe.changed(execution={"precision": "fp32"})  # no half precision suits both
         assembly, perturbed = exercised(assemble(recipe, trust_code=self.trust_code))
         layout, task = assembly.layout(team), assembly.task
+        assembly.fill_caches()
         log.info(f"Comparing {device_name(team.device)}: {layout}\n     with a plain loop on {device_name(device)}.")
         trainable = [name for name, weight in task.network.named_parameters() if weight.requires_grad]
         unkeyed = team.from_main(
@@ -80,6 +81,7 @@ class AlignmentJob:
             log.info(f"{last.precision} differs by {_worst(last).error:.1e}. Repeating in {wider}, with less rounding.")
             with quiet():
                 assembly, _ = exercised(assemble(recipe, trust_code=self.trust_code))
+            assembly.fill_caches()
             if wider == "fp64":
                 in_fp64(assembly.task)
             trials.append(

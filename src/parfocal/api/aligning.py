@@ -1,16 +1,15 @@
 """`align`."""
 
 from parfocal.alignment.job import AlignmentJob, AlignResult
+from parfocal.api.providing import AnySource, recipe_from
 from parfocal.core.errors import BadInputError
 from parfocal.execution.launching import run_job
-from parfocal.importers.loading import load_any_recipe
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.execution import check_device_name
-from parfocal.recipe.loading import Source
 
 
 def align(
-    source: Source,
+    source: AnySource,
     overrides: Overrides = (),
     *,
     updates: int = 3,
@@ -27,6 +26,6 @@ def align(
         check_device_name(reference_device or "auto")
     except ValueError as error:
         raise BadInputError(f"--reference-device cannot be {reference_device!r}: {error}.") from error
-    recipe = load_any_recipe(source, overrides, trust_code=trust_code)
+    recipe = recipe_from(source, overrides, trust_code=trust_code)
     job = AlignmentJob(recipe, updates, reference_device, trust_code)
     return run_job(job, recipe.execution, job.check)

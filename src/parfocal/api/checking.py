@@ -1,22 +1,19 @@
 """`check`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.api.providing import AnySource, recipe_from
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.auditing import Place, audit
 from parfocal.data.dataset import Dataset
 from parfocal.data.identities import open_identity_splits
-from parfocal.data.sources import is_shard_pattern
 from parfocal.data.splits import Splits, locate_splits, open_split, open_splits, validation_paths
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import load_recipe
 from parfocal.recipe.schema import Recipe
 
 _SYNTHETIC_SIZE = (32, 32)
@@ -78,10 +75,9 @@ class CheckResult:
         return bool(self.unreadable or self.shared or self.conflicts) or is_refused
 
 
-def check(data: str | os.PathLike[str], overrides: Overrides = ()) -> CheckResult:
+def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
     """Decode every image of a data set, or of the data that a recipe names, and report what is wrong with it."""
-    source = {"data": {"train": os.fspath(data)}} if is_shard_pattern(Path(data)) else data
-    named, refusal = _open(load_recipe(source, overrides, trust_code=True))  # none of its code is imported here
+    named, refusal = _open(recipe_from(data, overrides, trust_code=True))  # none of its code is imported here
     sets = list(named.values())
     found = audit(sets)
 
@@ -89,7 +85,7 @@ def check(data: str | os.PathLike[str], overrides: Overrides = ()) -> CheckResul
         return [sets[number].name(index) for number, index in group]
 
     def labelled(group: Sequence[Place]) -> list[LabelledImage]:
-        return [LabelledImage(sets[number].name(index), _label(sets[number], index)) for number, index in group]
+        return [LabelledImage(sets[number].name(index), sets[number].label_text(index)) for number, index in group]
 
     duplicates, shared, conflicts = [], [], []
     for group in found.copies():
@@ -133,10 +129,6 @@ def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
             splits, refusal = each_apart(), str(error)
     val = {"val.train" if name == "train" else name: images for name, images in splits.val.items()}
     return {"train": splits.train} | val, refusal
-
-
-def _label(images: Dataset, index: int) -> str:
-    return images.classes[images.label(index)]
 
 
 def _class_counts(images: Dataset) -> dict[str, int]:

@@ -4,7 +4,9 @@ import itertools
 import os
 from pathlib import Path
 
+from parfocal.api.aligning import align
 from parfocal.api.exporting import export
+from parfocal.api.quantizing import quantize
 from parfocal.api.results import DemoResult
 from parfocal.api.training import RUNS, train
 from parfocal.data.sources import open_dataset
@@ -12,14 +14,24 @@ from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import BUNDLED, load_recipe
 
 _RECIPE = BUNDLED / "fashion-mini.yaml"
+_ON_TWO_PROCESSES = {"execution.device": "cpu", "execution.processes": 2}
 
 
 def demo(overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None) -> DemoResult:
-    """Train on the bundled Fashion-MNIST subset and export the model, offline. By default into a new `runs/demo`."""
+    """The whole path on the bundled Fashion-MNIST subset, offline. By default into a new `runs/demo`.
+
+    It trains, checks that two processes would compute the same, exports, quantizes, and writes the report.
+    """
     if output is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
         output = next(RUNS / name for name in names if not (RUNS / name).exists())
     trained = train(_RECIPE, overrides, output=output)
     sample = trained.run / "sample.png"
     open_dataset(Path(str(load_recipe(_RECIPE).data.val))).open(0).save(sample)
-    return DemoResult(**vars(trained), export=export(trained.run), sample=sample)
+    return DemoResult(
+        **vars(trained),
+        alignment=align(trained.run, _ON_TWO_PROCESSES, trust_code=True),
+        export=export(trained.run, trust_code=True),
+        quantization=quantize(trained.run, trust_code=True),
+        sample=sample,
+    )

@@ -5,10 +5,15 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from torch.utils.data import Dataset
+
+from parfocal.api.providing import named, provide
 from parfocal.api.results import EvalResult
 from parfocal.core.errors import some_of
 from parfocal.core.files import user_path
+from parfocal.core.in_memory import is_in_memory
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.sources import find_splits
@@ -25,7 +30,7 @@ from parfocal.recipe.paths import ROOT_KEYS
 
 def eval(
     model: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | Dataset[Any] | None = None,
     overrides: Overrides = (),
     *,
     trust_code: bool = False,
@@ -36,9 +41,11 @@ def eval(
     A recognition model is scored on pairs, and a backbone by k-NN and a linear probe. The override `task=recognize` or
     `task=dino` scores the embeddings of any model in those ways.
     """
-    source = find_model(model, overrides, trust_code=trust_code)
-    if data is not None:
-        source = _on_data(source, SYNTHETIC if data == SYNTHETIC else str(user_path(data).absolute()))
+    source = find_model(model, named(overrides), trust_code=trust_code)
+    if isinstance(data, str | os.PathLike):
+        source = _on_data(source, str(data if data == SYNTHETIC or is_in_memory(data) else user_path(data).absolute()))
+    elif data is not None:
+        source = _on_data(source, provide(data))
     scoring = scoring_of(source)
     return run_job(partial(_evaluate, scoring), execution_of(source), lambda _: scoring.datasets())
 

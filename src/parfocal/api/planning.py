@@ -83,9 +83,9 @@ def _without_weights(recipe: Recipe, trust_code: bool) -> Assembly:
     """On the meta device, where a network of any size costs nothing, unless its constructor needs real numbers."""
     resolved, _ = resolve_inputs(recipe, trust_code=trust_code)
     try:
-        return assemble_resolved(resolved, device=torch.device("meta"))
+        return assemble_resolved(resolved, device=torch.device("meta"), trust_code=trust_code)
     except (BadInputError, RuntimeError):
-        return assemble_resolved(resolved)
+        return assemble_resolved(resolved, download=False, trust_code=trust_code)
 
 
 def _bytes(memory: str | int) -> int:

@@ -3,14 +3,19 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from PIL.Image import Image
 
 from parfocal.api.results import EmbedResult, PredictResult
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.files import check_writable, replacing, user_path
 from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
+from parfocal.data.sources.objects import dataset_of
 from parfocal.deploy.gallery import GalleryJob, open_gallery
 from parfocal.deploy.labelling import EmbeddingJob, LabellingJob
 from parfocal.deploy.opening import ModelSource, find_model
@@ -18,14 +23,16 @@ from parfocal.deploy.prediction_table import write_predictions
 from parfocal.deploy.running import execution_of, unlabelled_images
 from parfocal.execution.launching import run_job
 from parfocal.execution.team import is_main_process
+from parfocal.recipe.data import Data
 from parfocal.recipe.draft import Overrides
 
 PathLike = str | os.PathLike[str]
+Pictures = PathLike | Image | Iterable[PathLike] | Iterable[Image] | torch.utils.data.Dataset[Any]
 
 
 def predict(
     model: PathLike,
-    images: PathLike | Iterable[PathLike],
+    images: Pictures,
     overrides: Overrides = (),
     *,
     top: int = 1,
@@ -34,7 +41,7 @@ def predict(
     output: PathLike | None = None,
     trust_code: bool = False,
 ) -> PredictResult:
-    """Label images, or all the images in folders. Each prediction also lists its `top` likeliest classes.
+    """Label image files, folders of them, Pillow images or a `Dataset`, each with its `top` likeliest classes.
 
     A multi-label model gives each image all the classes whose score is above `threshold`, by default 0.5.
     With `gallery`, a folder of known identities, the label is the identity with the nearest image. It is None unless
@@ -44,7 +51,8 @@ def predict(
     if top < 1:
         raise BadInputError(f"--top should be at least 1, not {top}.")
     target = _target(output, ".csv", "predictions")
-    source, dataset = find_model(model, overrides, trust_code=trust_code), _images(images)
+    source = find_model(model, overrides, trust_code=trust_code)
+    dataset = _images(images, source)
     job = _labelling_job(source, dataset, top, gallery, threshold)
     predictions, skipped = run_job(job, execution_of(source), lambda _: None)
     _report_skipped(skipped, len(predictions))
@@ -56,7 +64,7 @@ def predict(
 
 def embed(
     model: PathLike,
-    images: PathLike | Iterable[PathLike],
+    images: Pictures,
     overrides: Overrides = (),
     *,
     output: PathLike | None = None,
@@ -64,7 +72,8 @@ def embed(
 ) -> EmbedResult:
     """The features that go into the model's head. `output` gets the arrays `paths` and `embeddings`, as `.npz`."""
     target = _target(output, ".npz", "embeddings")
-    source, dataset = find_model(model, overrides, trust_code=trust_code), _images(images)
+    source = find_model(model, overrides, trust_code=trust_code)
+    dataset = _images(images, source)
     indices, embeddings, skipped = run_job(EmbeddingJob(source, dataset), execution_of(source), lambda _: None)
     _report_skipped(skipped, len(indices))
     paths = [dataset.name(index) for index in indices]
@@ -109,8 +118,14 @@ def _target(output: PathLike | None, suffix: str, what: str) -> Path | None:
     return target
 
 
-def _images(images: PathLike | Iterable[PathLike]) -> Dataset:
-    return unlabelled_images([images] if isinstance(images, str | os.PathLike) else images)
+def _images(images: Pictures, source: ModelSource) -> Dataset:
+    items: Any = [images] if isinstance(images, str | os.PathLike | Image) else images
+    items = items if hasattr(items, "__getitem__") and hasattr(items, "__len__") else list(items)
+    if len(items) and not isinstance(next(iter(items)), str | os.PathLike):
+        return dataset_of(items, with_labels=False)
+    # The run's own root and columns are those of its training data.
+    given = {key for key in ("root", "table") if any(is_inside(one, f"data.{key}") for one in source.given)}
+    return unlabelled_images(items, Data.model_validate(source.settings.data.model_dump(include=given)))
 
 
 def _report_skipped(skipped: list[str], read: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+from parfocal.api.providing import named
 from parfocal.api.reporting import report_if_wanted
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
@@ -26,7 +27,7 @@ def quantize(
 
     The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
     """
-    source = find_model(run, overrides, trust_code=trust_code, also_used=["quantization"])
+    source = find_model(run, named(overrides), trust_code=trust_code, also_used=["quantization"])
     path, settings = source.export_path(output, ".int8.onnx"), _settings(source)
     if path.suffix.lower() != ".onnx":
         raise BadInputError(f"Cannot write a quantized model to {path}: name a file that ends in .onnx.")
@@ -45,7 +46,10 @@ def _settings(source: ModelSource) -> Quantization:
     asked, trained = source.settings.quantization, source.description.quantization
     if trained is None or asked is None:
         return trained or asked or Quantization()
-    given = asked.model_dump(exclude_unset=True)
+    keys = {key.split(".")[1] for key in source.given if key.startswith("quantization.")}
+    usual = Quantization()
+    keys = keys or {key for key in Quantization.model_fields if getattr(asked, key) != getattr(usual, key)}
+    given = asked.model_dump(include=keys)
     if Quantization.model_validate(trained.model_dump() | given | {"max_drop": None}) != trained.model_copy(
         update={"max_drop": None}
     ):

@@ -1,5 +1,6 @@
 """`report`."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from parfocal.core.files import check_writable, user_path, write_text
 from parfocal.core.messages import log
 from parfocal.core.seeding import borrowed_globals
 from parfocal.execution.team import alone, is_main_process
+from parfocal.models.pretrained import is_hub_name
 from parfocal.recipe.draft import Overrides
 from parfocal.reporting.documents import Document, report_of_one, report_of_several
 from parfocal.reporting.estimates import estimates
@@ -58,7 +60,13 @@ def report(
     At most `images` images go through the network, by default 2,000; with 0 the report holds no picture. `overrides`
     say where the data lies now, and on which device to run. Several runs are compared, by default in `comparison.html`.
     """
-    named = [user_path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    runs = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    if hub := next((run for run in map(str, runs) if is_hub_name(run)), None):
+        raise BadInputError(
+            f"{hub} has no run to report on. This makes one, without training: "
+            f"parfocal train DATA model.name={hub} train.steps=0"
+        )
+    named = list(map(user_path, runs))
     if not named:
         raise BadInputError("Name at least one run folder.")
     if (images := _MOST_IMAGES if images is None else images) < 0:
@@ -105,7 +113,8 @@ def _write(document: Document, path: Path, runs: list[History]) -> ReportResult:
     before, earlier = _text_at(path), None
     # Without the data, its pictures could not be made again.
     if any(has_section(before, title) for title in document.left_out):
-        write_text(earlier := path.with_suffix(f".earlier{path.suffix}"), before)
+        names = (path.with_suffix(f".earlier-{number}{path.suffix}") for number in itertools.count(1))
+        write_text(earlier := next(name for name in names if not name.exists()), before)
     write_text(path, document.html)
     return ReportResult(path, list(map(_headline, runs)), document.sections, document.left_out, earlier)
 

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from parfocal.deploy.labelling import Prediction
+
+if TYPE_CHECKING:
+    from parfocal.alignment.job import AlignResult
+    from parfocal.deploy.quantizing import QuantizeResult
 
 
 @dataclass(frozen=True)
@@ -86,3 +90,10 @@ class DemoResult(TrainResult):
     export: ExportResult
     sample: Path
     """A held-out image to try `predict` on."""
+    alignment: "AlignResult" = field(kw_only=True)
+    """Of two processes."""
+    quantization: "QuantizeResult" = field(kw_only=True)
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.alignment.aligned

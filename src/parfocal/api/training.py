@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, overload
 
 from parfocal.api.exporting import export
+from parfocal.api.providing import AnySource, recipe_from
 from parfocal.api.reporting import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.core.errors import DivergedError
@@ -15,11 +16,10 @@ from parfocal.engine.training import TrainingJob
 from parfocal.execution.devices import find_device
 from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team, is_main_process
-from parfocal.importers.loading import load_any_recipe
 from parfocal.models.counting import count_macs, count_parameters
 from parfocal.quant.emitting import check_expressible
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import Source, run_of, source_name
+from parfocal.recipe.loading import run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")
@@ -29,7 +29,7 @@ Output = str | os.PathLike[str] | None
 
 @overload
 def train(
-    source: Source,
+    source: AnySource,
     overrides: Overrides = (),
     *,
     output: Output = None,
@@ -39,7 +39,7 @@ def train(
 ) -> TrainResult: ...
 @overload
 def train(
-    source: Source,
+    source: AnySource,
     overrides: Overrides = (),
     *,
     output: Output = None,
@@ -48,7 +48,7 @@ def train(
     trust_code: bool = False,
 ) -> DryRunResult: ...
 def train(
-    source: Source,
+    source: AnySource,
     overrides: Overrides = (),
     *,
     output: Output = None,
@@ -58,17 +58,19 @@ def train(
 ) -> TrainResult | DryRunResult:
     """Train a model into the run folder `output`, by default `runs/` and the source's name.
 
-    `source` is a data folder, a recipe file, a bundled recipe's name, a run folder, or a recipe as a mapping.
-    `overrides` are `KEY=VALUE` texts, or dotted keys mapped to values. With `resume`, the run in `output` goes on if
-    there is one. With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
+    `source` is a data folder, a recipe file, a bundled recipe's name, a run folder, a recipe as a mapping, or a torch
+    `Dataset`. `overrides` are `KEY=VALUE` texts, or dotted keys mapped to values, among which `data.val` may be a
+    `Dataset` and `model.name` an `nn.Module`. With `resume`, the run in `output` goes on if there is one.
+    With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
     """
-    recipe = load_any_recipe(source, overrides, trust_code=trust_code)
+    recipe = recipe_from(source, overrides, trust_code=trust_code)
     if recipe.quantization is not None and "onnx" in recipe.export.formats and recipe.export.opset:
         check_expressible(recipe.quantization, recipe.export.opset)
     if dry_run:
         return _dry_run(recipe, trust_code)
     if output is None:
-        output = (run_of(source) if resume else None) or RUNS / source_name(source)
+        named = source if isinstance(source, str | os.PathLike) else {}
+        output = (run_of(named) if resume else None) or RUNS / source_name(named)
     folder = user_path(output)
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)
     try:

@@ -1,15 +1,26 @@
 """The commands and their arguments. Nothing heavy is imported until one runs."""
 
 import json
-import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import parfocal
-from parfocal.cli import checking, showing
+from parfocal.cli import findings, showing
+from parfocal.cli.arguments import (
+    Debug,
+    Images,
+    Json,
+    Model,
+    Opset,
+    Overrides,
+    Run,
+    RunOutput,
+    Source,
+    TrustCode,
+    paths_and_overrides,
+)
 from parfocal.cli.outcome import perform
 from parfocal.core.errors import BadInputError
 
@@ -20,36 +31,10 @@ app = typer.Typer(
     help="Train vision models from one recipe, and ship them as verified ONNX files.",
     epilog="Start with: parfocal demo",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Source = Annotated[
-    str,
-    typer.Argument(
-        metavar="SOURCE",
-        help="A data folder or table, a recipe (also another system's), a bundled recipe's name or a run.",
-    ),
-]
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, an exported .onnx file, or hf-hub:OWNER/NAME.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as train.epochs=5.")
-]
-Images = Annotated[
-    list[str], typer.Argument(metavar="IMAGE_OR_FOLDER... [KEY=VALUE]...", help="Images, or folders of them.")
-]
-RunOutput = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="RUN", help="The run folder. Default: in runs/.")
-]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")]
-Opset = Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
-TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the Python code that a run folder names.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -69,7 +54,7 @@ def _options(
 
 @app.command()
 def demo(overrides: Overrides = None, output: RunOutput = None, as_json: Json = False, debug: Debug = False) -> None:
-    """Train and export a small model, offline, in about a minute."""
+    """Train, check, export and quantize a small model, offline, in under two minutes."""
     perform(lambda: parfocal.demo(overrides or (), output=output), showing.demo, as_json, debug)
 
 
@@ -111,7 +96,7 @@ def evaluate(
     debug: Debug = False,
 ) -> None:
     """Score a model on labelled images."""
-    data, overrides = _paths_and_overrides(rest or [])
+    data, overrides = paths_and_overrides(rest or [])
 
     def action() -> "EvalResult":
         if len(data) > 1:
@@ -145,7 +130,7 @@ def predict(
     debug: Debug = False,
 ) -> None:
     """Label images."""
-    images, overrides = _paths_and_overrides(rest)
+    images, overrides = paths_and_overrides(rest)
     perform(
         lambda: parfocal.predict(
             model,
@@ -173,7 +158,7 @@ def embed(
     debug: Debug = False,
 ) -> None:
     """Write the embeddings of images."""
-    images, overrides = _paths_and_overrides(rest)
+    images, overrides = paths_and_overrides(rest)
     perform(
         lambda: parfocal.embed(model, images, overrides, output=output, trust_code=trust_code),
         showing.embeddings,
@@ -187,15 +172,17 @@ def export(
     run: Run,
     overrides: Overrides = None,
     output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="An .onnx or .pt2 file. Default: RUN/model.onnx."),
+        str | None,  # a Path would lose its last slash
+        typer.Option(
+            "-o", "--output", metavar="PATH", help="An .onnx or .pt2 file, or FOLDER/. Default: RUN/model.onnx."
+        ),
     ] = None,
     opset: Opset = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a model as a verified ONNX or .pt2 file."""
+    """Write a model as a verified ONNX file, a .pt2 file or a model folder."""
     perform(
         lambda: parfocal.export(run, overrides or (), output=output, opset=opset, trust_code=trust_code),
         showing.export,
@@ -286,7 +273,45 @@ def convert(
     perform(lambda: parfocal.convert(file, overrides or (), output=output), showing.conversion, as_json, debug)
 
 
-app.command()(checking.check)
+@app.command()
+def check(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Images in any layout, or a recipe that names them.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Find unreadable, repeated and mislabelled images in a data set."""
+    perform(lambda: parfocal.check(data, overrides or ()), findings.audit, as_json, debug)
+
+
+@app.command()
+def report(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN... [KEY=VALUE]...", help="Run folders. For data that has moved: data.train=PATH data.val=PATH."
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE.html", help="Default: RUN/report.html, or comparison.html."),
+    ] = None,
+    images: Annotated[
+        int | None,
+        typer.Option("--images", metavar="N", help="The most to run the model on; 0 shows none. Default: 2000."),
+    ] = None,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a run's report as one HTML file, or compare several runs."""
+    runs, overrides = paths_and_overrides(arguments)
+    perform(
+        lambda: parfocal.report(runs, overrides, output=output, images=images, trust_code=trust_code),
+        showing.report,
+        as_json,
+        debug,
+    )
 
 
 @app.command()
@@ -295,10 +320,3 @@ def schema() -> None:
     from parfocal.recipe.json_schema import recipe_json_schema
 
     print(json.dumps(recipe_json_schema(), indent=2))
-
-
-def _paths_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """A file with an equals sign in its name is still a file."""
-    overrides = [text for text in arguments if re.match(r"[A-Za-z_][\w.-]*=", text) and not os.path.lexists(text)]
-    taken = set(overrides)
-    return [text for text in arguments if text not in taken], overrides

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from parfocal.api import results
     from parfocal.api.converting import ConvertResult
     from parfocal.api.planning import PlanResult
+    from parfocal.api.reporting import Headline, ReportResult
     from parfocal.deploy.quantizing import QuantizeResult
 
 _MOST_CLASSES_SHOWN = 30
@@ -45,9 +47,13 @@ def training(result: results.TrainResult) -> str:
 
 def demo(result: results.DemoResult) -> str:
     run, onnx, sample = (shlex.quote(str(path)) for path in (result.run, result.export.path, result.sample))
-    return f"""{training(result)}
+    int8 = result.quantization
+    report = f"\nOpen {result.report} in a browser.\n" if result.report else ""
+    return f"""{training(replace(result, report=None))}
+On two processes: {alignment(result.alignment).splitlines()[0]}
 {export(result.export)}
-
+Wrote {int8.path}. In ONNX Runtime: {_metrics(int8.quantized)}, and {int8.agreement:.2%} agreement with float.
+{report}
 Try next:
   parfocal predict {onnx} {sample} --top 3
   parfocal eval {run}
@@ -108,7 +114,9 @@ def export(result: results.ExportResult) -> str:
 
 
 def quantization(result: QuantizeResult) -> str:
-    rows = [(name, f"{value:.2%}", f"{result.quantized[name]:.2%}") for name, value in result.float.items()]
+    rows: list[Sequence[str]] = [
+        (name, f"{value:.2%}", f"{result.quantized[name]:.2%}") for name, value in result.float.items()
+    ]
     rows.append(("size", *map(_size, result.size.values())))
     rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
     speed, error = result.latency["float"] / result.latency["quantized"], result.simulation["max_abs_error"]
@@ -199,6 +207,22 @@ def plan(result: PlanResult) -> str:
     )
     launcher = "" if "processes" in changes else ", under torchrun"
     return "\n".join([*lines, f"For {result.devices} devices of {_size(result.memory)}{launcher}:", f"  {keys}"])
+
+
+def report(result: ReportResult) -> str:
+    lines = list(map(_headline, result.runs))
+    for reason in dict.fromkeys(result.left_out.values()):
+        lines.append(f"Left out: {', '.join(name for name, own in result.left_out.items() if own == reason)}. {reason}")
+    if result.earlier:
+        lines.append(f"The earlier report had more, and is kept as {result.earlier}.")
+    return "\n".join([*lines, f"Wrote {result.path}."])
+
+
+def _headline(one: Headline) -> str:
+    if one.value is None:
+        return f"{one.run}: no scores"
+    interval = f" (95% interval: {one.interval[0]:.2%} to {one.interval[1]:.2%})" if one.interval else ""
+    return f"{one.run}: {one.metric} {one.value:.2%}{interval}"
 
 
 def _counted(counts: Mapping[str, int]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError, first_line, suggestion
+from parfocal.core.in_memory import is_in_memory, kept
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
@@ -20,6 +21,8 @@ def import_callable(reference: str, key: str) -> Callable[..., Any]:
     """Import what the recipe's `key` names. The working folder is searched last, as under `python -m`."""
     if not names_code(reference):
         raise BadInputError(f"{key}: {reference!r} is not of the form package.module:callable.")
+    if is_in_memory(reference):
+        return kept(reference)  # type: ignore[no-any-return]
     module_name, _, attributes = reference.partition(":")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)

@@ -154,6 +154,10 @@ class Task(ABC):
     centers: ClassCenters | None = None
     joined_modules: Sequence[tuple[str, str]] = ()
     """Pairs of modules of which one reads the other's weights, so that they must be gathered together."""
+    loss_reads_images: bool = False
+    """Whether `loss` needs the batch's images, which the last stage of a pipeline then loads too."""
+    repeats_inputs: bool = False
+    """Whether an image always gives one of a few inputs, so that what a frozen part makes of them is worth keeping."""
     sample_group: int = 1
     """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
 
@@ -167,7 +171,7 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
-        """The loss of these rows from the output of each pass. It changes no state and reads no image."""
+        """The loss of these rows from the output of each pass. It changes no state."""
 
     @abstractmethod
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:

@@ -128,3 +128,8 @@ def check_writable(path: Path, what: str) -> None:
         raise BadInputError(f"Cannot write {what} to {path}: {existing} is a file.")
     if not os.access(path if path.is_dir() else existing, os.W_OK):
         raise BadInputError(f"Cannot write {what} to {path}: the folder is read-only.")
+
+
+def is_pattern(path: Path) -> bool:
+    """Whether it stands for several files, by braces or wildcards."""
+    return any(mark in str(path) for mark in "{*?[") and not path.exists()

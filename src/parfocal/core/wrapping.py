@@ -16,6 +16,7 @@ class WrappedTask(Task):
         self.network, self.followers, self.passes = inner.network, inner.followers, inner.passes
         self.candidates, self.metric, self.centers = inner.candidates, inner.metric, inner.centers
         self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
+        self.repeats_inputs, self.loss_reads_images = inner.repeats_inputs, inner.loss_reads_images
 
     def __copy__(self) -> "WrappedTask":
         twin = object.__new__(type(self))

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from parfocal.core.errors import some_of
+from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 
 
@@ -42,3 +42,10 @@ def _essence(name: str) -> str:
         name = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
     name = "".join(name.casefold().replace("_", " ").split())
     return name.lstrip("0") if is_number(name) else name
+
+
+def label_outside(place: str, label: object, class_count: int) -> BadInputError:
+    return BadInputError(
+        f"{place}: the label {label} is not one of the {class_count:,} classes, which count from 0. "
+        "Correct it, or set recognize.classes."
+    )

@@ -81,12 +81,15 @@ class CenterCrop:
     scaled_decode: bool
 
     def __call__(self, image: Image.Image) -> Pixels:
-        shrink = 1
-        if self.scaled_decode and is_jpeg(image):
-            width, height = upright_jpeg_size(image)
-            to_width, to_height = self.preprocessing.resized_size(width, height)
-            shrink = min(width // to_width, height // to_height)
-        return self.preprocessing.fitted(image, shrink)
+        return self.preprocessing.fitted(image, self.shrink(image))
+
+    def shrink(self, image: Image.Image) -> int:
+        """How many times smaller it may be decoded."""
+        if not self.scaled_decode or not is_jpeg(image):
+            return 1
+        width, height = upright_jpeg_size(image)
+        to_width, to_height = self.preprocessing.resized_size(width, height)
+        return min(width // to_width, height // to_height)
 
 
 @dataclass(frozen=True)

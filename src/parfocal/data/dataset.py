@@ -43,6 +43,7 @@ class Dataset:
     classes: Sequence[str]
     label_sets: LabelSets | None = field(default=None, kw_only=True)
     """Where a sample has any number of labels."""
+    samples_per_image: int = field(default=1, kw_only=True)
 
     @classmethod
     def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:
@@ -55,11 +56,21 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def distinct_images(self) -> int:
+        return len(self) // self.samples_per_image
+
     def name(self, index: int) -> str:
         return self.store.name(self.rows[index])
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
+
+    def label_text(self, index: int) -> str:
+        """The name of its class, or of all its classes."""
+        if (sets := self.label_sets) is None:
+            return self.classes[self.label(index)]
+        return "; ".join(self.classes[label] for label in sets.members[sets.offsets[index] : sets.offsets[index + 1]])
 
     def open(self, index: int) -> Image.Image:
         return self.store.open(self.rows[index])

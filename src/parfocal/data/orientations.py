@@ -37,5 +37,10 @@ def in_orientations(images: Dataset, count: int, channels: int) -> Dataset:
         return images
     rows, labels = ((values[:, None] * count + np.arange(count)).ravel() for values in (images.rows, images.labels))
     return Dataset(
-        images.origin, _Oriented(images.store, count, channels), rows, labels, Numbers(len(images.classes) * count)
+        images.origin,
+        _Oriented(images.store, count, channels),
+        rows,
+        labels,
+        Numbers(len(images.classes) * count),
+        samples_per_image=count,
     )

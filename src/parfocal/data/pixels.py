@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from parfocal.data.decoding import decode, is_jpeg
+from parfocal.data.decoding import decode, is_jpeg, orientation
 
 Pixels = npt.NDArray[np.uint8]
 """(height, width, channels)."""
@@ -52,7 +52,7 @@ def decode_pixels(image: Image.Image, channels: int, shrink: int = 1) -> Pixels:
         except ValueError:  # it refuses any flaw, so Pillow decides which are harmless
             pass
         else:
-            return _upright(pixels, image.getexif().get(0x0112, 1))
+            return _upright(pixels, orientation(image))
     return as_pixels(decode(image, channels, shrink))
 
 

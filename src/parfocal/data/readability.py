@@ -1,4 +1,6 @@
-"""A quick look at each class before training, so that images which cannot be read are not found hours later."""
+"""Images that cannot be read: a quick look before training, and how many are too many."""
+
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from parfocal.data.decoding import decode
 
 _MOST_CLASSES = 1000
 _TRIES_PER_CLASS = 20
+_A_FEW = 5
 
 
 def check_readable(images: Dataset) -> None:
@@ -37,3 +40,12 @@ def _failure(images: Dataset, indices: Indices) -> str | None:
         else:
             return None
     return failure
+
+
+def check_unreadable(names: Collection[str], sizes: Sequence[int], share: float) -> None:
+    """Stop once too many of the images in sets of these sizes could not be read."""
+    if len(names) > (allowed := sum(max(_A_FEW, int(share * size + 1e-9)) for size in sizes) if share else 0):
+        raise BadInputError(
+            f"{len(names):,} images could not be read, and data.max_unreadable={share:g} allows {allowed:,} of "
+            f"{sum(sizes):,}: {some_of(sorted(names))}. Mend or remove them, or raise data.max_unreadable."
+        )

@@ -1,5 +1,6 @@
 """The training set and the validation sets of a recipe."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,7 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
 from parfocal.data.class_names import warn_of_lookalikes
 from parfocal.data.dataset import Dataset, Indices, Numbers
-from parfocal.data.sources import cifar, find_splits, idx, lists, open_dataset
-from parfocal.data.sources.folders import image_files
-from parfocal.data.sources.grids import GRID_SUFFIXES
+from parfocal.data.sources import find_splits, has_labels, open_dataset
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
 
@@ -27,6 +26,8 @@ class Splits:
     """The first picks the best model."""
     galleries: dict[str, Dataset] = field(default_factory=dict)
     """What the validation sets of these names are searched in."""
+    fill_caches: Sequence[Callable[[], None]] = ()
+    """To call before training reads the images. A dry run or a plan does not."""
 
 
 def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
@@ -36,8 +37,8 @@ def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
     train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
     if data.val != "auto":
         return {"train": str(train), "val": data.val}
-    if task == "dino" and val is not None and val.is_dir() and "/" not in next(image_files(val), ""):
-        log.info(f"{val} has no class folders, so there is no k-NN accuracy.")
+    if task == "dino" and val is not None and not has_labels(val, data):
+        log.info(f"{val} has no class folders or labels, so there is no k-NN accuracy.")
         val = None
     if task == "recognize" and Path(train).suffix == ".rec" and (pickles := sorted(Path(train).parent.glob("*.bin"))):
         return {"train": str(train), "val": {path.stem: str(path) for path in pickles}}
@@ -49,9 +50,9 @@ def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
     train = open_split(str(data.train), data, size)
     if isinstance(data.val, float):
         return hold_out(train, data.val, seed)
-    if data.multi_label == "auto" and train.label_sets is not None:
-        data = data.model_copy(update={"multi_label": True})
-    opened = {name: _named_as(train, images) for name, images in open_validation(data, size).items()}
+    if data.multi_label == "auto":
+        data = data.model_copy(update={"multi_label": train.label_sets is not None})
+    opened = {name: named_as(train.classes, images) for name, images in open_validation(data, size).items()}
     return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
 
 
@@ -112,24 +113,18 @@ def open_split(
 ) -> Dataset:
     if where == SYNTHETIC:
         return synthetic_dataset(data.synthetic, size)
-    path, root = Path(where), Path(data.root) if data.root else None
-    if (
-        path.suffix.lower() in GRID_SUFFIXES
-        and path.is_file()
-        and not idx.holds_images(path)
-        and not cifar.holds_split(path)
-    ):
-        images = lists.read_list(path, root or lists.usual_root(path), class_count, data, needs_labels=needs_labels)
-    else:
-        images = open_dataset(path, root, needs_labels=needs_labels, class_depth=class_depth, class_count=class_count)
+    root = Path(data.root) if data.root else None
+    images = open_dataset(
+        Path(where), root, needs_labels=needs_labels, class_depth=class_depth, class_count=class_count, data=data
+    )
     if not isinstance(images.classes, Numbers):
         warn_of_lookalikes(images.origin, images.classes)
     return images
 
 
-def _named_as(train: Dataset, val: Dataset) -> Dataset:
+def named_as(classes: Sequence[str], val: Dataset) -> Dataset:
     """ImageNet's usual layout has folders of WordNet ids to train on, and a list of their numbers to validate on."""
-    numbers = {str(label) for label in range(len(train.classes))}
-    if Path(val.origin).parent.name == "meta" and numbers.issuperset(val.classes) and numbers.isdisjoint(train.classes):
-        return replace(val, classes=tuple(train.classes[int(name)] for name in val.classes))
+    numbers = {str(label) for label in range(len(classes))}
+    if Path(val.origin).parent.name == "meta" and numbers.issuperset(val.classes) and numbers.isdisjoint(classes):
+        return replace(val, classes=tuple(classes[int(name)] for name in val.classes))
     return val

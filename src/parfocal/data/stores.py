@@ -13,6 +13,7 @@ from PIL import Image
 
 from parfocal.core.cache import state_of
 from parfocal.data.decoding import open_image
+from parfocal.data.pixels import Decoded
 from parfocal.data.texts import Texts
 
 LONGEST_RECORD = 256 << 20
@@ -108,7 +109,7 @@ class Arrays:
         return f"{self.origin}#{index}"
 
     def open(self, index: int) -> Image.Image:
-        return Image.fromarray(self.pixels[index])
+        return Decoded(self.pixels[index])
 
     def identity(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.pixels).data).digest()

@@ -1,6 +1,6 @@
 """Batches as pure functions of their number, so that any worker of any rank can make any of them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from parfocal.core.contracts import Batch, Images
-from parfocal.core.errors import BadInputError, ParfocalError, first_line, some_of
+from parfocal.core.errors import BadInputError, ParfocalError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed, numpy_random, seed_globals
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.preprocessing import Pixels
@@ -18,7 +18,6 @@ Transform = Callable[[Image.Image], Sequence[Pixels]]
 """From an opened image to its views."""
 
 _MOST_SUBSTITUTES = 100
-_A_FEW = 5
 
 
 @dataclass(frozen=True)
@@ -121,15 +120,6 @@ class EvaluationBatches:
             except UnreadableError:
                 skipped.append(self.images.name(index))
         return _collate(self.images, samples, skipped)
-
-
-def check_unreadable(names: Collection[str], sizes: Sequence[int], share: float) -> None:
-    """Stop once too many of the images in sets of these sizes could not be read."""
-    if len(names) > (allowed := sum(max(_A_FEW, int(share * size + 1e-9)) for size in sizes) if share else 0):
-        raise BadInputError(
-            f"{len(names):,} images could not be read, and data.max_unreadable={share:g} allows {allowed:,} of "
-            f"{sum(sizes):,}: {some_of(sorted(names))}. Mend or remove them, or raise data.max_unreadable."
-        )
 
 
 class UnreadableError(Exception):

@@ -56,7 +56,7 @@ class Judge:
         self.skipped: set[str] = set()
         self._scoring: Scoring | None = None
         try:
-            scoring_of(source).datasets()
+            self._images = next(iter(scoring_of(source).datasets().values()))
             self._scoring = scoring_of(source)
         except BadInputError as error:
             if not isinstance(data.val, float):
@@ -76,17 +76,21 @@ class Judge:
         return Verdict(metrics, fidelity)
 
     def _run(self, path: Path) -> tuple[dict[str, float], list[Tensor]]:
-        model, outputs, scoring = OnnxModel(path), list[Tensor](), self._scoring
+        model, outputs, source, team = OnnxModel(path), list[Tensor](), self._source, Team(torch.device("cpu"))
 
         def recorded(images: Tensor) -> Sequence[Tensor]:
             outputs.append((results := model(images))[0])
             return results
 
-        wanted = self._source.description.outputs[0] if scoring is None else scoring.output
-        runner = model_runner(self._source, wanted, Team(torch.device("cpu")), recorded)
-        if scoring is not None:
+        metrics = {}
+        if (scoring := self._scoring) is not None:
+            # Embeddings are also scored with mirror images and a gallery, which are not validation images.
+            runner = model_runner(source, scoring.output, team, recorded if scoring.output == "logits" else model)
             metrics = joined_metrics(scoring(runner))
-        elif not sum(1 for _ in runner.outputs(self._images, "comparing")):
-            raise BadInputError(f"None of the images of {self._images.origin} could be read.")
-        self.skipped.update(runner.skipped())
-        return {} if scoring is None else metrics, outputs
+            self.skipped.update(runner.skipped())
+        if not outputs:
+            runner = model_runner(source, source.description.outputs[0], team, recorded)
+            if not sum(1 for _ in runner.outputs(self._images, "comparing")):
+                raise BadInputError(f"None of the images of {self._images.origin} could be read.")
+            self.skipped.update(runner.skipped())
+        return metrics, outputs

@@ -18,6 +18,7 @@ class OnnxModel:
         """`optimized` gets the graph that really runs."""
         import onnxruntime
 
+        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or min(usable_cores(), torch.get_num_threads())
         options.optimized_model_filepath = str(optimized or "")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -13,19 +12,13 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.core.seeding import borrowed_globals
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.engine.resolving import resolve_preprocessing
 from parfocal.engine.run_folder import RunFolder
-from parfocal.models.building import build_network, output_width
-from parfocal.models.description import Description, read_description, run_weights
-from parfocal.models.embedding import EMBEDDING_LAYER, UnitEmbeddings, embedding_layer
-from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_modules
-from parfocal.models.loading import load_weights
-from parfocal.models.pretrained import hub_class_names, is_hub_name, named_weights
-from parfocal.models.weight_files import is_safetensors, read_tensors
-from parfocal.quant.simulation import simulate
+from parfocal.engine.trained import load_trained, trained_on_disk, trained_on_hub
+from parfocal.models.description import Description
+from parfocal.models.pretrained import is_hub_name
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.loading import is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
@@ -75,26 +68,7 @@ class ModelSource:
 
     def load_network(self) -> nn.Module:
         """In evaluation mode, from images to the description's `outputs`."""
-        described, shape = self.description, self.description.preprocessing.shape
-        classes = len(described.classes)
-        args = {key: value for key, value in described.network_args.items() if key != "in_chans"}
-        if "img_size" in args:
-            args["img_size"] = shape[1] if shape[1] == shape[2] else list(shape[1:])
-        with borrowed_globals(0):
-            network = build_network(described.network, args, classes, shape)
-            if (recognition := described.recognition) and recognition.embedding_layer:
-                width = output_width(network, described.network, shape)
-                append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
-            if described.quantization is not None:
-                simulate(network, described.quantization, shape)
-        if not load_weights(
-            network, read_tensors(self.file), head_modules(network, classes), self.name, keep_head=True
-        ):
-            raise BadInputError(f"{self.name} has no weights for its head of {classes} classes.")
-        output_width(network, described.network, shape, classes)
-        if classes:
-            return WithEmbeddings(network, classes).eval()
-        return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()
+        return load_trained(self.file, self.description, self.name)
 
 
 def find_model(
@@ -105,7 +79,8 @@ def find_model(
     other_names: Sequence[tuple[str, ...]] = ()
     run = None
     if is_hub_name(name):
-        file, description, other_names = _from_hub(name)
+        found = trained_on_hub(name)
+        file, description, other_names = found.fetch(), found.description, found.other_class_names
     else:
         path = user_path(name)
         file, description = _from_disk(path)
@@ -144,25 +119,10 @@ def _from_disk(path: Path) -> tuple[Path, Description]:
             f"{path} does not exist.{similar_path(path)} "
             "A model is a run folder, an exported .onnx file, or hf-hub:OWNER/NAME."
         )
-    file = run_weights(path) if path.is_dir() else path
-    if file.suffix.lower() == ".onnx":
-        return file, OnnxModel(file).description
-    if not is_safetensors(file) or (description := read_description(file)) is None:
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return path, OnnxModel(path).description
+    if (found := trained_on_disk(path)) is None:
         raise BadInputError(
-            f"{file} is not a model that Parfocal can run. Name a run folder or an exported .onnx file."
+            f"{path} is not a model that Parfocal can run. Name a run folder or an exported .onnx file."
         )
-    return file, description
-
-
-def _from_hub(name: str) -> tuple[Path, Description, Sequence[tuple[str, ...]]]:
-    weights = named_weights(name)
-    data: Any = Recipe().changed(data=weights.data).data
-    classes, *other_names = hub_class_names(weights.config)
-    description = Description(
-        task="classify" if classes else "dino",
-        classes=classes,
-        preprocessing=Preprocessing.from_recipe(data),
-        network=str(weights.network),
-        network_args=weights.network_args,
-    )
-    return weights.fetch(), description, other_names
+    return found.fetch(), found.description

@@ -38,7 +38,7 @@ class QuantizeResult:
     """The metrics of the float file. Empty without labels."""
     quantized: dict[str, builtins.float]
     agreement: builtins.float
-    """The share of images with the float model's top class, or for embeddings their mean cosine with its own."""
+    """The share of images with the float model's top class or labels; for embeddings, the mean cosine."""
     sqnr: builtins.float
     """Of the first output against the float model's, in dB."""
     samples: int

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.files import user_path
+from parfocal.core.in_memory import refuse_other_processes
 from parfocal.data.dataset import Dataset
 from parfocal.data.loading import Loader
 from parfocal.data.sources.folders import image_files
+from parfocal.data.sources.grids import GRID_SUFFIXES
+from parfocal.data.sources.shards import shards_at
+from parfocal.data.splits import open_split
 from parfocal.data.stores import Files
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
@@ -19,6 +23,7 @@ from parfocal.execution.inference import BatchRunner, Feed
 from parfocal.execution.precision import Precision
 from parfocal.execution.team import Team
 from parfocal.models.memory_format import to_channels_last
+from parfocal.recipe.data import Data
 from parfocal.recipe.execution import Execution
 
 _PIXELS_AT_ONCE = {"cpu": 16 * 224 * 224, "accelerator": 128 * 224 * 224}
@@ -27,6 +32,9 @@ _MOST_IMAGES_AT_ONCE = 256
 
 def execution_of(source: ModelSource) -> Execution:
     execution = source.settings.execution
+    refuse_other_processes(
+        execution.processes, [*source.settings.data.places, "" if source.is_onnx else source.description.network]
+    )
     if not source.is_onnx:
         return execution
     if execution.device not in ("auto", "cpu"):
@@ -69,10 +77,14 @@ def model_runner(
     return BatchRunner.of_whole(forward, feed, team)
 
 
-def unlabelled_images(places: Iterable[str | os.PathLike[str]]) -> Dataset:
-    """The files named, and every image in the folders named, under the paths that the user gave."""
-    paths: list[str] = []
-    for path in (user_path(place) for place in places):
+def unlabelled_images(places: Iterable[str | os.PathLike[str]], data: Data | None = None) -> Dataset:
+    """The files named, and every image in the folders named, under the paths that the user gave; or one set."""
+    named, paths = list(map(user_path, places)), list[str]()
+    for path in named:
+        if (path.suffix.lower() in (*GRID_SUFFIXES, ".rec") and path.is_file()) or shards_at(path):
+            if len(named) > 1:
+                raise BadInputError(f"{path} is a table or holds shards. Name it alone, without other images.")
+            return open_split(str(path), data or Data(), (0, 0), needs_labels=False)
         if path.is_dir():
             if not (found := [str(path / name) for name in image_files(path)]):
                 raise BadInputError(f"{path} holds no images.")

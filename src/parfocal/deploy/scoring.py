@@ -8,7 +8,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.data.identities import open_identity_splits, open_pairs
-from parfocal.data.splits import Splits, open_splits, open_validation, sampled
+from parfocal.data.splits import Splits, named_as, open_splits, open_validation, sampled
 from parfocal.deploy.opening import ModelSource
 from parfocal.engine.builders.dino import open_knn_splits
 from parfocal.engine.record import RunRecord
@@ -36,6 +36,7 @@ class _Labels:
             raise BadInputError(f"No image of {data.train} was held out. Name some data: parfocal eval MODEL DATA")
         _check_held_out(source, sampled(opened, source.settings.evaluate.samples, source.settings.seed))
         namings = [source.description.classes, *source.other_class_names]
+        opened = {name: named_as(namings[0], images) for name, images in opened.items()}
         return {
             name: images.relabelled(max(namings, key=lambda names: len({*names} & {*images.classes})), source.name)
             for name, images in opened.items()
@@ -57,7 +58,10 @@ class _Neighbours:
     source: ModelSource
     output = "embeddings"
 
-    def datasets(self) -> tuple[Splits, dict[str, FeatureScoring]]:
+    def datasets(self) -> Mapping[str, Dataset]:
+        return self.searches()[0].val
+
+    def searches(self) -> tuple[Splits, dict[str, FeatureScoring]]:
         settings = self.source.settings
         if settings.data.val in ("auto", 0):
             raise BadInputError(
@@ -67,7 +71,7 @@ class _Neighbours:
         return open_knn_splits(settings, self.source.description.preprocessing.size)
 
     def __call__(self, runner: Runner) -> dict[str, Scores]:
-        splits, scorings = self.datasets()
+        splits, scorings = self.searches()
         scores = {}
         for name, scoring in scorings.items():
             if scoring.gallery is None:

@@ -1,7 +1,6 @@
 """Everything that a recipe computes, built and checked, before any of it is laid out or written."""
 
 from collections.abc import Collection, Generator
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +11,8 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.messages import log
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
-from parfocal.data.readability import check_readable
-from parfocal.data.stream import Balance, Order, TrainingBatches, check_unreadable
+from parfocal.data.readability import check_readable, check_unreadable
+from parfocal.data.stream import Balance, Order, TrainingBatches
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.builders.dino import build_dino
@@ -44,32 +43,29 @@ class Assembly(Built):
         machine = Machine(team.size, team.host_size, precision, device_memory(team.device))
         return arrange(self.recipe.execution, self.recipe.train, self.task, self.survey, machine)
 
+    def fill_caches(self) -> None:
+        for fill in self.splits.fill_caches:
+            fill()
+
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
         recipe, images, data = self.recipe, self.splits.train, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
         batches = TrainingBatches(
             images, self.transform, order, recipe.train.batch_size, rows, self.description.multi_label
         )
-        skipped: set[str] = set()
-        with closing(loader.load(batches, steps)) as loaded:
-            for batch in loaded:
-                skipped.update(batch.skipped)
-                check_unreadable(skipped, [self._training_files], data.max_unreadable)
-                yield batch
+        return loader.load(batches, steps)
 
     def check_unreadable(self, skipped: Collection[str]) -> None:
-        """For all that a run has skipped, on any process and in any set. `load` sees only its own part."""
-        sizes, share = [self._training_files, *map(len, self.splits.val.values())], self.recipe.data.max_unreadable
-        check_unreadable(skipped, sizes, share)
-
-    @property
-    def _training_files(self) -> int:
-        return len(self.splits.train) // self.recipe.recognize.orientations
+        """For all that a run has skipped, on any process and in any set."""
+        sizes = [self.splits.train.distinct_images, *map(len, self.splits.val.values())]
+        check_unreadable(skipped, sizes, self.recipe.data.max_unreadable)
 
 
 def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True) -> Assembly:
     """For a new run. Without `download`, weights that are not on this machine are left unloaded."""
-    assembly = assemble_resolved(*resolve_inputs(recipe, trust_code=trust_code), download=download)
+    assembly = assemble_resolved(
+        *resolve_inputs(recipe, trust_code=trust_code), download=download, trust_code=trust_code
+    )
     train, val = assembly.splits.train, list(assembly.splits.val.values())
     for images in (train, *val):
         check_readable(images)
@@ -79,10 +75,15 @@ def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True)
 
 
 def assemble_resolved(
-    recipe: Recipe, pretrained: Pretrained | None = None, *, download: bool = True, device: torch.device | None = None
+    recipe: Recipe,
+    pretrained: Pretrained | None = None,
+    *,
+    download: bool = True,
+    device: torch.device | None = None,
+    trust_code: bool = False,
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
-    request = Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device)
+    request = Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device, trust_code)
     built = with_quantization(_BUILDERS[recipe.task](request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))

@@ -74,7 +74,7 @@ def _lines(splits: Splits) -> Iterator[dict[str, Any]]:
         for images in parts if sum(map(len, parts)) <= _MOST_LISTED else ():
             for start in range(0, len(images), _IMAGES_PER_LINE):
                 places = range(start, min(start + _IMAGES_PER_LINE, len(images)))
-                yield {"names": [images.name(i) for i in places], "labels": [_label(images, i) for i in places]}
+                yield {"names": [images.name(i) for i in places], "labels": [images.label_text(i) for i in places]}
 
 
 def _class_sizes(parts: list[Dataset]) -> dict[str, int]:
@@ -83,10 +83,6 @@ def _class_sizes(parts: list[Dataset]) -> dict[str, int]:
         counts = images.class_counts()
         sizes.update({images.classes[label]: int(counts[label]) for label in np.flatnonzero(counts).tolist()})
     return sizes
-
-
-def _label(images: Dataset, index: int) -> str:
-    return images.classes[images.label(index)]
 
 
 def _sources(lines: Iterable[dict[str, Any]]) -> dict[str, _Source]:

@@ -10,6 +10,7 @@ from parfocal.core.contracts import Scores
 from parfocal.core.files import write_text, writing
 from parfocal.core.messages import log
 from parfocal.engine.run_folder import RunFolder
+from parfocal.engine.trackers import Trackers
 
 Entry = dict[str, Any]
 
@@ -17,9 +18,9 @@ Entry = dict[str, Any]
 class MetricsLog:
     """Opened at a step, it forgets what was logged after it, so that a resume leaves no repeats."""
 
-    def __init__(self, folder: RunFolder, step: int | None, *, tensorboard: bool) -> None:
-        self._path = folder.metrics
-        kept = [] if step is None else [entry for entry in _entries(self._path) if entry["step"] <= step]
+    def __init__(self, folder: RunFolder, step: int | None, *, tensorboard: bool, trackers: Trackers) -> None:
+        self._path, self._trackers = folder.metrics, trackers
+        kept = [] if step is None else [entry for entry in read_entries(self._path) if entry["step"] <= step]
         write_text(self._path, "".join(map(_line, kept)))
         self._written = {_identity(entry) for entry in kept if entry["step"] == step}
         self._board = None
@@ -43,6 +44,7 @@ class MetricsLog:
             file.write(_line(entry))
         if self._board is not None:
             self._board.add(entry["step"], _scalars(entry))
+        self._trackers.add(entry["step"], _scalars(entry))
 
 
 def _line(entry: Entry) -> str:
@@ -62,7 +64,7 @@ def _scalars(entry: Entry) -> dict[str, float]:
     return {tag: float(value) for tag, value in named.items() if value is not None}
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def read_entries(path: Path) -> Iterator[Entry]:
     with writing(path):
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, start=1):
@@ -72,6 +74,6 @@ def _entries(path: Path) -> Iterator[Entry]:
             entry["step"] = int(entry["step"])
         except (ValueError, LookupError, TypeError):
             if line.endswith(b"\n"):  # or it was only cut short by a kill, after the checkpoint
-                log.warning(f"Line {number} of {path} is damaged, and is dropped.")
+                log.warning(f"Line {number} of {path} is damaged, and is left out.")
         else:
             yield entry

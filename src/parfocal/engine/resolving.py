@@ -10,6 +10,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.data.splits import locate_splits
 from parfocal.models.building import timm_config
 from parfocal.models.face_networks import is_face_network
+from parfocal.models.freezing import BACKBONE
 from parfocal.models.pretrained import Pretrained, data_defaults, is_hub_name, named_weights, own_weights
 from parfocal.recipe.data import Data
 from parfocal.recipe.loading import refuse_untrusted
@@ -30,7 +31,8 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
         data |= autos(recipe.data, multi_label=False)
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
-    crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"
+    is_probe = recipe.task == "classify" and BACKBONE in recipe.model.freeze
+    crop = "center" if is_probe or is_face_network(model["name"]) else "padded" if is_small else "resized"
     divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
     resolved = recipe.changed(
         model=model,

@@ -1,9 +1,7 @@
 """Whether a request goes on with a stored run, and with what recipe."""
 
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
@@ -14,12 +12,12 @@ from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
 from parfocal.engine.inventory import changes_since
 from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.run_folder import RunFolder
-from parfocal.recipe.explaining import section_at
+from parfocal.recipe.explaining import flat_keys
 from parfocal.recipe.loading import is_run, load_recipe
 from parfocal.recipe.paths import DATA_KEYS
 from parfocal.recipe.schema import Recipe
 
-NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "train.stop_at")
+NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
 _CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
 """Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
 
@@ -51,8 +49,8 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
 
 def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
-    before = dict(_flat(load_recipe(folder.recipe, trust_code=True).as_tree()))
-    changed = [key for key, value in _flat(assembly.recipe.as_tree()) if value != before.get(key)]
+    before = dict(flat_keys(load_recipe(folder.recipe, trust_code=True)))
+    changed = [key for key, value in flat_keys(assembly.recipe) if value != before.get(key)]
     changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + DATA_KEYS)]
     if change := _data_change(assembly, folder, folder.read_record()):
         changed.append(f"the data ({change})")
@@ -63,7 +61,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
         )
 
 
-def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
+def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: bool = False) -> Assembly:
     if requested.task != stored.recipe.task:
         raise BadInputError(
             f"--resume cannot change the task, which was {stored.recipe.task}. Add task={stored.recipe.task}."
@@ -73,11 +71,11 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
             "--resume cannot add or remove the section `quantization`. Put that back, or start a new run with -o and "
             "model.pretrained=RUN."
         )
-    resolved = dict(_flat(stored.recipe.as_tree()))
-    first_request = dict(_flat(Recipe.model_validate(stored.record.requested).as_tree()))
+    resolved = dict(flat_keys(stored.recipe))
+    first_request = dict(flat_keys(Recipe.model_validate(stored.record.requested)))
     changes = [
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
-        for key, value in _flat(requested.as_tree())
+        for key, value in flat_keys(requested)
         if not _is_among(key, NEUTRAL_KEYS + _CHECKED_BY_EFFECT) and value not in (resolved[key], first_request[key])
     ]
     if changes:
@@ -98,12 +96,12 @@ def assemble_continuation(requested: Recipe, stored: StoredRun) -> Assembly:
     }
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
-        data={"workers": requested.data.workers, "root": requested.data.root}
+        data=requested.data.model_dump(include={"workers", "root", "max_unreadable"})
         | locate_splits(requested.data, requested.task),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
         **{task: keys for task, keys in moved.items() if task == requested.task},
     )
-    assembly = assemble_resolved(recipe)
+    assembly = assemble_resolved(recipe, trust_code=trust_code)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
     _check_length(assembly, stored.record)
@@ -142,14 +140,6 @@ def _check_length(assembly: Assembly, record: RunRecord) -> None:
             f"{key} makes the run longer, from {before:,} to {now:,} updates. Its schedules are stretched, "
             "so it will differ from a run that was this long from the start."
         )
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict) and section_at((*prefix.split(".")[:-1], name)):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _is_among(key: str, keys: tuple[str, ...]) -> bool:

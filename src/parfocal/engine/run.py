@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from parfocal.core.contracts import Batch, Scores
-from parfocal.core.errors import DivergedError, ParfocalError, some_of
+from parfocal.core.errors import BadInputError, DivergedError, ParfocalError, some_of
 from parfocal.core.files import copy_file
 from parfocal.core.messages import log
 from parfocal.engine.assembly import Assembly
@@ -96,6 +96,11 @@ class Run:
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
         self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
         self.note += f"  data wait {pace['data_wait']:.0%}"
+        try:
+            self._assembly.check_unreadable(self._feed.skipped_by(self.team))
+        except BadInputError:
+            self.save()
+            raise
 
     def evaluate(self) -> None:
         """Score each candidate, and deploy the best if it beats all before it."""
@@ -136,7 +141,7 @@ class Run:
         if self.has_given_up and is_over:
             log.info(f"Stopped early: {self._standing.without_gain} evaluations in a row brought no gain.")
         self.end("finished" if is_over else "stopped")
-        if advice := self._pace.advice(self._feed.loader.workers, is_cached=bool(dict(self._recipe.data).get("cache"))):
+        if advice := self._pace.advice(self._feed.loader.workers, is_cached=bool(self._recipe.data.cache)):
             log.warning(advice)
 
     def end(self, status: Status) -> None:

@@ -21,6 +21,7 @@ from parfocal.engine.record import RunRecord, describe_environment, describe_spl
 from parfocal.engine.resuming import StoredRun, assemble_continuation, check_restart, find_stored_run
 from parfocal.engine.run import Run
 from parfocal.engine.run_folder import RunFolder, step_of
+from parfocal.engine.trackers import Trackers, check_trackers
 from parfocal.execution.devices import device_name
 from parfocal.execution.executor import Executor
 from parfocal.execution.inference import BatchRunner, Feed
@@ -66,13 +67,18 @@ class TrainingJob:
             record = self._record(assembly, stored, team)
             team.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
             _introduce(assembly, layout, team, stored)
+            assembly.fill_caches()
             metrics_log = None
             if team.is_main:
                 step = stored.checkpoint.step if stored else None
-                metrics_log = MetricsLog(self.folder, step, tensorboard=assembly.recipe.log.tensorboard)
-            preprocessing = assembly.description.preprocessing
-            loader = Loader.for_device(assembly.recipe.data.workers, team.device, team.host_size)
-            feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch)
+                trackers = Trackers(self.folder, assembly.recipe)
+                stack.callback(lambda: trackers.end("failed" if record.status == "running" else record.status))
+                metrics_log = MetricsLog(
+                    self.folder, step, tensorboard=assembly.recipe.log.tensorboard, trackers=trackers
+                )
+            preprocessing, data = assembly.description.preprocessing, assembly.recipe.data
+            loader = Loader.for_device(data.workers, team.device, team.host_size)
+            feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable)
             was_prepared = stored is None and _prepare(assembly, feed, team)
             world = World(team, layout)
             executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
@@ -95,9 +101,10 @@ class TrainingJob:
             return record
 
     def _assemble(self, stored: StoredRun | None) -> Assembly:
+        check_trackers(self.requested.log)
         if stored is None:
             return assemble(self.requested, trust_code=self.trust_code)
-        return assemble_continuation(self.requested, stored)
+        return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 
     def _lock_existing(self, stack: ExitStack) -> bool:
         self.folder.check_usable(resume=self.resume)

@@ -46,6 +46,7 @@ class Executor:
         self.world, self._layout, self._task, self._seed = world, world.layout, task, seed
         copies = {name: Placed(copy.deepcopy(task.network), survey, world, one) for name, one in task.followers.items()}
         trained = Placed(task.network, survey, world)
+        trained.remember_features(survey, in_training=task.repeats_inputs)
         self.placed = {TRAINED: trained, **copies}
         self.stepper = Stepper(optimization, trained.weights, world)
         self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
@@ -71,7 +72,7 @@ class Executor:
         """This process's batches, from `load(rows, steps)`. Its rows are widened to whole groups of the task."""
         own, group = self._layout.rows(self.world.replica), self._task.sample_group
         rows = range(own.start // group * group, -(-own.stop // group) * group)
-        if self.world.is_first:
+        if self.world.is_first or (self.world.is_last and self._task.loss_reads_images):
             return load(rows, steps)
         blank = torch.zeros(len(rows), dtype=torch.int64)
         return (Batch((), blank, blank, step, rows.start) for step in steps)

@@ -12,7 +12,8 @@ from parfocal.core.contracts import Batch, Images
 from parfocal.core.progress import Progress
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Normalizer, Preprocessing
-from parfocal.data.stream import EvaluationBatches, Transform, check_unreadable
+from parfocal.data.readability import check_unreadable
+from parfocal.data.stream import EvaluationBatches, Transform
 from parfocal.execution.cutting import Values
 from parfocal.execution.handover import receive, send
 from parfocal.execution.team import Team

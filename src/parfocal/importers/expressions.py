@@ -16,7 +16,10 @@ from typing import Any
 from parfocal.recipe.parsing import DEEPEST
 
 MOST_STEPS = 1_000_000
-_LARGEST_BITS = 256
+_STEPS_IN_TEXT = 2000
+_LARGEST_POWER = 256
+_LARGEST_BITS = 60
+"""Larger whole numbers can be chosen to share one hash, which would make a dict of them slow."""
 _FORMAT = re.compile(r"([<>^]?[+ ]?0?\d{0,2},?(\.\d{1,2})?[dfeg%s]?)")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -132,7 +135,7 @@ class Evaluator:
             raise UnsupportedError(f"the operator {type(kind).__name__} is beyond what a config may hold here")
         if isinstance(kind, ast.Mult) and len(sized) == 1:
             self.charge(len(sized[0]) * max(0, operator.index(right if left is sized[0] else left)))
-        if isinstance(kind, ast.Pow) and isinstance(right, int) and abs(right) > _LARGEST_BITS:
+        if isinstance(kind, ast.Pow) and isinstance(right, int) and abs(right) > _LARGEST_POWER:
             raise UnsupportedError("this power is too large")
         return _bounded(_OPERATORS[type(kind)](left, right))
 
@@ -203,7 +206,7 @@ class Evaluator:
         args = self._charged(self._spread(node.args))
         kwargs = self._mapping([one.arg for one in node.keywords], [one.value for one in node.keywords])
         self.line = node.lineno
-        if function is round and any(abs(digits) > _LARGEST_BITS for digits in (*args[1:], kwargs.get("ndigits", 0))):
+        if function is round and any(abs(digits) > _LARGEST_POWER for digits in (*args[1:], kwargs.get("ndigits", 0))):
             raise UnsupportedError("that is too many digits")
         return function(*args, **self._charged(kwargs))
 
@@ -244,6 +247,7 @@ def _bounded(value: Any) -> Any:
     return value
 
 
+_NAMES_A_PATH = re.compile(r"(root|path|dir|checkpoint|pretrained_model)$")
 _LITERAL = (
     ast.Expression,
     ast.Constant,
@@ -260,7 +264,10 @@ _LITERAL = (
 def literal(value: Any) -> Any:
     """Text such as `1.0/255.0`, `(0.9, 0.999)` or `None` as its value, also inside lists and mappings."""
     if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
+        return {
+            key: item if _NAMES_A_PATH.search(str(key)) and item != "None" else literal(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [literal(item) for item in value]
     try:
@@ -268,6 +275,7 @@ def literal(value: Any) -> Any:
         if tree is None or not all(isinstance(node, _LITERAL) for node in ast.walk(tree)):
             return value
         evaluator = Evaluator()
+        evaluator.charge(MOST_STEPS - _STEPS_IN_TEXT)  # a file may hold many such texts
         found = evaluator.copied(evaluator.value(tree.body))
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError, UnsupportedError):
         return value

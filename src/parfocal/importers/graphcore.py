@@ -21,7 +21,6 @@ _PLAIN_KEYS = {
     "global_crops_scale": "dino.views.global_area",
     "local_crops_scale": "dino.views.local_area",
     "local_crops_number": "dino.views.local_crops",
-    "eps": "optimizer.eps",
     "rts": "execution.shard",
     "print_freq": "log.every",
     "seed": "seed",

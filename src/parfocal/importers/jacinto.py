@@ -13,7 +13,7 @@ from parfocal.core.files import read_text
 from parfocal.importers.expressions import literal
 from parfocal.importers.reading import Table
 from parfocal.importers.translation import BY_THE_MACHINE, RUN_FOLDER, Translation, epochs, side_or_pair
-from parfocal.quant.emitting import PER_CHANNEL_OPSET
+from parfocal.quant.emitting import PER_CHANNEL_OPSET, WIDE_OPSET
 
 TELLTALE_KEYS = {
     "model_name",
@@ -112,7 +112,10 @@ def translate(config: Table, recipe: Translation) -> None:
     opset = config.get("opset_version", 11)
     if config.get("quantize"):
         _quantization(config, phase, recipe)
-    if opset < (oldest := 11 if recipe["quantization.granularity"] in (None, "tensor") else PER_CHANNEL_OPSET):
+    oldest = 11 if recipe["quantization.granularity"] in (None, "tensor") else PER_CHANNEL_OPSET
+    if config.get("quantize") and max(config.get(f"bitwidth_{kind}", 8) for kind in ("weights", "activations")) > 8:
+        oldest = WIDE_OPSET
+    if opset < oldest:
         config.approximate("opset_version", f"The oldest opset that can hold this model is {oldest}.")
     if config.get("save_onnx", True):
         recipe.set("export", formats=["onnx"], opset=max(opset, oldest))
@@ -131,7 +134,12 @@ def translate(config: Table, recipe: Translation) -> None:
         "lr_clips",
         "bias_decay",
     )
-    config.ignore(*(key for key in quantizer if key not in config.asked), reason="It acts only with `quantize`.")
+    reason = (
+        "It has no part in this phase, with these settings."
+        if config.get("quantize")
+        else "It acts only with `quantize`."
+    )
+    config.ignore(*(key for key in quantizer if key not in config.asked), reason=reason)
 
 
 def _model(config: Table, recipe: Translation) -> None:

@@ -16,6 +16,7 @@ from parfocal.recipe.loading import Source, load_recipe
 from parfocal.recipe.paths import ROOT_KEYS
 from parfocal.recipe.schema import Recipe
 
+_FEWEST_NORMALISED = 4
 _GO_WITH = {
     "data.train": ("data.val", *ROOT_KEYS),
     "data.val": ("recognize.verification.root",),
@@ -62,6 +63,8 @@ def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
             f"({first_line(error)})."
         ) from error
     ledger.refuse_unread()
+    if translation.devices is not None and not translation.asked_for_devices:
+        ledger.notes.append(Note("import.devices", "ignored", "The file states its own batch over all devices."))
     ledger.notes += [
         Note(".".join(key), "ignored", "It is given twice, and the last counts.") for key in foreign.repeated
     ]
@@ -76,9 +79,11 @@ def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
     if isinstance(batch, int) and 0 < batch < 2**24:
         asked = draft.tree["train"].get("norm_batch")
         step = asked if isinstance(asked, int) and asked > 0 else 1
-        draft.override(
-            {key: _fitted(size, batch, step) for key, size in translation.groups.items() if key not in given}
-        )
+        sizes = {key: size for key, size in translation.groups.items() if key not in given}
+        # With no divisor of a useful size, BatchNorm is better off with the whole batch.
+        if _fitted(norms := sizes.get("train.norm_batch", 1), batch, step) < min(norms, _FEWEST_NORMALISED):
+            step = batch
+        draft.override({key: _fitted(size, batch, step) for key, size in sizes.items()})
     return Imported(foreign.system, draft.validated(), ledger.notes)
 
 

@@ -25,6 +25,8 @@ class Translation:
     """Dotted native keys. None stands for the default."""
     groups: dict[str, int] = field(default_factory=dict)
     """Keys that divide the batch, each with its size in the original."""
+    asked_for_devices: bool = False
+    _evaluation_fits: bool = False
 
     def __getitem__(self, key: str) -> Any:
         return self.keys.get(key)
@@ -32,11 +34,21 @@ class Translation:
     def __setitem__(self, key: str, value: Any) -> None:
         self.keys[key] = value
 
+    def fit(self, step: Table, key: str, value: object, *, is_training: bool) -> None:
+        """`data.resize` or `data.crop_fraction`. Evaluation is translated first, and has the say."""
+        if not is_training:
+            self._evaluation_fits = True
+        if not is_training or not self._evaluation_fits:
+            self[f"data.{key}"] = value
+        elif value != self[f"data.{key}"]:
+            step.approximate("", f"Training follows evaluation's data.{key}, and not its own {value}.")
+
     def set(self, section: str, **keys: Any) -> None:
         self.keys |= {f"{section}.{key}": value for key, value in keys.items()}
 
     def device_count(self, table: Table, key: str, named: int | None = None) -> int:
         """For a file that leaves it to the launcher. `key` is the batch size that it multiplies."""
+        self.asked_for_devices = True
         found = _DEVICES_IN_NAME.search(self.file.name.lower())
         named = named or (int(found[1] or found[2]) if found else None)
         if self.devices is None:

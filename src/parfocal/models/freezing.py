@@ -1,19 +1,25 @@
 """Parts of a network that training leaves alone."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from parfocal.core.errors import BadInputError
-from parfocal.core.patterns import select
+from parfocal.core.patterns import is_inside, select
 
+BACKBONE = "backbone"
 _FROZEN = "parfocal_frozen_statistics"
 
 
-def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
+def freeze(network: nn.Module, patterns: Sequence[str], heads: Collection[str] = ()) -> None:
+    """Where no module has the name, `backbone` is all outside the `heads`."""
     tensors = [name for name, _ in (*network.named_parameters(), *network.named_buffers())]
-    frozen = select(patterns, tensors, "model.freeze")
+    frozen: set[str] = set()
+    if heads and BACKBONE in patterns and not hasattr(network, BACKBONE):
+        frozen = {name for name in tensors if not any(is_inside(name, head) for head in heads)}
+        patterns = [pattern for pattern in patterns if pattern != BACKBONE]
+    frozen |= select(patterns, tensors, "model.freeze")
     for name, parameter in network.named_parameters():
         if name in frozen:
             parameter.requires_grad_(False)

@@ -36,14 +36,16 @@ class Fidelity:
         self.samples += len(expected)
         self.signal += float(expected.square().sum())
         self.noise += float((actual - expected).square().sum().nan_to_num(math.inf, math.inf))
-        if self.description.classes:
+        if self.description.multi_label:
+            self.agreeing += float(((actual > 0) == (expected > 0)).all(1).sum())
+        elif self.description.classes:
             self.agreeing += float((actual.argmax(1) == expected.argmax(1)).sum())
         else:
             self.agreeing += float(functional.cosine_similarity(actual, expected).sum())
 
     @property
     def agreement(self) -> float:
-        """The share of equal top classes, or the mean cosine of embeddings."""
+        """The share of equal top classes or sets of labels, or the mean cosine of embeddings."""
         return self.agreeing / self.samples
 
     @property

@@ -1,10 +1,10 @@
 """The section `classify`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Positive, Section, Several
+from parfocal.recipe.fields import Auto, Code, Count, Momentum, NonNegative, Positive, Section, Several, Share, Text
 
 
 class LossTerm(Section):
@@ -28,6 +28,26 @@ class LossTerm(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
+class Distill(Section):
+    teacher: Text | None = None
+    """A run folder or `hf-hub:OWNER/NAME` to learn from. A bare name for `distill` sets it."""
+    weight: Share = 0.5
+    """The share of the loss that is the divergence from the teacher. The labels have the rest."""
+    temperature: Positive = 2.0
+    """Both networks' logits are divided by it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_teacher(cls, value: Any) -> Any:
+        return {"teacher": value} if value is None or isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_a_teacher(self) -> Self:
+        if self.teacher is None and any(getattr(self, key) != one.default for key, one in Distill.model_fields.items()):
+            raise ValueError("it has no effect without a `teacher`")
+        return self
+
+
 class Classify(Section):
     loss: Annotated[Several[LossTerm], Field(min_length=1)] = (LossTerm(),)
     """A loss, or a list of them to sum."""
@@ -41,3 +61,4 @@ class Classify(Section):
     """The most training images that the head is fitted on, though never fewer than one per class."""
     rebase_norms: bool = True
     """While fitting the head, give BatchNorm layers the new data's statistics, with weights that undo the change."""
+    distill: Distill = Distill()

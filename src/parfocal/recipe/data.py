@@ -77,6 +77,9 @@ class Data(Section):
     """For evaluation: resize to `size` divided by this, then crop the centre."""
     scaled_decode: bool = True
     """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
+    cache: bool | Count = False
+    """Decode each image once, into a file that all workers share. A number is the shorter side that training images
+    are kept at; `true` is the one that evaluation resizes to. Small crops then have less detail."""
     shuffle: bool = True
     """Off, every pass reads the training images in their own order."""
     balance: bool | Probability = False
@@ -86,6 +89,12 @@ class Data(Section):
     workers: Auto | Natural = "auto"
     """Loader processes for each training process. It never changes the result."""
     synthetic: Synthetic = Synthetic()
+
+    @property
+    def places(self) -> list[str]:
+        """What `train` and `val` name."""
+        named = [self.train, *(self.val.values() if isinstance(self.val, dict) else [self.val])]
+        return [place for place in named if isinstance(place, str)]
 
 
 class Jitter(Section):
@@ -156,7 +165,8 @@ class Augment(Section):
     crop: Auto | Literal["resized", "padded", "shifted", "center"] = "auto"
     """A random `resized` crop; a random crop of the `padded` image; the `center`, as in evaluation; or that crop
     `shifted` to a random place.
-    `auto` is `padded` up to 64 pixels, else `resized`; and `center` for the face networks, whose images are aligned."""
+    `auto` is `padded` up to 64 pixels, else `resized`; and `center` for the face networks, whose images are aligned,
+    and with `model.freeze: backbone`, whose features are then computed once."""
     size: Count | None = None
     """Train a classifier on squares of this side, and use `data.size` only for evaluation."""
     interpolation: Interpolation | None = None
@@ -192,3 +202,9 @@ class Augment(Section):
     """How samples are paired within their `norm_batch` group: with it `reversed`, or `shuffled`."""
     repeats: Count = 1
     """Repeated augmentation: each sample enters the stream this many times in a row, augmented anew."""
+
+    @property
+    def only_flips(self) -> bool:
+        """Whether an image is at most mirrored."""
+        drawn = (self.lighting, self.policy, self.custom, self.erase.probability, self.mixup, self.cutmix)
+        return self.crop == "center" and not any(drawn) and (self.affine, self.color_jitter) == (Affine(), Jitter())

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.files import user_path
+from parfocal.core.in_memory import IN_MEMORY
 from parfocal.core.patterns import is_inside
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.explaining import explain, section_at
@@ -23,7 +24,9 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`KEY=VALUE` texts, or dotted keys mapped to values."""
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_NOT_A_PATH = re.compile(rf"auto|{SYNTHETIC}|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|")
+_NOT_A_PATH = re.compile(
+    rf"auto|{SYNTHETIC}|{IN_MEMORY}.*|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|"
+)
 _LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
 

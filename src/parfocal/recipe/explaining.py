@@ -121,3 +121,16 @@ def _likely_key(key: Key, value: Any) -> str:
     if close := suggestion(key[-1], siblings):
         return close.replace("'", f"'{prefix}", 1)
     return f" The keys here are: {', '.join(siblings)}."
+
+
+def flat_keys(recipe: Recipe) -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its value."""
+
+    def within(tree: dict[str, Any], key: Key) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            if isinstance(value, dict) and section_at((*key, name)):
+                yield from within(value, (*key, name))
+            else:
+                yield ".".join((*key, name)), value
+
+    return within(recipe.as_tree(), ())

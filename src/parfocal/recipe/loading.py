@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError, similar_path
-from parfocal.core.files import user_path
+from parfocal.core.files import is_pattern, user_path
+from parfocal.core.in_memory import is_in_memory
 from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
@@ -41,7 +42,7 @@ def load_recipe(source: Source, overrides: Overrides = (), *, trust_code: bool =
 
 
 def refuse_untrusted(reference: str, key: str, run_folder: Path, trust_code: bool) -> None:
-    if not trust_code:
+    if not trust_code and not is_in_memory(reference):
         raise BadInputError(
             f"The run {run_folder} names Python code ({key}: {reference}), and importing it would run it. "
             "If you trust the run, add --trust-code."
@@ -83,8 +84,10 @@ class _Loader:
             self._read_file(path / RUN_RECIPE, ())
         elif path.is_file() and path.suffix.lower() in RECIPE_SUFFIXES:
             self._read_file(path, ())
-        elif text and (path.exists() or text == SYNTHETIC):
+        elif text and (path.exists() or text == SYNTHETIC or is_in_memory(text)):
             self.draft.override({"data.train": str(path.absolute()) if path.exists() else text})
+        elif is_pattern(path):
+            self.draft.override({"data.train": str(path.absolute())})
         elif text in bundled_recipes():
             self._read_file(bundled_recipes()[text], ())
         else:

@@ -4,4 +4,4 @@ ROOT_KEYS = {"data.root": None, "dino.knn.gallery": "dino", "recognize.verificat
 """Paths that go with one data set, each with the only task that has it, if there is one."""
 
 DATA_KEYS = ("data.train", "data.val", *ROOT_KEYS)
-PATH_KEYS = (*DATA_KEYS, "model.pretrained")
+PATH_KEYS = (*DATA_KEYS, "model.pretrained", "classify.distill")

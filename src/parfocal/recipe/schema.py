@@ -60,7 +60,8 @@ class Model(Section):
     init: Several[Init] = ()
     """First values by name, in the place of the network's own. Starting weights are loaded over them."""
     freeze: Patterns = ()
-    """Parameters that are not trained. A frozen BatchNorm keeps its statistics too."""
+    """Parameters that are not trained; `backbone` is all but a classifier's head. A frozen BatchNorm keeps its
+    statistics too."""
 
 
 class EarlyStopping(Section):
@@ -130,6 +131,10 @@ class Log(Section):
     """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
     tensorboard: bool = True
     """Write TensorBoard events too."""
+    mlflow: bool | Text = False
+    """Log to MLflow too, in the experiment of this name; `true` is `parfocal`. `MLFLOW_TRACKING_URI` says where."""
+    wandb: bool | Text = False
+    """Log to Weights & Biases too, in the project of this name; `true` is `parfocal`."""
     report: bool = True
     """Write `report.html` when the run ends, and again after `parfocal quantize`."""
     git_diff: bool = False

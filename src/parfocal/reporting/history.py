@@ -1,21 +1,18 @@
 """All that a run folder tells without its model or its data."""
 
-import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.engine.metrics_log import Entry, read_entries
 from parfocal.engine.record import RunRecord
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.draft import Draft
 from parfocal.recipe.loading import RUN_RECIPE, RUN_RECORD, is_run
 from parfocal.recipe.parsing import read_document
 from parfocal.recipe.schema import Recipe
-
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,8 @@ class History:
         folder, draft = RunFolder(path), Draft()
         record, document = RunRecord.read(folder.record), read_document(folder.recipe)
         draft.merge(document.tree, path, {key: f"{folder.recipe}:{line}" for key, line in document.lines.items()})
-        entries = list(_entries(folder.metrics))
+        # The figures per class are large, and `run.json` has those of the model.
+        entries = [{key: one[key] for key in one if key != "per_class"} for one in read_entries(folder.metrics)]
         updates, evaluations = ([one for one in entries if one["kind"] == kind] for kind in ("train", "eval"))
         return cls(path.resolve().name, folder, record, draft.validated(), updates, evaluations)
 
@@ -48,7 +46,7 @@ class History:
 
     @property
     def is_multi_label(self) -> bool:
-        return self.record.model is not None and "map" in self.record.model.metrics
+        return self.recipe.data.multi_label is True
 
     @property
     def validation_sets(self) -> list[str]:
@@ -71,25 +69,6 @@ class History:
         model = self.record.model
         wanted = model and (model.step, model.weights, data)
         return next((one for one in self.evaluations if (one["step"], one["weights"], one["data"]) == wanted), {})
-
-
-def _entries(path: Path) -> Iterator[Entry]:
-    """Without damaged lines, such as the last of a run that was killed or is still writing."""
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                entry = json.loads(line)
-                is_whole = isinstance(entry["step"], int) and (
-                    entry["kind"] == "train"
-                    or (isinstance(entry["metrics"], dict) and {"data", "weights"} <= entry.keys())
-                )
-            except (ValueError, LookupError, TypeError):
-                continue
-            if is_whole:
-                entry.pop("per_class", None)  # large, and `run.json` has that of the model
-                yield entry
 
 
 def _number(value: object) -> float:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from torch import nn
 
 from parfocal.core.errors import BadInputError
+from parfocal.core.files import is_pattern
 from parfocal.core.messages import quiet
 from parfocal.core.patterns import is_inside
 from parfocal.core.seeding import numpy_random
@@ -55,7 +56,11 @@ def with_overrides(run: History, overrides: Overrides) -> Recipe:
         for name in key:
             value = value[name]
         for path in value.values() if isinstance(value, dict) else [value]:
-            if isinstance(path, str) and Path(path).is_absolute() and not Path(path).exists():
+            if (
+                isinstance(path, str)
+                and Path(path).is_absolute()
+                and not (Path(path).exists() or is_pattern(Path(path)))
+            ):
                 raise BadInputError(f"{'.'.join(key)}: {path} does not exist.")
     return recipe
 
@@ -125,8 +130,7 @@ class Probe:
             raise UnavailableError("The run has no validation data.")
         scoring = scoring_of(self.source)
         with _needing_data():
-            opened = scoring.datasets()
-        sets = dict(opened[0].val if isinstance(opened, tuple) else opened)
+            sets = dict(scoring.datasets())
         return next(iter(sampled(sets, self.recipe.evaluate.samples, self.recipe.seed).values()))
 
     def shuffled(self, count: int, purpose: str) -> Indices:

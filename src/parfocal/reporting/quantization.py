@@ -51,9 +51,11 @@ def file_size(count: int) -> str:
 def _file(run: History, found: QuantizeResult) -> Iterator[Markup]:
     yield tag("h3", f"{found.path} · {found.profile} profile · opset {found.opset}")
     stored, metric = estimates(run), run.metric
-    if metric in stored and metric in found.float and run.recipe.quantization is None:
-        if abs(stored[metric].value - found.float[metric]) > _ROUNDING_OF_METRIC:
-            yield warning("Its float score is not the run's: it was measured on other images, or of earlier weights.")
+    is_comparable = metric in stored and metric in found.float
+    if run.recipe.quantization is not None:
+        yield note("This run was trained with quantization, so float here is its own weights without the rounding.")
+    elif is_comparable and abs(stored[metric].value - found.float[metric]) > _ROUNDING_OF_METRIC:
+        yield warning("Its float score is not the run's: it was measured on other images, or of earlier weights.")
     yield tiles(_tiles(found, metric))
     yield note(f"Measured in ONNX Runtime on {found.samples:,} images. The latency is that machine's.")
     scores = [

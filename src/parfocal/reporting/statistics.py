@@ -9,10 +9,11 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.tasks.recognize.verification import FOLDS
+
 Interval = tuple[float, float]
 Floats = npt.NDArray[np.float64]
 
-FOLDS = 10
 CALIBRATION_BINS = 15
 _NORMAL = NormalDist().inv_cdf(0.975)
 _STUDENT = 2.2621571628
@@ -39,7 +40,7 @@ def over_folds(mean: float, deviation: float, pairs: int) -> Interval:
 
 
 def of_difference(value: float, interval: Interval, base: float, base_interval: Interval) -> Interval:
-    """Newcombe's, for `value − base`. It takes the two as independent, so on the same images it errs on the wide side."""
+    """Newcombe's, for `value − base`. It takes the two as independent, so on the same images it is too wide."""
     below = math.hypot(value - interval[0], base_interval[1] - base)
     above = math.hypot(interval[1] - value, base - base_interval[0])
     return value - base - below, value - base + above

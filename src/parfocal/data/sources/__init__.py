@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.in_memory import is_in_memory
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import IMAGE_SUFFIXES
-from parfocal.data.sources import cifar, folders, idx, lists, recordio, shards
-from parfocal.data.sources.shards import Columns, is_shard_pattern
+from parfocal.data.sources import cifar, folders, idx, lists, objects, recordio, shards
+from parfocal.data.sources.shards import is_shard_pattern
+from parfocal.recipe.data import Data
 
-__all__ = ["Columns", "find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
+__all__ = ["find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
@@ -21,10 +23,10 @@ def find_splits(path: Path) -> tuple[Path, Path | None]:
     return path, None
 
 
-def has_labels(path: Path) -> bool:
-    """Whether a split that `find_splits` found has labels. Only folders and shards may lack them."""
-    if shards.shards_at(path):
-        return any(open_dataset(path, needs_labels=False).classes)
+def has_labels(path: Path, data: Data | None = None) -> bool:
+    """Whether a split that `find_splits` found has labels. Only folders, shards and objects may lack them."""
+    if is_in_memory(path) or shards.shards_at(path):
+        return any(open_dataset(path, needs_labels=False, data=data).classes)
     return not path.is_dir() or "/" in next(folders.image_files(path), "")
 
 
@@ -35,13 +37,15 @@ def open_dataset(
     needs_labels: bool = True,
     class_depth: int | None = 1,
     class_count: int | None = None,
-    columns: Columns | None = None,
+    data: Data | None = None,
 ) -> Dataset:
     """One split, in whichever layout it has.
 
     `class_depth` levels of folders name a class, or all of them. With `class_count`, labels are numbers below it.
-    `columns` are those to read of shards.
+    Of `data`, only `table` and `multi_label` are read.
     """
+    if is_in_memory(path):
+        return objects.open_kept(str(path), needs_labels=needs_labels)
     if not path.exists() and not is_shard_pattern(path):
         raise BadInputError(f"{path} does not exist.{similar_path(path)}")
     if cifar.holds_split(path):
@@ -50,7 +54,7 @@ def open_dataset(
         return shards.read_shards(
             path,
             found,
-            columns or Columns(),
+            shards.Fields.of(data or Data()),
             needs_labels=needs_labels,
             class_depth=class_depth,
             class_count=class_count,
@@ -65,4 +69,4 @@ def open_dataset(
         raise BadInputError(f"{path} is a single image. Name a folder that holds one folder of images per class.")
     if path.suffix.lower() in (".zip", ".gz", ".zst", ".7z", ".rar"):
         raise BadInputError(f"{path} is an archive. Unpack it, and name the folder.")
-    return lists.read_list(path, list_root or lists.usual_root(path), class_count)
+    return lists.read_list(path, list_root or lists.usual_root(path), class_count, data, needs_labels=needs_labels)

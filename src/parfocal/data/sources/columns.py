@@ -114,7 +114,12 @@ class Columns:
             )
         if len(likely) > 1 and not self.hold_flags(likely) and not (multi_label and not self.header):
             raise self._ambiguous(likely)
-        return others if multi_label and not self.header else likely
+        # Row numbers stand before the image, and a label that is a number may look like one.
+        return (
+            [c for c in others if c in likely or c > self.image]
+            if multi_label and not self.header and len(likely) > 1
+            else likely
+        )
 
     def _named_label(self, name: str | int) -> int:
         keys = [column_key(title) for title in self.header]

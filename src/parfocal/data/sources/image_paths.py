@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from parfocal.core.errors import BadInputError, some_of
-from parfocal.data.decoding import IMAGE_SUFFIXES
+from parfocal.data.decoding import IMAGE_SUFFIXES, has_image_suffix
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
 END_OF_PATH = re.compile(rf"(?:{_SUFFIX})[\"']?(?=\s)", re.IGNORECASE)
@@ -20,8 +20,7 @@ def unquoted(text: str) -> str:
 
 
 def looks_like_image(text: str) -> bool:
-    text = unquoted(text.strip())
-    return text[text.rfind(".") :].lower() in IMAGE_SUFFIXES
+    return has_image_suffix(unquoted(text.strip()))
 
 
 class ImageFinder:

@@ -9,10 +9,8 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.sources.columns import label_merit
 from parfocal.data.sources.grids import TABLE_SUFFIXES, open_grid
 from parfocal.data.sources.image_paths import END_OF_PATH, ImageFinder, unquoted
-from parfocal.data.sources.tables import label_outside, read_table
+from parfocal.data.sources.tables import read_table
 from parfocal.recipe.data import Data
-
-__all__ = ["find_splits", "label_outside", "read_list", "usual_root"]
 
 _SPLITS = ("train", "val")
 _MOST_CUTS = 8

@@ -14,10 +14,10 @@ from PIL import Image
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.files import read_text
+from parfocal.data.class_names import label_outside
 from parfocal.data.dataset import Dataset, Indices, Numbers
 from parfocal.data.decoding import open_image
 from parfocal.data.index_cache import Watch, cached_index
-from parfocal.data.sources.lists import label_outside
 from parfocal.data.stores import check_record_length
 from parfocal.data.texts import NamedArrays
 

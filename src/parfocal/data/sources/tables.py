@@ -9,7 +9,7 @@ import numpy as np
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
-from parfocal.data.class_names import is_number, sorted_classes
+from parfocal.data.class_names import is_number, label_outside, sorted_classes
 from parfocal.data.dataset import Dataset, Indices, Numbers
 from parfocal.data.label_sets import LabelSets
 from parfocal.data.sources import label_cells
@@ -60,13 +60,6 @@ def read_table(grid: Grid, finder: ImageFinder, data: Data, class_count: int | N
             "Save each split as a table of its own, and name them in data.train and data.val."
         )
     return images
-
-
-def label_outside(place: str, label: object, class_count: int) -> BadInputError:
-    return BadInputError(
-        f"{place}: the label {label} is not one of the {class_count:,} classes, which count from 0. "
-        "Correct it, or set recognize.classes."
-    )
 
 
 def _label_cell(columns: Columns, chosen: list[int], data: Data) -> _LabelCell:

@@ -7,9 +7,11 @@ from torch import nn
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
+from parfocal.data.caching import with_caches
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits import open_splits, sampled
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
+from parfocal.engine.builders.distilled import with_teacher
 from parfocal.engine.resolving import autos
 from parfocal.models.adapting import check_tiles, initialise
 from parfocal.models.building import build_network, output_width
@@ -34,13 +36,14 @@ def build_classification(request: Request) -> Built:
         )
     recipe = _resolve_labels(recipe, splits.train)
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
+    splits = with_caches(splits, recipe, preprocessing)
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     with request.initialising():
         network = build_network(model.name, model.args, len(classes), preprocessing.shape)
         output_width(network, model.name, preprocessing.shape, len(classes))
         initialise(network, model.init)
     check_tiles(model.args, decided(recipe.train.norm_batch))
-    freeze(network, model.freeze)
+    freeze(network, model.freeze, head_modules(network, len(classes)))
     recipe = _resolve(recipe, network, len(classes), new_head=_start(request, network, classes))
     description = Description(
         classes=classes,
@@ -51,7 +54,8 @@ def build_classification(request: Request) -> Built:
         network_args=model.args,
     )
     kind = MultiLabelClassification if description.multi_label else Classification
-    task = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
+    plain = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
+    task = with_teacher(plain, description, request)
     return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
 
 

@@ -37,6 +37,7 @@ class Request:
     pretrained: Pretrained | None
     download: bool
     device: torch.device | None
+    trust_code: bool = False
 
     @property
     def origin(self) -> object:

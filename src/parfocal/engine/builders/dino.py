@@ -8,6 +8,7 @@ from torch import nn
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
+from parfocal.data.caching import with_caches
 from parfocal.data.dataset import Dataset
 from parfocal.data.multi_crop import MultiCrop
 from parfocal.data.preprocessing import Preprocessing
@@ -38,6 +39,7 @@ def build_dino(request: Request) -> Built:
     if recipe.quantization is not None:
         raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
     splits, scorings = open_knn_splits(recipe, preprocessing.size)
+    splits = with_caches(splits, recipe, preprocessing)
     network, deployed_args = _backbone(request)
     local_size = _local_size(recipe, network, preprocessing.size)
     if request.loads_weights:
@@ -91,9 +93,7 @@ def open_knn_splits(recipe: Recipe, size: tuple[int, int]) -> tuple[Splits, dict
         raise BadInputError("k-NN accuracy needs one label for each image. Set data.multi_label=false, or data.val=0.")
     val, scorings = {}, {}
     for name, images in splits.val.items():
-        gallery = choose_gallery(
-            recipe.dino.knn, splits.train, images, recipe.seed, Path(data.root) if data.root else None
-        )
+        gallery = choose_gallery(recipe.dino.knn, splits.train, images, recipe.seed, data)
         val[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
         if len(val[name].classes) < 2:
             raise BadInputError(f"k-NN accuracy needs two classes or more, and {images.origin} has one.")

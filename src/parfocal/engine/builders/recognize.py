@@ -5,6 +5,7 @@ from dataclasses import replace
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
+from parfocal.data.caching import with_caches
 from parfocal.data.identities import open_identity_splits
 from parfocal.data.orientations import in_orientations
 from parfocal.data.pairs import PairedImages
@@ -29,6 +30,7 @@ def build_recognition(request: Request) -> Built:
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = open_identity_splits(recipe, preprocessing.size)
     _check_validation(recipe, splits)
+    splits = with_caches(splits, recipe, preprocessing)
     splits = replace(splits, train=in_orientations(splits.train, recipe.recognize.orientations, preprocessing.channels))
     model, settings, is_own = recipe.model, recipe.recognize, is_face_network(recipe.model.name)
     has_layer = not is_own if settings.embedding_layer == "auto" else settings.embedding_layer

@@ -19,6 +19,7 @@ _FROM_ENVIRONMENT = re.compile(r"\{\{\s*\$(\w+)\s*:\s*([^\s}]*)\s*\}\}")
 _STEPS_PER_FILE = 2000
 _FAULTS = (
     UnsupportedError,
+    AttributeError,
     TypeError,
     ValueError,
     LookupError,

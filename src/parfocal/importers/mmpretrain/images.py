@@ -28,6 +28,11 @@ _IMAGENET_EIGENVALUE = 55.4625
 
 def translate_images(train: Table, val: Table, preprocessor: Table, backbone: Table, recipe: Translation) -> None:
     """`train` and `val` are the data sets, each with its pipeline."""
+    if train.get("type") == "ClassBalancedDataset":
+        train.approximate(
+            "oversample_thr", "Classes are drawn by the square root of their size, in epochs of the usual length."
+        )
+        train, recipe["data.balance"] = train.table("dataset"), 0.5
     is_stored_as_rgb = train.get("type") in _WHOLE_SETS
     size = backbone.get("img_size", 32 if is_stored_as_rgb else 224)
     recipe.set(
@@ -66,9 +71,9 @@ def _sources(train: Table, val: Table, recipe: Translation) -> None:
         root, prefix, listed = (dataset.get(key, "") for key in ("data_root", "data_prefix", "ann_file"))
         prefix = prefix.get("img_path", "") if isinstance(prefix, dict) else prefix
         dataset.ignore("classes", "metainfo", reason="The classes are named as the data names them.")
-        is_standard = (
-            dataset.get("split") or is_whole or (prefix in ("train", "val") and listed in ("", f"meta/{prefix}.txt"))
-        )
+        prefix = prefix or ("" if is_whole else dataset.get("split", ""))
+        dataset.implied("split")
+        is_standard = is_whole or (prefix in ("train", "val") and listed in ("", f"meta/{prefix}.txt"))
         places.append(
             recipe.path(str(PurePosixPath(root or prefix) if is_standard else PurePosixPath(root, listed or prefix)))
         )
@@ -89,13 +94,17 @@ def _sources(train: Table, val: Table, recipe: Translation) -> None:
 class _Pipeline:
     def __init__(self, recipe: Translation, is_stored_as_rgb: bool) -> None:
         self.recipe, self._is_stored_as_rgb = recipe, is_stored_as_rgb
+        self._is_training = False
         self.size: Any = None
         self.filter: str | None = None
         self._resized_to: int | None = None
 
     def follow(self, dataset: Table, known: dict[str, Callable[["_Pipeline", Table], None]]) -> None:
+        self._is_training = known is _TRAINING
         for step in dataset.tables("pipeline"):
             if step["type"] in _PACKAGING:
+                if step.get("color_type") == "grayscale":
+                    self.recipe["data.channels"] = 1
                 step.implied()
             else:
                 step.choice("type", known)(self, step)
@@ -123,18 +132,18 @@ class _Pipeline:
             step.refuse("keep_ratio", "Parfocal fits the short edge, or squashes. Use ResizeEdge.")
         self._resized_to = max(sides) if by_short_side else min(sides)
         self.size = self._resized_to if by_short_side else side_or_pair(*(sides[::-1] if "scale" in step else sides))
-        self.recipe["data.resize"] = "shortest" if by_short_side else "squash"
+        self._fit(step, resize="shortest" if by_short_side else "squash")
 
     def center_crop(self, step: Table) -> None:
         self._crop_to(step["crop_size"])
         if self._resized_to is None:
             step.approximate("type", "Images are first resized to the crop's size.")
-        self.recipe["data.crop_fraction"] = min(1.0, self.size / (self._resized_to or self.size))
+        self._fit(step, crop_fraction=min(1.0, self.size / (self._resized_to or self.size)))
 
     def efficientnet_center_crop(self, step: Table) -> None:
         self._crop_to(step["crop_size"])
         self._set_filter(step, "bicubic")
-        self.recipe.set("data", resize="shortest", crop_fraction=self.size / (self.size + step.get("crop_padding", 32)))
+        self._fit(step, resize="shortest", crop_fraction=self.size / (self.size + step.get("crop_padding", 32)))
 
     def resized_crop(self, step: Table) -> None:
         is_legacy = "size" in step
@@ -196,6 +205,10 @@ class _Pipeline:
         step.approximate(
             "fill_color", "The fill follows data.mean and data.std, and a box that does not fit is drawn again."
         )
+
+    def _fit(self, step: Table, **keys: object) -> None:
+        for key, value in keys.items():
+            self.recipe.fit(step, key, value, is_training=self._is_training)
 
     def _crop_to(self, size: Any) -> None:
         self.size = size if isinstance(size, int) else side_or_pair(*size)

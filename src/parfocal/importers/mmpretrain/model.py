@@ -103,8 +103,11 @@ def _backbone_settings(backbone: Table, recipe: Translation) -> None:
     kind = backbone["type"]
     backbone.expect(deploy=False)
     backbone.implied("num_classes", "img_size")  # both follow from the data
-    if not isinstance(stages := backbone.get("out_indices", -1), int) and len(stages) > 1:
+    stages = [stages] if isinstance(stages := backbone.get("out_indices", -1), int) else stages
+    if len(stages) > 1:
         backbone.refuse("out_indices", "Parfocal's head takes only the last stage.")
+    if stages[0] != -1 and not (kind.startswith("Res") and stages[0] == 3):
+        backbone.approximate("out_indices", "It is taken to name the last stage, which Parfocal's head always reads.")
     if "norm_cfg" in backbone and "norm_cfg" not in backbone.asked:
         backbone.table("norm_cfg").choice(
             "type", dict.fromkeys(["BN", "BN2d", "SyncBN", *["LN"] * (kind in ("PCPVT", "SVT"))])
@@ -112,7 +115,7 @@ def _backbone_settings(backbone: Table, recipe: Translation) -> None:
         backbone.table("norm_cfg").ignore("eps", "momentum", "requires_grad", reason="The norms are as timm has them.")
     recipe["execution.recompute"] = backbone.get("with_cp")
     frozen, count = [], backbone.get("frozen_stages", -1)
-    if count >= 0 and kind.startswith("ResNet"):
+    if count >= 0 and kind.startswith(("ResNet", "ResNeXt", "SEResNe")):
         frozen = ["conv1", "bn1", *(f"layer{stage + 1}" for stage in range(count))]
     elif count > 0 and kind in VIT_LIKE[:2]:
         depth = len(skeleton(recipe).get_submodule("blocks"))  # type: ignore[arg-type]
@@ -123,6 +126,8 @@ def _backbone_settings(backbone: Table, recipe: Translation) -> None:
         )
         frozen = ["cls_token", "pos_embed", "patch_embed", *blocks]
         recipe["model.args"].pop("pos_drop_rate", None)
+    elif count == 0 and kind not in VIT_LIKE:
+        backbone.approximate("frozen_stages", "Nothing is frozen. If its stem should be, set model.freeze.")
     elif count > 0:
         backbone.refuse(
             "frozen_stages", f"Parfocal does not know the stages of {kind}. Leave it out, and set model.freeze."
@@ -144,6 +149,10 @@ def _start(model: Table, recipe: Translation, network: nn.Module, deviation: flo
                 deviation = rule.get("std", 1.0)
             elif rule["type"] == "Constant" and part.path.endswith("head") and not rule["val"]:
                 deviation = 0.0
+            elif part.path.endswith("head"):
+                rule.approximate("type", "The head's first weights are drawn as they are without this rule.")
+            if part.path.endswith("head") and rule.get("bias"):
+                rule.approximate("bias", "The head's bias starts at 0.")
             if rule["type"] != "Pretrained" and not part.path.endswith("head"):
                 part.approximate("init_cfg", "The backbone's first weights are drawn as timm draws them.")
     if deviation is not None:
@@ -171,6 +180,9 @@ def _loss(loss: Table, is_multi_label: bool, recipe: Translation) -> None:
         term |= {"name": "sigmoid", "over_classes": "mean"}
     if mode == "multi_label":
         term["smoothing_mode"] = "symmetric"
+    recipe["data.multi_label"] = is_multi_label or None
+    if is_multi_label and "pos_weight" in loss and "class_weight" not in loss:
+        recipe["classify.class_weights"] = list(loss["pos_weight"])
     if "class_weight" in loss:
         recipe["classify.class_weights"] = list(loss["class_weight"])
     recipe.set(

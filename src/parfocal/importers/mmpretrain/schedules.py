@@ -86,8 +86,12 @@ def _window(entry: Table, kind: str, length: Length) -> dict[str, Any]:
 
 def translate_lr_config(config: Table, length: Length, recipe: Translation) -> None:
     """MMCV's hooks count their curve from update 0, and scale it during the warm-up."""
-    in_epochs = config.get("by_epoch", True)
-    unit = epochs if in_epochs else int
+    in_epochs = config.get("by_epoch", length.epochs is not None)
+
+    def updates(iterations: int) -> int:
+        return -(-iterations // length.accumulation)
+
+    unit = epochs if in_epochs else updates
     curve: dict[str, Any] = {"begin": 0, "per": "epoch" if in_epochs else "update"}
     kinds = {
         "step": "step",
@@ -116,5 +120,5 @@ def translate_lr_config(config: Table, length: Length, recipe: Translation) -> N
             "constant": {"kind": "constant"},
             "exp": {"kind": "exponential", "gamma": 1 / start},
         }
-        end = epochs(count) if config.get("warmup_by_epoch") else count
+        end = epochs(count) if config.get("warmup_by_epoch") else updates(count)
         windows.append(config.choice("warmup", shapes) | {"begin": 0, "end": end, "start": start, "hold": False})

@@ -210,7 +210,8 @@ def _hooks(config: Table, recipe: Translation) -> None:
 
 def _evaluators(config: Table, recipe: Translation) -> None:
     for evaluator in config.tables("val_evaluator"):
-        if evaluator.choice("type", {"Accuracy": True, "SingleLabelMetric": False}):
+        kinds = {"Accuracy": True} | dict.fromkeys(["SingleLabelMetric", "MultiLabelMetric", "AveragePrecision"], False)
+        if evaluator.choice("type", kinds):
             ranks = evaluator.get("topk", 1)
             recipe["evaluate.top_k"] = [ranks] if isinstance(ranks, int) else list(ranks)
         else:

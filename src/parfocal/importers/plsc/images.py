@@ -41,7 +41,8 @@ def translate_loaders(loaders: Table, recipe: Translation) -> None:
 
 def _source(dataset: Table, key: str, recipe: Translation) -> None:
     kind = dataset.choice("name", {name: name for name in _DATASETS})
-    dataset.expect(multi_label=False)
+    if dataset.get("multi_label"):
+        recipe.keys |= {"data.multi_label": True, "data.table.label_separator": "comma"}
     dataset.implied("class_num", "delimiter")
     recipe[f"data.{key}"] = recipe.path(dataset["root" if kind == "ImageFolder" else "cls_label_path"])
     if kind != "ImageFolder":
@@ -78,14 +79,17 @@ class _Operators:
         by_short_side = "resize_short" in operator or (is_torchvisions and isinstance(size, int))
         self._resized_to = size if isinstance(size, int) else min(size)
         self._set("size", size if isinstance(size, int) else side_or_pair(*(size if is_torchvisions else size[::-1])))
-        self._recipe["data.resize"] = "shortest" if by_short_side else "squash"
+        self._fit(operator, "resize", "shortest" if by_short_side else "squash")
         self._set_filter(operator, "pil" if is_torchvisions else "cv2")
         if "resize_short" in operator:
             operator.approximate("resize_short", "The long side is rounded down, so the crop may lie a pixel aside.")
 
     def center_crop(self, operator: Table) -> None:
         self._set("size", size := operator["size"])
-        self._recipe["data.crop_fraction"] = min(1.0, size / (self._resized_to or size))
+        self._fit(operator, "crop_fraction", min(1.0, size / (self._resized_to or size)))
+
+    def _fit(self, operator: Table, key: str, value: object) -> None:
+        self._recipe.fit(operator, key, value, is_training=self._is_training)
 
     def resized_crop(self, operator: Table) -> None:
         is_torchvisions = operator.path.endswith(".RandomResizedCrop")

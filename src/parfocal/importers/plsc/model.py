@@ -57,7 +57,7 @@ def translate_model(model: Table, recipe: Translation) -> nn.Module:
 
 def _partial_fc(settings: Table, recipe: Translation) -> None:
     if settings:
-        is_sparse = settings.get("sparse_update", True) and settings.get("model_parallel", False)
+        is_sparse = all([settings.get("sparse_update", True), settings.get("model_parallel", False)])
         ratio = settings.get("sample_ratio", 1.0)
         recipe.set("recognize", sample_ratio=ratio, dense_update=ratio < 1 and not is_sparse)
         if ratio < 1:

@@ -123,6 +123,8 @@ def _global(settings: Table, recipe: Translation) -> None:
                 key, f"{name} is Paddle code. Write it as a task, and name that as package.module:callable."
             )
     recipe["model.pretrained"] = False
+    if "checkpoint" in settings:
+        settings.ignore("pretrained_model", reason="The checkpoint takes its place.")
     if prefix := settings.get("checkpoint") or settings.get("pretrained_model"):
         is_whole = Path(prefix).suffix or Path(prefix).is_dir() or ":" in prefix
         recipe["model.pretrained"] = recipe.path(prefix if is_whole else f"{prefix}.pdparams")

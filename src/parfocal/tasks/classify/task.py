@@ -42,6 +42,7 @@ class Classification(Task):
         self.followers = averaged_weights(recipe.ema)
         self.candidates = (TRAINED, *self.followers)
         self.sample_group = norm_batch if self._mixer.is_on else 1
+        self.repeats_inputs = recipe.augment.only_flips
         self.metric = recipe.evaluate.metric
         if self.metric not in (known := self._known_metrics()):
             raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
@@ -76,27 +77,30 @@ class Classification(Task):
         settings, classes = self._recipe.classify, len(self._train.classes)
         if not settings.fit_head:
             return False
-        sample = stratified_sample(self._train, settings.fit_head_samples, self._recipe.seed)
         runner = runner_for(Embeddings(self.network, classes))
+        heads: list[Any] = list(head_modules(self.network, classes).values())
+        has_bias = heads[0].bias is not None
         # With no update to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
-            indices, features = indexed_features(runner, sample, "fitting the head")
+            weight, bias = self.fitted_head(runner, "fitting the head", with_bias=has_bias)
         rebase_norms(self.network, runner.gather(moments))
-        heads: list[Any] = list(head_modules(self.network, classes).values())
-        has_bias = heads[0].bias is not None
-        sample = sample.subset(indices.numpy())
-        labels, targets = torch.from_numpy(sample.labels), torch.from_numpy(sample.all_labels().flags(classes))
-        fitted = fit_linear_head(
-            features, labels, classes, self._loss, self._recipe.seed, with_bias=has_bias, targets=targets
-        )
-        weight, bias = runner.gather(fitted)[0]  # one process's answer for all, as hosts may round differently
         with torch.no_grad():
             for head in heads:
                 head.weight.copy_(weight.view(head.weight.shape))
                 if has_bias:
                     head.bias.copy_(bias)
         return True
+
+    def fitted_head(self, runner: Runner, title: str, *, with_bias: bool = True) -> tuple[Tensor, Tensor]:
+        """The weight and bias that turn the runner's outputs into this task's classes."""
+        seed, classes = self._recipe.seed, len(self._train.classes)
+        sample = stratified_sample(self._train, self._recipe.classify.fit_head_samples, seed)
+        indices, features = indexed_features(runner, sample, title)
+        sample = sample.subset(indices.numpy())
+        labels, targets = torch.from_numpy(sample.labels), torch.from_numpy(sample.all_labels().flags(classes))
+        fitted = fit_linear_head(features, labels, classes, self._loss, seed, with_bias=with_bias, targets=targets)
+        return runner.gather(fitted)[0]  # one process's answer for all, as hosts may round differently
 
     def _known_metrics(self) -> list[str]:
         return [*metric_names(self._recipe.evaluate.top_k), "mean_recall"]

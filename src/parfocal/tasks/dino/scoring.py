@@ -16,6 +16,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources import find_splits, open_dataset
 from parfocal.data.splits import stratified_sample
+from parfocal.recipe.data import Data
 from parfocal.recipe.dino import Knn
 from parfocal.tasks.features import all_features
 from parfocal.tasks.linear_head import fit_linear_head
@@ -24,12 +25,10 @@ _GALLERY_AT_ONCE = 8192
 _QUERIES_AT_ONCE = 256
 
 
-def choose_gallery(
-    settings: Knn, train: Dataset, queries: Dataset, seed: int, list_root: Path | None
-) -> Dataset | None:
+def choose_gallery(settings: Knn, train: Dataset, queries: Dataset, seed: int, data: Data) -> Dataset | None:
     """The labelled images to search, which are never the queries. None: each query searches the others."""
     if settings.gallery is not None:
-        train = open_dataset(find_splits(Path(settings.gallery))[0], list_root)
+        train = open_dataset(find_splits(Path(settings.gallery))[0], Path(data.root) if data.root else None, data=data)
     elif not set(queries.classes) <= set(train.classes):
         return None
     sample = stratified_sample(train, settings.gallery_samples, seed)

@@ -9,20 +9,20 @@ Distances = npt.NDArray[np.float64]
 """Squared, between unit vectors: 2 − 2·cosine."""
 Flags = npt.NDArray[np.bool_]
 
-_FOLDS = 10
+FOLDS = 10
 _THRESHOLDS = np.arange(0, 4, 0.01)
 _ROC_POINTS = 60
 
 
 def is_sorted(same: Flags) -> bool:
     """Whether most consecutive folds would hold one kind of pair."""
-    folds = np.array_split(same, min(_FOLDS, len(same)))
-    return len(same) >= 2 * _FOLDS and 2 * sum(len(set(fold)) == 1 for fold in folds) > len(folds)
+    folds = np.array_split(same, min(FOLDS, len(same)))
+    return len(same) >= 2 * FOLDS and 2 * sum(len(set(fold)) == 1 for fold in folds) > len(folds)
 
 
 def fold_accuracies(distances: Distances, same: Flags) -> Distances:
     """Each fold's accuracy at the lowest threshold that is best on the others."""
-    count = min(_FOLDS, len(same))
+    count = min(FOLDS, len(same))
     folds = np.array_split(np.arange(len(same)), count)
     if is_sorted(same):
         folds = [np.argsort(same, kind="stable")[fold::count] for fold in range(count)]

@@ -12,18 +12,18 @@ import numpy as np
 from parfocal.core.errors import BadInputError
 from parfocal.core.parallel import on_all_cores
 from parfocal.core.progress import Progress
+from parfocal.data.class_names import label_outside
 from parfocal.data.dataset import Dataset, Indices, Numbers
 from parfocal.data.index_cache import Watch, cached_index
 from parfocal.data.sources.folders import SPLIT_NAMES, folder_class, named_in_groups
 from parfocal.data.sources.idx import read_names
-from parfocal.data.sources.lists import label_outside
 from parfocal.data.sources.shards import parquet, tars
 from parfocal.data.sources.shards.finding import find_splits, is_shard_pattern, shards_at
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Listing
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Fields, Listing
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
-__all__ = ["Columns", "find_splits", "is_shard_pattern", "read_shards", "shards_at"]
+__all__ = ["Fields", "find_splits", "is_shard_pattern", "read_shards", "shards_at"]
 
 _BYTES_WORTH_WORKERS = 64 << 20
 
@@ -31,7 +31,7 @@ _BYTES_WORTH_WORKERS = 64 << 20
 def read_shards(
     origin: Path,
     shards: Sequence[Path],
-    columns: Columns,
+    columns: Fields,
     *,
     needs_labels: bool,
     class_depth: int | None,
@@ -56,7 +56,9 @@ def read_shards(
             return named_in_groups(str(origin), store, [""], np.zeros_like(places))
         where = "a column" if _is_parquet(shards[0]) else "an extension beside the image's, or a key in its .json,"
         names = columns.label or " or ".join(LABEL_NAMES[:3])
-        raise BadInputError(f"{image_with('')} has no label. It should be under {where} called {names}.")
+        raise BadInputError(
+            f"{image_with('')} has no label. It should be under {where} called {names}, or as data.table.label_column says."
+        )
     are_numbers = [label.isascii() and label.isdecimal() and len(label) < 19 for label in labels]
     classes = Numbers(class_count) if class_count else _stated_classes(shards, listing) if all(are_numbers) else None
     if classes is None:
@@ -73,11 +75,11 @@ def _is_parquet(shard: Path) -> bool:
     return shard.suffix.lower() in parquet.SUFFIXES
 
 
-def _list_images(columns: Columns, shard: Path) -> Listing:
+def _list_images(columns: Fields, shard: Path) -> Listing:
     return parquet.list_images(shard, columns) if _is_parquet(shard) else tars.list_images(shard, columns)
 
 
-def _index(shards: Sequence[Path], columns: Columns, watch: Watch) -> tuple[int, NamedArrays]:
+def _index(shards: Sequence[Path], columns: Fields, watch: Watch) -> tuple[int, NamedArrays]:
     for shard in shards:
         watch(shard)
     is_large = sum(shard.stat().st_size for shard in shards if shard.exists()) > _BYTES_WORTH_WORKERS

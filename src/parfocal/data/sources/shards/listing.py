@@ -1,6 +1,5 @@
 """What is known of the images in one shard or in several, in arrays."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -8,22 +7,30 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Indices
-from parfocal.data.sources.folders import class_name
+from parfocal.data.sources.label_cells import label_name
 from parfocal.data.texts import NamedArrays, Texts
+from parfocal.recipe.data import Data
 
 LABEL_NAMES = ("label", "cls", "class", "labels", "fine_label", "identity", "category", "target")
 """Of a column, a JSON key or a file's extension, likeliest first."""
 
-_WHOLE_NUMBER = re.compile(r"([0-9]+)\.0+")
 _TEXTS, _NUMBERS = ("names", "labels", "classes"), ("starts", "lengths", "label_places", "counts")
 
 
-class Columns(NamedTuple):
+class Fields(NamedTuple):
     """Those that the user names. In a tar, each is a file's extension, or for the label a JSON key."""
 
     image: str | None = None
     label: str | None = None
+
+    @classmethod
+    def of(cls, data: Data) -> "Fields":
+        image, (label, *more) = data.table.image_column, data.table.label_column or (None,)
+        if more or isinstance(image, int) or isinstance(label, int):
+            raise BadInputError("For shards, data.table.image_column and label_column should each be one name.")
+        return cls(image, label)
 
 
 class Entry(NamedTuple):
@@ -92,5 +99,5 @@ def label_text(value: object) -> str:
         (value,) = value
     if not isinstance(value, str | int | float | None):
         raise ValueError(f"the label {str(value)[:60]} is not one name or number")
-    text = "" if value is None or value != value else str(value).strip()
-    return "" if text == "-1" else whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else class_name(text)
+    text = "" if value is None or value != value else label_name(str(value))
+    return "" if text == "-1" else text

@@ -15,7 +15,7 @@ from parfocal.core.cache import built_once, state_of
 from parfocal.core.errors import BadInputError, first_line, some_of
 from parfocal.core.extras import needs_extra
 from parfocal.data.sources.folders import class_name
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Entry, Listing, label_text
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Entry, Fields, Listing, label_text
 
 SUFFIXES = (".parquet",)
 
@@ -23,17 +23,17 @@ _IMAGE_NAMES = ("image", "img", "jpg", "png")
 _ROWS_AT_ONCE = 64
 
 
-def readable(shard: Path, columns: Columns) -> Path:
+def readable(shard: Path, columns: Fields) -> Path:
     key = (shard.resolve(), *columns)
     return built_once("parquet-1", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
 
 
-def list_images(shard: Path, columns: Columns) -> Listing:
+def list_images(shard: Path, columns: Fields) -> Listing:
     with np.load(readable(shard, columns).with_name("listing.npz")) as arrays:
         return Listing.from_arrays(arrays)
 
 
-def _repack(shard: Path, columns: Columns, folder: Path) -> None:
+def _repack(shard: Path, columns: Fields, folder: Path) -> None:
     try:
         import pyarrow.parquet
     except ImportError as error:
@@ -80,7 +80,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     }
 
 
-def _columns(schema: Any, class_columns: Sequence[str], named: Columns) -> tuple[str, str | None]:
+def _columns(schema: Any, class_columns: Sequence[str], named: Fields) -> tuple[str, str | None]:
     from pyarrow import types
 
     def holds_bytes(kind: Any) -> bool:

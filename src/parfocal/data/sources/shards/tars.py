@@ -19,7 +19,7 @@ from parfocal.core.cache import built_once, state_of
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.decoding import has_image_suffix
 from parfocal.data.sources.folders import is_litter
-from parfocal.data.sources.shards.listing import LABEL_NAMES, Columns, Entry, Listing, label_text
+from parfocal.data.sources.shards.listing import LABEL_NAMES, Entry, Fields, Listing, label_text
 
 _OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -52,7 +52,7 @@ def readable(shard: Path) -> Path:
     return built_once("tar-1", shard.resolve(), state_of([shard]), fill) / "shard.tar"
 
 
-def list_images(shard: Path, columns: Columns) -> Listing:
+def list_images(shard: Path, columns: Fields) -> Listing:
     try:
         with _Bounded(io.FileIO(readable(shard))) as file:
             return Listing.of(list(_samples(file, _spans(file), columns)))
@@ -98,7 +98,7 @@ def _check_end(file: _Bounded, offset: int) -> None:
         raise ValueError(f"it is cut off at offset {offset}; copy or download it again")
 
 
-def _samples(file: _Bounded, spans: dict[str, _Span], columns: Columns) -> Iterator[Entry]:
+def _samples(file: _Bounded, spans: dict[str, _Span], columns: Fields) -> Iterator[Entry]:
     wanted = (name for name in spans if columns.image is None or name.endswith(f".{columns.image}"))
     images = {name: name.rpartition(".")[0] for name in wanted if has_image_suffix(name)}
     keys = (columns.label,) if columns.label else LABEL_NAMES

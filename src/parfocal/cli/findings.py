@@ -1,14 +1,10 @@
-"""The command `check`, and its result as text."""
+"""What `check` found, as text for people."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-import parfocal
-from parfocal.cli.outcome import perform
 from parfocal.cli.showing import table
 
 if TYPE_CHECKING:
@@ -19,19 +15,7 @@ _MOST_FINDINGS_SHOWN = 10
 _MOST_COPIES_SHOWN = 4
 
 
-def check(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Images in any layout, or a recipe that names them.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as data.val=PATH.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
-) -> None:
-    """Find unreadable, repeated and mislabelled images in a data set."""
-    perform(lambda: parfocal.check(data, overrides or ()), _shown, as_json, debug)
-
-
-def _shown(result: CheckResult) -> str:
+def audit(result: CheckResult) -> str:
     conflicts, similar = (
         [[f"{one.path} ({one.label})" if one.label else one.path for one in group] for group in groups]
         for groups in (result.conflicts, result.similar)

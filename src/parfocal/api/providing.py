@@ -1,0 +1,66 @@
+"""`provide`, and taking Python objects where a recipe has names."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from timm.models import PretrainedCfg
+from torch import nn
+from torch.utils.data import Dataset
+
+from parfocal.core.in_memory import is_in_memory, keep, kept, refuse_other_processes
+from parfocal.data.sources.objects import keep_dataset
+from parfocal.engine.resolving import autos
+from parfocal.importers.loading import load_any_recipe
+from parfocal.models.pretrained import data_defaults
+from parfocal.recipe.draft import Overrides
+from parfocal.recipe.loading import Source
+from parfocal.recipe.schema import Recipe
+
+AnySource = Source | Dataset[Any]
+
+
+class _Copies:
+    """A constructor for the module as it was when it was provided."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = copy.deepcopy(module).cpu()
+
+    def __call__(self) -> nn.Module:
+        return copy.deepcopy(self.module)
+
+
+def provide(value: nn.Module | Dataset[Any]) -> str:
+    """The name by which a recipe knows this network or data set, in this process.
+
+    Functions that are given such an object call this themselves. Call it to open, in a later process, a run that was
+    trained from one.
+    """
+    if not isinstance(value, nn.Module):
+        return keep_dataset(value)
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in value.state_dict().items()]
+    layers = [(name, type(module).__name__) for name, module in value.named_modules()]
+    return keep(_Copies(value), type(value), repr((layers, shapes)).encode())
+
+
+def named(overrides: Overrides) -> Overrides:
+    """With each object provided, and its name in its place."""
+    return _named(overrides) if isinstance(overrides, Mapping) else overrides
+
+
+def recipe_from(source: AnySource, overrides: Overrides, *, trust_code: bool) -> Recipe:
+    source = source if isinstance(source, str | os.PathLike) else _named(source, is_data=True)
+    recipe = load_any_recipe(source, named(overrides), trust_code=trust_code)
+    refuse_other_processes(recipe.execution.processes, [recipe.model.name, *recipe.data.places])
+    if is_in_memory(name := recipe.model.name) and (config := getattr(kept(name).module, "pretrained_cfg", None)):
+        known = PretrainedCfg(**{key: value for key, value in config.items() if hasattr(PretrainedCfg(), key)})
+        recipe = recipe.changed(data=autos(recipe.data, **data_defaults(known)))
+    return recipe
+
+
+def _named(value: Any, *, is_data: bool = False) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _named(item) for key, item in value.items()}
+    is_foreign_data = hasattr(value, "features") and hasattr(value, "__getitem__")  # as Hugging Face's is
+    return provide(value) if is_data or is_foreign_data or isinstance(value, nn.Module | Dataset) else value

@@ -1,0 +1,104 @@
+"""A model as a folder to share: its weights, an ONNX file, timm's `config.json`, and a card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from parfocal.core.callables import names_code
+from parfocal.core.errors import BadInputError, RunFailedError, first_line, some_of
+from parfocal.core.files import check_writable
+from parfocal.core.messages import log
+from parfocal.core.seeding import borrowed_globals
+from parfocal.deploy.exporting import staged, write_verified
+from parfocal.deploy.model_card import MARK, model_card
+from parfocal.deploy.opening import ModelSource
+from parfocal.deploy.verifying import verify_export
+from parfocal.models.adapting import ADAPTERS
+from parfocal.models.building import timm_config
+from parfocal.models.description import RUN_WEIGHTS, Description, write_weights
+from parfocal.models.heads import WithEmbeddings
+from parfocal.recipe.loading import is_run
+
+_CARD, _CONFIG, _ONNX = "README.md", "config.json", "model.onnx"
+
+
+def check_folder(folder: Path) -> None:
+    """Only an earlier export is overwritten."""
+    if folder.is_file():
+        raise BadInputError(f"{folder} is a file. Name a folder, or a file that ends in .onnx or .pt2.")
+    card = folder / _CARD
+    is_export = card.is_file() and MARK.encode() in card.read_bytes() and not is_run(folder)
+    taken = [name for name in (_CARD, _CONFIG, _ONNX, RUN_WEIGHTS) if (folder / name).exists()]
+    if taken and not is_export:
+        raise BadInputError(f"The export would overwrite {some_of(taken)} in {folder}. Name another folder.")
+    check_writable(card, "the export")
+
+
+def export_folder(source: ModelSource, folder: Path, opset: int) -> float:
+    """Write and verify the files, and return the largest error."""
+    network, description = source.load_network(), source.description
+    if obstacle := _obstacle_for_timm(description):
+        log.warning(f"timm cannot load this folder, as {obstacle}. Parfocal can, and the ONNX file works alone.")
+    with staged(folder / _CARD) as card:
+        error = write_verified(network, description, card.with_name(_ONNX), opset)
+        write_weights(card.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), description)
+        if not obstacle:
+            card.with_name(_CONFIG).write_text(json.dumps(_timm_config(description), indent=2) + "\n")
+            error = max(error, _verify_in_timm(card.parent, network, description))
+        card.write_text(model_card(source, folder.resolve().name, for_timm=not obstacle), encoding="utf-8")
+    if obstacle:
+        (folder / _CONFIG).unlink(missing_ok=True)
+    return error
+
+
+def _obstacle_for_timm(description: Description) -> str | None:
+    if names_code(description.network):
+        return "the network is your own"
+    if description.quantization is not None:
+        return "the model is quantized"
+    if description.recognition and description.recognition.embedding_layer:
+        return "the network ends in an added embedding layer"
+    changed = [key for key in description.network_args if key in ADAPTERS]
+    return f"model.args.{changed[0]} is not timm's" if changed else None
+
+
+def _timm_config(description: Description) -> dict[str, Any]:
+    steps, own = description.preprocessing, timm_config(description.network)
+    assert own is not None
+    args: dict[str, Any] = {**description.network_args, "in_chans": steps.channels}
+    if own.fixed_input_size or "img_size" in args:
+        args["img_size"] = list(steps.size)
+    if steps.channel_order == "bgr":
+        log.warning("timm's transforms give RGB, and this model takes BGR. Reverse the channels yourself.")
+    return {
+        "architecture": description.network.partition(".")[0],
+        "num_classes": len(description.classes),
+        "label_names": description.classes,
+        "model_args": args,
+        "pretrained_cfg": {
+            "input_size": steps.shape,
+            "fixed_input_size": own.fixed_input_size,
+            "interpolation": steps.interpolation,
+            "crop_pct": steps.as_recipe_keys()["crop_fraction"],
+            "crop_mode": "squash" if steps.resize == "squash" else "center",
+            "mean": steps.mean,
+            "std": steps.std,
+            "num_classes": len(description.classes),
+            "first_conv": own.first_conv,
+            "classifier": own.classifier,
+        },
+    }
+
+
+def _verify_in_timm(folder: Path, network: nn.Module, description: Description) -> float:
+    try:
+        with borrowed_globals(0):
+            loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    except Exception as error:
+        raise RunFailedError(f"timm cannot load the folder, so it was not written: {first_line(error)}") from error
+    # Whatever ends ours, such as scaling to unit length, must end timm's too.
+    twin = WithEmbeddings(loaded, len(description.classes)) if description.classes else type(network)(loaded)
+    return verify_export(twin, network, description)

@@ -1,0 +1,63 @@
+"""Giving a classification task its teacher."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from parfocal.core.callables import names_code
+from parfocal.core.contracts import Task
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.messages import log
+from parfocal.engine.builders.common import Request
+from parfocal.engine.trained import Trained, load_trained, trained_on_disk, trained_on_hub
+from parfocal.models.description import Description
+from parfocal.models.memory_format import to_channels_last
+from parfocal.models.pretrained import is_hub_name
+from parfocal.recipe.loading import refuse_untrusted
+from parfocal.tasks.classify.distilling import Distillation, Teacher
+from parfocal.tasks.classify.task import Classification
+
+_KEY = "classify.distill.teacher"
+
+
+def with_teacher(task: Classification, student: Description, request: Request) -> Task:
+    settings = request.recipe.classify.distill
+    if (name := settings.teacher) is None:
+        return task
+    found = _find(name)
+    described = found.description
+    if names_code(described.network):
+        refuse_untrusted(described.network, "model.name", Path(name), request.trust_code)
+    columns = _columns(found, student)
+    log.info(f"Learning from {name}, with {'its own head' if columns else 'a head fitted to these classes'}.")
+    if request.device is not None or not request.download:  # a plan or a dry run
+        return task
+    network = load_trained(found.fetch(), described, name)
+    to_channels_last(network)
+    teacher, head = Teacher(network, described.preprocessing, student.preprocessing, columns), None
+    if columns is None:
+        with request.initialising("teacher"), torch.no_grad():
+            head = nn.Linear(teacher(torch.zeros(1, *student.preprocessing.shape)).shape[1], len(student.classes))
+    return Distillation(task, teacher, head, settings, is_binary=student.activation == "sigmoid")
+
+
+def _find(name: str) -> Trained:
+    if is_hub_name(name):
+        return trained_on_hub(name)
+    if (path := Path(name)).exists() and (found := trained_on_disk(path)) is not None:
+        return found
+    problem = "does not say what network it is" if path.exists() else "does not exist"
+    hint = "" if path.exists() else similar_path(path)
+    raise BadInputError(f"{_KEY}: {name} {problem}.{hint} Name a run folder, or hf-hub:OWNER/NAME.")
+
+
+def _columns(teacher: Trained, student: Description) -> list[int] | None:
+    """Where the teacher has the student's classes. Mere numbers match only if they are all of its classes."""
+    for names in (teacher.description.classes, *teacher.other_class_names):
+        place = {name: column for column, name in enumerate(names)}
+        could_be_chance = len(names) != len(student.classes) and all(map(str.isdecimal, student.classes))
+        scores_alike = teacher.description.activation == student.activation
+        if scores_alike and not could_be_chance and place.keys() >= set(student.classes):
+            return [place[name] for name in student.classes]
+    return None
