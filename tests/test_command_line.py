@@ -1,10 +1,13 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import parfocal
 from parfocal.core import progress
@@ -28,7 +31,9 @@ def test_the_demo_is_small_offline_and_accurate():
     result = run_command("demo", "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["run"], report["skipped"]) == (0, "runs/demo", [])
-    assert report["metrics"]["top1"] >= 0.85
+    assert min(report["metrics"]["top1"], report["quantization"]["quantized"]["top1"]) >= 0.85
+    assert report["alignment"]["aligned"]
+    assert 'id="quantization"' in Path(report["report"]).read_text()
     assert (
         parfocal.predict(report["export"]["path"], report["sample"]).predictions[0].label
         in (BUNDLED / "fashion/classes.txt").read_text()
@@ -92,7 +97,8 @@ def test_progress_is_plain_lines_off_a_terminal(command, photos, monkeypatch):
     assert "\x1b" not in errors
 
 
-def test_progress_is_a_bar_on_a_terminal(photos):
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_progress_is_a_bar_on_a_terminal(photos, no_color):
     ours, theirs = pty.openpty()
     arguments = [
         sys.executable,
@@ -104,7 +110,7 @@ def test_progress_is_a_bar_on_a_terminal(photos):
         "train.steps=300",
         "data.val=0",
     ]
-    environment = child_environment() | {"TERM": "xterm", "COLUMNS": "140"}
+    environment = child_environment() | {"TERM": "xterm", "COLUMNS": "140", "NO_COLOR": no_color}
     with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL, env=environment) as process:
         os.close(theirs)
         shown = b""
@@ -116,4 +122,5 @@ def test_progress_is_a_bar_on_a_terminal(photos):
     os.close(ours)
     assert process.returncode == 0
     assert b"\x1b[" in shown
+    assert bool(re.search(rb"\x1b\[[\d;]*[39][\d;]+m", shown)) == (not no_color)
     assert b"images/s" in shown

@@ -16,7 +16,7 @@ from parfocal.recipe.loading import load_recipe
 from parfocal.tasks.classify.losses import ClassificationLoss
 
 from support import TINY_CNN, assert_identical, logged
-from support.foreign import GRAPHCORE, MMPRETRAIN_ON_IPU, PLSC, mmpretrain, native, notes, written
+from support.foreign import GRAPHCORE, MMPRETRAIN_ON_IPU, PLSC, mmpretrain, native, notes, rates, written
 
 SYNTHETIC = {"data.train": "synthetic", "execution.precision": "fp32"}
 
@@ -275,3 +275,44 @@ def test_losses_have_the_values_that_their_systems_gave(loss, theirs):
         file = written("mine.yaml", {"Model": {"name": "cnn_mini"}, "Loss": {"Train": terms}})
     ours = ClassificationLoss(native(file).classify, "abcde", torch.ones(5).numpy())
     assert ours(torch.tensor(LOGITS), torch.eye(5)[[1, 4, 0]]).mean() == pytest.approx(theirs, abs=1e-5)
+
+
+def test_a_list_beside_a_split_is_honoured():
+    recipe = native(mmpretrain("train_dataloader = dict(dataset=dict(ann_file='meta/subset.txt'))"))
+    assert recipe.data.train.endswith("photos/meta/subset.txt")
+    assert recipe.data.root.endswith("photos/train")
+
+
+def test_training_leaves_evaluations_resize_alone():
+    steps = "[dict(type='Resize', scale=24), dict(type='CenterCrop', crop_size=16)]"
+    data = native(file := mmpretrain(f"train_dataloader = dict(dataset=dict(pipeline={steps}))")).data
+    assert (data.resize, data.crop_fraction) == ("shortest", 0.8)
+    assert notes(file)["train_dataloader.dataset.pipeline.0"] == "approximated"
+
+
+def test_a_legacy_schedule_counts_what_its_runner_counts():
+    legacy = """_base_ = 'base.py'
+data = dict(samples_per_gpu=2, train=dict(pipeline=[dict(type='Normalize', mean=[9] * 3, std=[9] * 3)]))
+optimizer = dict(type='SGD', lr=0.1)
+optimizer_config = dict(type='GradientCumulativeOptimizerHook', cumulative_iters=2)
+runner = dict(type='IterBasedRunner', max_iters=12)
+lr_config = dict(policy='step', step=[8])"""
+    assert rates(native(mmpretrain(legacy)), epoch=100) == pytest.approx([0.1] * 4 + [0.01] * 2)
+
+
+def test_multi_label_and_balanced_recipes_use_the_native_features():
+    head = "dict(_delete_=True, type='MultiLabelLinearClsHead', num_classes=3, in_channels=24)"
+    changes = f"""model = dict(head={head})
+val_evaluator = dict(_delete_=True, type='AveragePrecision')
+train_dataloader = dict(dataset=dict(
+    _delete_=True, type='ClassBalancedDataset', oversample_thr=0.1, dataset=_base_.train_dataloader.dataset))"""
+    data = native(mmpretrain(changes)).data
+    assert (data.multi_label, data.balance) == (True, 0.5)
+    data = native(
+        written("plsc.yaml", PLSC.replace("root: photos/train", "root: 2024-10\n      multi_label: True"))
+    ).data
+    assert (data.multi_label, Path(data.train).name) == (True, "2024-10")
+
+
+def test_a_batch_without_a_useful_divisor_shares_its_statistics():
+    assert native(mmpretrain(), ["train.batch_size=37"]).train.norm_batch == 37

@@ -141,9 +141,9 @@ def test_unreadable_images_are_listed_replaced_in_training_and_left_out_of_evalu
 
 @pytest.mark.parametrize(("size", "share", "allowed"), [(20, 0.05, 5), (1000, 0.05, 50), (100, 0.29, 29), (1000, 0, 0)])
 def test_the_share_of_unreadable_images_leaves_room_for_a_few(size, share, allowed):
-    check_unreadable(["x"] * allowed, [size], share)
+    check_unreadable(["x"] * allowed, size, share)
     with pytest.raises(parfocal.BadInputError, match=f"allows {allowed} of {size:,}"):
-        check_unreadable(["x"] * (allowed + 1), [size], share)
+        check_unreadable(["x"] * (allowed + 1), size, share)
 
 
 def test_too_many_unreadable_images_stop_training_and_evaluation(photos, run):

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from parfocal.execution.cpu_convolution import use_patch_gradients
-from parfocal.execution.cpu_half import compute_in_fp32
 from parfocal.execution.cpu_linear import use_onednn
 from parfocal.execution.state import network_tensors
 from parfocal.execution.tuning import tune
+from parfocal.models.cpu_half import compute_in_fp32
 
 from support import TINY_CNN, TINY_VIT, VIT_SHAPE, Bench, as_arguments, assert_identical, child_environment, run_command
 

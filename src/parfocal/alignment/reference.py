@@ -17,6 +17,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from parfocal.core.contracts import CENTERS, TRAINED, Batch, ClassCenters, Task
 from parfocal.core.patterns import outermost, select
+from parfocal.models import cpu_half
 from parfocal.models.embedding import unit_length
 from parfocal.models.freezing import batch_norms, set_training
 from parfocal.models.memory_format import avoid_strided_pointwise
@@ -224,6 +225,9 @@ def _set_precision(network: nn.Module, half: Half, dtype: torch.dtype, device: t
         if (is_usual or name in always) and not isinstance(module, _NormBase):
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(dtype)
+
+    if cpu_half.is_slow(device, dtype):  # PyTorch's own kernels would also round their sums otherwise
+        cpu_half.compute_in_fp32(network)
 
     def forced(forward: Any, to: torch.dtype, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device.type, enabled=False):

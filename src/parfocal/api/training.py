@@ -69,7 +69,7 @@ def train(
     if dry_run:
         return _dry_run(recipe, trust_code)
     if output is None:
-        named = source if isinstance(source, str | os.PathLike) else {}
+        named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
     folder = user_path(output)
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)

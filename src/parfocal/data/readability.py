@@ -1,6 +1,6 @@
 """Images that cannot be read: a quick look before training, and how many are too many."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -42,10 +42,10 @@ def _failure(images: Dataset, indices: Indices) -> str | None:
     return failure
 
 
-def check_unreadable(names: Collection[str], sizes: Sequence[int], share: float) -> None:
-    """Stop once too many of the images in sets of these sizes could not be read."""
-    if len(names) > (allowed := sum(max(_A_FEW, int(share * size + 1e-9)) for size in sizes) if share else 0):
+def check_unreadable(names: Collection[str], size: int, share: float) -> None:
+    """Stop once too many of the images in a set of this size could not be read."""
+    if len(names) > (allowed := max(_A_FEW, int(share * size + 1e-9)) if share else 0):
         raise BadInputError(
             f"{len(names):,} images could not be read, and data.max_unreadable={share:g} allows {allowed:,} of "
-            f"{sum(sizes):,}: {some_of(sorted(names))}. Mend or remove them, or raise data.max_unreadable."
+            f"{size:,}: {some_of(sorted(names))}. Mend or remove them, or raise data.max_unreadable."
         )

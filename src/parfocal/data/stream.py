@@ -37,7 +37,7 @@ class Balance:
         order = order[np.argsort(self.labels[order], kind="stable")]
         ends = np.cumsum(self.weights[self.labels[order]])
         points = (np.arange(len(order)) + offset) * (ends[-1] / len(order))
-        return order.take(np.searchsorted(ends[:-1], points, "right"))
+        return np.asarray(order[np.searchsorted(ends[:-1], points, "right")])
 
 
 @dataclass

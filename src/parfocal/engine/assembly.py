@@ -1,6 +1,6 @@
 """Everything that a recipe computes, built and checked, before any of it is laid out or written."""
 
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +11,7 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.messages import log
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
-from parfocal.data.readability import check_readable, check_unreadable
+from parfocal.data.readability import check_readable
 from parfocal.data.stream import Balance, Order, TrainingBatches
 from parfocal.engine.builders.classify import build_classification
 from parfocal.engine.builders.common import Built, Request
@@ -54,11 +54,6 @@ class Assembly(Built):
             images, self.transform, order, recipe.train.batch_size, rows, self.description.multi_label
         )
         return loader.load(batches, steps)
-
-    def check_unreadable(self, skipped: Collection[str]) -> None:
-        """For all that a run has skipped, on any process and in any set."""
-        sizes = [self.splits.train.distinct_images, *map(len, self.splits.val.values())]
-        check_unreadable(skipped, sizes, self.recipe.data.max_unreadable)
 
 
 def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True) -> Assembly:

@@ -9,6 +9,7 @@ from parfocal.core.contracts import Batch, Scores
 from parfocal.core.errors import BadInputError, DivergedError, ParfocalError, some_of
 from parfocal.core.files import copy_file
 from parfocal.core.messages import log
+from parfocal.data.readability import check_unreadable
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.cadence import Cadence
 from parfocal.engine.center_files import load_centers
@@ -43,6 +44,7 @@ class Run:
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
         self.team, self.cadence = executor.world.team, Cadence.of(assembly.recipe, assembly.clock)
         self.step, self.note = 0, ""
+        self._replaced: set[str] = set()
         self.saved_at: int | None = None
         self._standing, self._pace = Standing(), Pace(self.team)
         self._centers = executor.centers.table if executor.centers else None
@@ -69,6 +71,7 @@ class Run:
     def update(self, batch: Batch) -> None:
         self._executor.update(batch)
         self.step += 1
+        self._replaced.update(batch.skipped)
         if new := sorted(set(batch.skipped) - self._feed.skipped):
             log.warning(f"Cannot read {some_of(new)}; other images take their place.")
             self._feed.skipped.update(new)
@@ -96,11 +99,7 @@ class Run:
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
         self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
         self.note += f"  data wait {pace['data_wait']:.0%}"
-        try:
-            self._assembly.check_unreadable(self._feed.skipped_by(self.team))
-        except BadInputError:
-            self.save()
-            raise
+        self._check_unreadable()
 
     def evaluate(self) -> None:
         """Score each candidate, and deploy the best if it beats all before it."""
@@ -158,6 +157,14 @@ class Run:
                 self._checkpoints.withdraw(error.step)
         with suppress(ParfocalError):
             self._write_record("failed")
+
+    def _check_unreadable(self) -> None:
+        try:
+            replaced = set().union(*self.team.gather(self._replaced))
+            check_unreadable(replaced, self._assembly.splits.train.distinct_images, self._recipe.data.max_unreadable)
+        except BadInputError:
+            self.save()
+            raise
 
     def _scores(self, weights: str) -> dict[str, Scores]:
         scores = {}

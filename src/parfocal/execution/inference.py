@@ -84,7 +84,7 @@ class BatchRunner:
                 per_turn = replicas * self.feed.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
         if self.feed.max_unreadable < 1:
-            check_unreadable(set().union(*self.gather(skipped)), [len(images)], self.feed.max_unreadable)
+            check_unreadable(set().union(*self.gather(skipped)), len(images), self.feed.max_unreadable)
 
     def _loaded(self, batches: EvaluationBatches, turns: range, skipped: set[str]) -> Generator[tuple[Values, Batch]]:
         normalize = Normalizer(self.feed.preprocessing)

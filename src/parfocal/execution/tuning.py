@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.patterns import is_inside
-from parfocal.execution import class_token, cpu_convolution, cpu_half, cpu_linear
+from parfocal.execution import class_token, cpu_convolution, cpu_linear
+from parfocal.models import cpu_half
 from parfocal.models.description import QUANTIZERS
 
 
@@ -28,7 +29,7 @@ def tune(
     for module in network.modules():
         if type(module) is nn.ReLU6 and module.inplace:
             module.forward = _Relu6.apply  # type: ignore[method-assign]
-    if device.type == "cpu" and dtype.itemsize == 2 and cpu_half.is_slow(dtype):
+    if cpu_half.is_slow(device, dtype):
         cpu_half.compute_in_fp32(network)
     if device.type == "cpu" and dtype == torch.float32:
         if cpu_convolution.gains_here():

@@ -16,7 +16,7 @@ from parfocal.recipe.loading import Source, load_recipe
 from parfocal.recipe.paths import ROOT_KEYS
 from parfocal.recipe.schema import Recipe
 
-_FEWEST_NORMALISED = 4
+_FEWEST_NORMALISED = 3
 _GO_WITH = {
     "data.train": ("data.val", *ROOT_KEYS),
     "data.val": ("recognize.verification.root",),

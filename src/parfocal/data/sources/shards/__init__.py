@@ -57,7 +57,8 @@ def read_shards(
         where = "a column" if _is_parquet(shards[0]) else "an extension beside the image's, or a key in its .json,"
         names = columns.label or " or ".join(LABEL_NAMES[:3])
         raise BadInputError(
-            f"{image_with('')} has no label. It should be under {where} called {names}, or as data.table.label_column says."
+            f"{image_with('')} has no label. It should be under {where} called {names}. "
+            "data.table.label_column can name another."
         )
     are_numbers = [label.isascii() and label.isdecimal() and len(label) < 19 for label in labels]
     classes = Numbers(class_count) if class_count else _stated_classes(shards, listing) if all(are_numbers) else None

@@ -12,18 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def is_slow(dtype: torch.dtype) -> bool:
+def is_slow(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or dtype.itemsize != 2:
+        return False
     native = f"_is_mkldnn_{'fp16' if dtype == torch.float16 else 'bf16'}_supported"
     return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, native)())
 
 
 def compute_in_fp32(network: nn.Module) -> None:
-    module: Any
     for module in network.modules():
         if type(module) is nn.Conv2d:
-            module._conv_forward = partial(_widened, module._conv_forward)
-        elif type(module) is nn.Linear and "forward" not in vars(module):
-            module.forward = partial(_linear, module)
+            vars(module)["_conv_forward"] = partial(_widened, module._conv_forward)
+        elif type(module) is nn.Linear:
+            vars(module).setdefault("forward", partial(_linear, module))
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
