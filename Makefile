@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 WHEEL := .venv/mmpretrain-wheel
-ORACLE ?= $(wildcard ../shared/reference/oracle)
+REFERENCE ?= $(wildcard ../shared/reference)
+ORACLE ?= $(if $(REFERENCE),$(REFERENCE)/oracle)
+PHOTOS ?= $(wildcard ../shared/data/flowers)
 
-.PHONY: install demo test sweep lint format docs
+.PHONY: install demo test sweep bench lint format docs
 
 install: $(INSTALLED)
 
@@ -29,6 +31,18 @@ sweep: $(INSTALLED)
 	test -d $(WHEEL) || $(BIN)/python -m pip install --quiet --no-deps --target $(WHEEL) mmpretrain==1.2.0
 	$(BIN)/python tools/sweep_mmpretrain.py $(WHEEL)/mmpretrain/.mim/configs $(ORACLE)
 	$(if $(ORACLE),$(BIN)/python tools/check_schedules.py $(WHEEL)/mmpretrain/.mim/configs $(ORACLE))
+	$(if $(REFERENCE),$(BIN)/python tools/convert_published.py $(REFERENCE))
+
+bench: $(INSTALLED)
+	$(if $(PHOTOS),,$(error Name a folder with train/ and val/ of class folders: make bench PHOTOS=FOLDER))
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/training.py $(PHOTOS)
+	$(BIN)/python benchmarks/loading.py $(PHOTOS)
+	$(BIN)/python benchmarks/whole_runs.py $(PHOTOS)
+	$(BIN)/python benchmarks/partial_fc.py
+	$(BIN)/python benchmarks/index.py
+	$(BIN)/parfocal train $(PHOTOS) train.epochs=2 -o runs/bench --resume
+	$(BIN)/python benchmarks/quantization.py runs/bench
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

@@ -19,7 +19,7 @@ from parfocal.execution.team import Team, is_main_process
 from parfocal.models.counting import count_macs, count_parameters
 from parfocal.quant.emitting import check_expressible
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import run_of, source_name
+from parfocal.recipe.loading import Source, run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")

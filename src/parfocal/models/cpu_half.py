@@ -5,7 +5,6 @@ The operands and the result are rounded to half and the sums are fp32, as on a G
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn

@@ -63,7 +63,8 @@ def mistakes(probe: Probe) -> Markup:
         return joined(found.provenance, note("The model gets all of them right."))
     figures = []
     for index in wrong[np.argsort(-errors[wrong].max(1), kind="stable")][:MOST_MISTAKES].tolist():
-        worst, labels = errors[index].argmax(), [classes[label] for label in np.flatnonzero(found.truth[index])]
+        worst = int(errors[index].argmax())
+        labels = [classes[label] for label in np.flatnonzero(found.truth[index]).tolist()]
         verdict = (
             f"{found.scores[index, worst]:.1%} {classes[worst]}, {'missed' if found.truth[index, worst] else 'false'}"
         )
