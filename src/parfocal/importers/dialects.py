@@ -8,7 +8,7 @@ from typing import Any
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.core.files import user_path
-from parfocal.importers import graphcore, jacinto
+from parfocal.importers import graphcore, jacinto, jacinto_files
 from parfocal.importers.expressions import literal
 from parfocal.importers.mmpretrain import translating as mmpretrain
 from parfocal.importers.mmpretrain.configs import resolve_config
@@ -68,8 +68,10 @@ def _recognised(path: Path, entry: str, tree: dict[str, Any]) -> ForeignFile | N
     if tree.keys() & set(plsc.SECTIONS):
         return ForeignFile("PLSC", path, plsc.translate, lambda own, _: plsc.overridden(tree, own))
     is_native = "extends" in tree or any(isinstance(tree.get(section), dict) for section in Recipe.model_fields)
-    if not is_native and {key.removeprefix("args.").partition(".")[0] for key in tree} & jacinto.TELLTALE_KEYS:
-        return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto.flattened(tree))
-    if jacinto.holds_flags(path):
-        return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto.flattened(jacinto.read_flags(path)))
+    if not is_native and {key.removeprefix("args.").partition(".")[0] for key in tree} & jacinto_files.TELLTALE_KEYS:
+        return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto_files.flattened(tree))
+    if jacinto_files.holds_flags(path):
+        return ForeignFile(
+            "Jacinto", path, jacinto.translate, lambda *_: jacinto_files.flattened(jacinto_files.read_flags(path))
+        )
     return None
