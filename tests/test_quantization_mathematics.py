@@ -219,6 +219,16 @@ def test_constant_and_dead_channels_give_no_nan(profile, dead):
     assert all(weight.grad.isfinite().all() for weight in network.parameters())
 
 
+def test_a_dead_channel_before_a_depthwise_filter_does_not_set_its_range():
+    network = separable()
+    network[1].weight.data[0], network[1].bias.data[0] = 0, -1
+    network[4].eps = 1e-9
+    network.train()(smooth_images(64))
+    steps = calibrated(network.eval(), profile="power-of-two", calibration=NOTHING | {"equalize": "auto"})[2]
+    assert [step.name for step in steps[:2]] == ["mse ranges", "dead channels"]
+    assert steps[1].sqnr > steps[0].sqnr + 10
+
+
 def test_sensitivity_is_that_of_rounding_one_layer_alone():
     simulation, _, _, images = calibrated(network := separable(spread=1), weight_bits=5, calibration=NOTHING)
     ranking = sensitivities(network, simulation, DESCRIPTION, [images])

@@ -15,8 +15,9 @@ from parfocal.data.splits import locate_splits
 from parfocal.recipe.loading import load_recipe
 
 from support import write_people
+from support.packing import RECORD_MAGIC as MAGIC
+from support.packing import record, write_records
 
-MAGIC = struct.pack("<I", 0xCED7230A)
 ANN, ANN_AGAIN, BOB = "Ann/Ann_0001.jpg", "Ann/Ann_0002.jpg", "Bob/Bob_0003.jpg"
 
 
@@ -34,26 +35,6 @@ def pairs_in(path, *overrides):
 @pytest.fixture(autouse=True)
 def _people(_in_own_folder):
     write_people(Path("v"), ["Ann", "Bob"])
-
-
-def write_records(payloads):
-    """As MXNet does: a payload is cut wherever the magic number lies on a boundary of four bytes."""
-    Path("rec").mkdir(exist_ok=True)
-    data, index = b"", ""
-    for key, payload in enumerate(payloads):
-        index += f"{key}\t{len(data)}\n"
-        cuts = [place for place in range(0, len(payload), 4) if payload[place : place + 4] == MAGIC]
-        parts = [payload[start + 4 : end] for start, end in zip([-4, *cuts], [*cuts, None], strict=True)]
-        for kind, part in zip([1, *[2] * (len(cuts) - 1), 3] if cuts else [0], parts, strict=True):
-            data += MAGIC + struct.pack("<I", kind << 29 | len(part)) + part + bytes(-len(part) % 4)
-    Path("rec/train.rec").write_bytes(data)
-    Path("rec/train.idx").write_text(index)
-
-
-def record(labels, image=b""):
-    if isinstance(labels, list):
-        return struct.pack(f"<IfQQ{len(labels)}f", len(labels), 0, 0, 0, *labels) + image
-    return struct.pack("<IfQQ", 0, labels, 0, 0) + image
 
 
 @pytest.mark.parametrize("has_header", [False, True])

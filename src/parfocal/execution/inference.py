@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.contracts import Batch, Images
+from parfocal.core.messages import log
 from parfocal.core.progress import Progress
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Normalizer, Preprocessing
@@ -71,7 +72,7 @@ class BatchRunner:
         # Shards gather their weights together, so all take as many turns as the one with the most images.
         turns = range(-(-len(images) // (replicas * self.feed.batch_size)))
         is_first = world is None or world.is_first
-        skipped: set[str] = set()
+        skipped, not_finite = set[str](), 0
         arrivals = self._loaded(batches, turns, skipped) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
         with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
             for turn, (values, batch) in enumerate(arrivals):
@@ -80,9 +81,16 @@ class BatchRunner:
                 if world is not None and not world.is_last:
                     send(world, values, batch)
                 elif len(batch):
-                    yield values[0].float().cpu(), batch
+                    outputs = values[0].float().cpu()
+                    not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
+                    yield outputs, batch
                 per_turn = replicas * self.feed.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
+        if not_finite:
+            log.warning(
+                f"The network's output is not finite for {not_finite:,} images, which spoils their scores. "
+                "If it computes in fp16, it may have overflowed: try execution.precision=bf16 or fp32."
+            )
         if self.feed.max_unreadable < 1:
             check_unreadable(set().union(*self.gather(skipped)), len(images), self.feed.max_unreadable)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.models.description import Description
-from parfocal.quant.equalizing import equalize
+from parfocal.quant.equalizing import equalize, shrink_idle_weights
 from parfocal.quant.fidelity import Fidelity
 from parfocal.quant.observing import Activations, BiasCorrection, OutputMeans, Products
 from parfocal.quant.ranges import fit_weight_range
@@ -22,6 +23,9 @@ Batches = Callable[[str], Iterable[Tensor]]
 """From a title for the progress bar to one pass over some images, normalised and on the network's device."""
 
 _INVERTIBLE = 1e-6
+_FAINT = 1 / 32
+_OUTLYING = 3.0
+"""An output counts as if at most this many times as long as the median, or one wild image would make every choice."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,21 @@ class Calibrator:
     def run(self, held_out: Batches) -> list[Step]:
         asked, self._held_out = self._settings.calibration, held_out
         self._expected = self._watch(Behaviour(), held_out("judging"), keep=True)
+        lengths = [outputs.norm(dim=1, keepdim=True) for outputs in self._expected]
+        longest = _OUTLYING * torch.cat(lengths).median()
+        self._says = [(longest / own).where(own > longest, 1) for own in lengths]
         self.fit_ranges()
         self._try(f"{self._method} ranges", True, lambda: True)
-        self._try("equalisation", asked.equalize, self._equalize)
+        self._try("dead channels", asked.equalize, partial(self._rescale, shrink_idle_weights, below=0.0))
+        self._try("equalisation", asked.equalize, partial(self._rescale, equalize))
+        # Unlike those two, this changes the float network's function, so it must always earn its place.
+        self._try(
+            "faint channels", asked.equalize and "auto", partial(self._rescale, shrink_idle_weights, below=_FAINT)
+        )
         self._try("error-aware rounding", asked.rounding, self._round)
         for method in get_args(RangeMethod) if self._settings.ranges == "auto" else ():
             if method != self._method:
-                self._try(f"{method} ranges", "auto", lambda method=method: self._set_activation_ranges(method))  # type: ignore[misc]
+                self._try(f"{method} ranges", "auto", partial(self._set_activation_ranges, method))
         self._try("bias calibration", asked.bias, self._correct_biases)
         return self._steps
 
@@ -91,8 +103,8 @@ class Calibrator:
         if not change():
             return
         fidelity = Fidelity(self._description)
-        for images, expected in zip(self._held_out("judging"), self._expected, strict=True):
-            fidelity.add(self._network(images), expected)
+        for images, expected, say in zip(self._held_out("judging"), self._expected, self._says, strict=True):
+            fidelity.add(self._network(images) * say, expected * say)
         kept = asked is True or fidelity.sqnr > [step.sqnr for step in self._steps if step.kept][-1]
         self._steps.append(Step(name, fidelity.sqnr, kept))
         log.info(f"{name}: {fidelity.sqnr:.1f} dB{'' if kept else ', so it is undone'}")
@@ -108,9 +120,9 @@ class Calibrator:
             quantizer.set_range(histogram.limits(method, quantizer.format), self._seen.mean_peak(name))
         return True
 
-    def _equalize(self) -> bool:
+    def _rescale(self, change: Callable[..., bool], **options: float) -> bool:
         weights = {name: product.weight for name, product in self._products().items()}
-        if changed := equalize(self._network, self._simulation, weights, self._seen.input_peaks):
+        if changed := change(self._network, self._simulation, weights, self._seen.input_peaks, **options):
             self.fit_ranges()
         return changed
 

@@ -56,6 +56,31 @@ def equalize(
     return bool(links)
 
 
+@torch.no_grad()
+def shrink_idle_weights(
+    network: nn.Module,
+    simulation: Simulation,
+    weights: Mapping[str, Tensor],
+    input_peaks: Mapping[str, Tensor],
+    *,
+    below: float,
+) -> bool:
+    """Bring the weights of inputs that stay `below` this share of the widest within the others' range, if any is not.
+
+    A depthwise filter on a dead channel has no variance, so its BatchNorm folds it to thousands of times its size.
+    """
+    changed = False
+    for layer in simulation.plan.layers.values():
+        if not (name := layer.operation.parameters["weight"]) or simulation.layer(layer).trim.shape[1] > 1:
+            continue
+        sizes, peaks = weights[layer.name].abs(), input_peaks[layer.name]
+        is_idle = _by_input(peaks <= below * peaks.max(), layer, sizes).expand_as(sizes)
+        if 0 < (largest := sizes.where(~is_idle, 0).max()) < sizes.max():
+            network.get_parameter(name).mul_((largest / sizes).where(sizes > largest, 1))
+            changed = True
+    return changed
+
+
 def _evening(link: _Link, simulation: Simulation, sizes: Mapping[str, Tensor], peaks: Tensor) -> Tensor:
     """The factors that share the unevenness between the tensors that have one scale for all these channels."""
 
