@@ -111,6 +111,7 @@ def test_progress_is_a_bar_on_a_terminal(photos, no_color):
         "data.val=0",
     ]
     environment = child_environment() | {"TERM": "xterm", "COLUMNS": "140", "NO_COLOR": no_color}
+    environment = {name: value for name, value in environment.items() if value}
     with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL, env=environment) as process:
         os.close(theirs)
         shown = b""

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -163,7 +164,8 @@ def test_wrong_requests_are_explained(run, exported, photos):
         "is not a run folder": lambda: parfocal.predict(photos, photos),
         "ONNX Runtime can load": lambda: parfocal.predict("junk.onnx", photos),
         "Did you mean 'notes.txt'": lambda: parfocal.predict(run.run, "note.txt"),
-        "Not an image that can be read": lambda: parfocal.predict(run.run, "notes.txt"),
+        "notes.txt": lambda: parfocal.predict(run.run, "notes.txt"),
+        "Not an image that can be read": lambda: parfocal.predict(run.run, shutil.copy("notes.txt", "notes.jpg")),
         "no validation data of its own": lambda: parfocal.eval(exported.path),
         "lacks: 'pink'": lambda: parfocal.eval(run.run, write_photos(Path("other"), 1, classes=["pink"])),
         "takes only images of": lambda: parfocal.eval(exported.path, photos, ["data.size=24"]),

@@ -35,7 +35,7 @@ def test_from_a_float_run_to_a_file_that_scores_alike(run, photos, messages):
     simulated, measured = parfocal.eval(trained.run), parfocal.eval(export.path, photos)
     assert simulated.metrics == measured.metrics == trained.metrics
     assert simulated.loss == measured.loss != parfocal.eval(run.run).loss
-    judged = parfocal.quantize(trained.run, {"quantization.max_drop": 1.0})
+    judged = parfocal.quantize(trained.run, {"quantization.max_drop": 0.9})
     assert (judged.quantized, judged.calibration, judged.integer_operators["QLinearConv"]) == (trained.metrics, [], 3)
     with pytest.raises(BadInputError, match="only max_drop"):
         parfocal.quantize(trained.run, {"quantization": "fast"})

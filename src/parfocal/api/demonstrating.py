@@ -14,13 +14,13 @@ from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import BUNDLED, load_recipe
 
 _RECIPE = BUNDLED / "fashion-mini.yaml"
-_ON_TWO_PROCESSES = {"execution.device": "cpu", "execution.processes": 2}
+_ON_TWO_PROCESSES = {"execution.device": "cpu", "execution.processes": 2, "execution.pipeline": 2}
 
 
 def demo(overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None) -> DemoResult:
     """The whole path on the bundled Fashion-MNIST subset, offline. By default into a new `runs/demo`.
 
-    It trains, checks that two processes would compute the same, exports, quantizes, and writes the report.
+    It trains, aligns a pipeline of two processes, exports, quantizes, and writes the report.
     """
     if output is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))

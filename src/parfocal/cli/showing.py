@@ -50,7 +50,7 @@ def demo(result: results.DemoResult) -> str:
     int8 = result.quantization
     report = f"\nOpen {result.report} in a browser.\n" if result.report else ""
     return f"""{training(replace(result, report=None))}
-On two processes: {alignment(result.alignment).splitlines()[0]}
+As a pipeline of two processes: {alignment(result.alignment).splitlines()[0]}
 {export(result.export)}
 Wrote {int8.path}. In ONNX Runtime: {_metrics(int8.quantized)}, and {int8.agreement:.2%} agreement with float.
 {report}
