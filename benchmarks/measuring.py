@@ -54,7 +54,7 @@ def trained(recipe, **environment):
     """Runs the `train` command. The value is the entries of the run's `metrics.jsonl`, with each evaluation's time."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "recipe.json").write_text(json.dumps(recipe))
-        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "-o", f"{folder}/run"]
+        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "log.report=false", "-o", f"{folder}/run"]
         run = measured(command, **environment)
         entries = list(map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()))
     times = (seconds for seconds, line in run.said if " weights on " in line)
