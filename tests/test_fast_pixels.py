@@ -11,6 +11,7 @@ from torchvision.transforms import functional
 
 from parfocal.data import distorting
 from parfocal.data.decoding import decode
+from parfocal.data.jpegs import decode_jpeg
 from parfocal.data.pixels import Decoded, as_image, as_pixels, decode_pixels, resized
 from parfocal.recipe.data import Jitter
 
@@ -89,3 +90,22 @@ def test_jitter_draws_its_factors_over_the_whole_range():
     jitter = distorting.ColorJitter(Jitter(brightness=0.5))
     levels = [jitter(np.full((2, 2, 3), 100, np.uint8))[0, 0, 0] for _ in range(500)]
     assert (min(levels), np.mean(levels), max(levels)) == pytest.approx((50, 100, 150), abs=3)
+
+
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}])
+@pytest.mark.parametrize("shrink", [1, 2, 8])
+def test_a_jpeg_decoded_only_so_far_has_the_same_rows_and_a_cut_one_still_fails(options, shrink):
+    noise = np.random.RandomState(0).randint(256, size=(301, 150, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", **options)
+    whole = np.asarray(decode(Image.open(file), 3, shrink))
+    for rows in (1, 47, 48, 200, 301):
+        pixels, kept = decode_pixels(Image.open(file), 3, shrink, rows), rows // shrink + 1
+        assert pixels.shape == whole.shape
+        assert np.array_equal(pixels[:kept], whole[:kept])
+    assert decode_jpeg(file.getvalue(), (150, 301), 3, shrink, 47) is not None
+    with pytest.raises(OSError, match="truncated"):
+        decode_pixels(Image.open(io.BytesIO(file.getvalue()[:-500])), 3, shrink, 47)
+
+
+def test_a_resized_picture_keeps_its_channels_together():
+    assert resized(np.zeros((40, 50, 3), np.uint8)[3:30, 5:], (16, 16), "bicubic").flags.c_contiguous

@@ -47,7 +47,7 @@ class RandomCrops:
             # The boxes are drawn first, as the most demanding one decides how small the JPEG may be decoded.
             boxes = self._boxes(whole := upright_jpeg_size(image))
             shrink = min(min(box[2] // size[1], box[3] // size[0]) for box, size in zip(boxes, sizes, strict=True))
-            pixels = decode_pixels(image, channels, shrink)
+            pixels = decode_pixels(image, channels, shrink, max(top + height for _, top, _, height in boxes))
         else:
             pixels = decode_pixels(image, channels)
             boxes = self._boxes(whole := (pixels.shape[1], pixels.shape[0]))

@@ -4,17 +4,15 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import simplejpeg
 import torch
 from PIL import Image
 from torch.nn import functional
 
 from parfocal.data.decoding import decode, is_jpeg, orientation
+from parfocal.data.jpegs import decode_jpeg
 
 Pixels = npt.NDArray[np.uint8]
 """(height, width, channels)."""
-
-_JPEG_SCALES = (8, 4, 2, 1)
 
 
 class Decoded(Image.Image):
@@ -39,20 +37,16 @@ def as_pixels(picture: Image.Image) -> Pixels:
     return picture.pixels if isinstance(picture, Decoded) else np.atleast_3d(np.asarray(picture))
 
 
-def decode_pixels(image: Image.Image, channels: int, shrink: int = 1) -> Pixels:
-    """What `decode` gives, as an array."""
+def decode_pixels(image: Image.Image, channels: int, shrink: int = 1, rows: int | None = None) -> Pixels:
+    """What `decode` gives, as an array. With `rows`, what lies below so many of the full image may be anything."""
     if isinstance(image, Decoded) and image.pixels.shape[2] == channels:
         return image.pixels
     if is_jpeg(image) and image.mode in ("L", "RGB" if channels == 3 else "L") and (file := getattr(image, "fp", None)):
-        scale = next(scale for scale in _JPEG_SCALES if scale <= max(1, shrink))
-        least = {"min_height": -(-image.height // scale), "min_width": -(-image.width // scale)}
         file.seek(0)
-        try:
-            pixels = simplejpeg.decode_jpeg(file.read(), "RGB" if channels == 3 else "GRAY", **least)
-        except ValueError:  # it refuses any flaw, so Pillow decides which are harmless
-            pass
-        else:
-            return _upright(pixels, orientation(image))
+        tag = orientation(image)
+        # Pillow decides which flaws are harmless.
+        if (pixels := decode_jpeg(file.read(), image.size, channels, shrink, rows if tag < 3 else None)) is not None:
+            return _upright(pixels, tag)
     return as_pixels(decode(image, channels, shrink))
 
 
@@ -62,7 +56,8 @@ def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels
         return pixels
     if interpolation not in ("bilinear", "bicubic"):
         return as_pixels(as_image(pixels).resize(size[::-1], Image.Resampling[interpolation.upper()]))
-    batch = torch.from_numpy(pixels.copy()[None]).permute(0, 3, 1, 2)
+    # Copied with its new axis, whose stride decides whether the result has its channels last too.
+    batch = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
     planes: Pixels = functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
     return planes.transpose(1, 2, 0)
 

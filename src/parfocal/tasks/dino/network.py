@@ -48,10 +48,9 @@ class Prototypes(nn.Module):
         if not self.training:
             return vectors
         wide = torch.promote_types(self.weight.dtype, torch.float32)
-        lengths = torch.linalg.vector_norm(self.weight, dim=1, keepdim=True, dtype=wide)
-        return functional.linear(
-            vectors.to(self.weight.dtype), self.weight * (self.gain / lengths).to(self.weight.dtype)
-        )
+        lengths = torch.linalg.vector_norm(self.weight, dim=1, dtype=wide)
+        # Scaling the outputs spares several copies of the weight, which is the largest tensor of all.
+        return functional.linear(vectors.to(self.weight.dtype), self.weight) * (self.gain[:, 0] / lengths)
 
 
 class DinoHead(nn.Module):
