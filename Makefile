@@ -5,6 +5,7 @@ WHEEL := .venv/mmpretrain-wheel
 REFERENCE ?= $(wildcard ../shared/reference)
 ORACLE ?= $(if $(REFERENCE),$(REFERENCE)/oracle)
 PHOTOS ?= $(wildcard ../shared/data/flowers)
+BENCH_RUN := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: install demo test sweep bench lint format docs
 
@@ -38,11 +39,10 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/training.py $(PHOTOS)
 	$(BIN)/python benchmarks/loading.py $(PHOTOS)
-	$(BIN)/python benchmarks/whole_runs.py $(PHOTOS)
+	$(BIN)/python benchmarks/whole_runs.py $(PHOTOS) --keep $(BENCH_RUN)
 	$(BIN)/python benchmarks/partial_fc.py
 	$(BIN)/python benchmarks/index.py
-	$(BIN)/parfocal train $(PHOTOS) train.epochs=2 -o runs/bench --resume
-	$(BIN)/python benchmarks/quantization.py runs/bench
+	$(BIN)/python benchmarks/quantization.py $(BENCH_RUN)
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

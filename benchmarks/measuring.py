@@ -50,13 +50,14 @@ def called(function, *arguments, tuned_allocator=False, **environment):
     return measured(["-c", program], GLIBC_TUNABLES=TUNABLES if tuned_allocator else "", **environment)
 
 
-def trained(recipe, **environment):
+def trained(recipe, output=None, **environment):
     """Runs the `train` command. The value is the entries of the run's `metrics.jsonl`, with each evaluation's time."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "recipe.json").write_text(json.dumps(recipe))
-        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "log.report=false", "-o", f"{folder}/run"]
+        output = output or Path(folder, "run")
+        command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "log.report=false", "-o", output]
         run = measured(command, **environment)
-        entries = list(map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()))
+        entries = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
     times = (seconds for seconds, line in run.said if " weights on " in line)
     return replace(
         run, value=[entry | {"time": next(times)} if entry["kind"] == "eval" else entry for entry in entries]

@@ -1,4 +1,4 @@
-"""The other side of the benchmarks: timm as its training script sets it up, lightly's DINO, and a bare loop.
+"""The other side of the benchmarks: timm as its training script sets it up, and lightly's DINO.
 
 Each function runs in a process of its own. `tuned` adds channels-last tensors and a fused optimizer.
 """
@@ -119,25 +119,6 @@ def lightly_updates(folder, batch_size, updates, tuned):
         optimizer.zero_grad()
 
     return timed_updates(update, lightly_loader(folder, batch_size, 4, normalize=True), updates, batch_size)
-
-
-def bare_updates(name, batch_size, updates):
-    """The least that trains this network, with Parfocal's own fast paths in it, on one batch that is already made."""
-    from parfocal.execution.tuning import tune
-
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    network = timm.create_model(name, num_classes=10).to(device(), memory_format=torch.channels_last)
-    tune(network, device())
-    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=2e-5, nesterov=True, fused=True)
-    images = torch.randn(batch_size, 3, 224, 224, device=device()).to(memory_format=torch.channels_last)
-    labels = torch.randint(10, (batch_size,), device=device())
-
-    def update(_):
-        functional.cross_entropy(network(images), labels, label_smoothing=0.1).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return timed_updates(update, itertools.repeat(None), updates, batch_size)
 
 
 def product_rate():

@@ -47,7 +47,7 @@ def networks(folder, options):
 
 
 def dino(folder, options):
-    batch_size = options.batch // 4
+    batch_size = options.batch // 2
     recipe = {
         "task": "dino",
         "model": {"name": "vit_tiny_patch16_224"},
@@ -61,10 +61,9 @@ def dino(folder, options):
 
 
 def engine(_, options):
-    recipe = as_timm_does("resnet18", "synthetic", options.batch) | {"augment": {"crop": "center", "flip": 0}}
-    bare = partial(called, "peers.bare_updates", "resnet18", options.batch, options.updates, tuned_allocator=True)
-    sides = {"Parfocal": partial(training_speed, recipe, options.updates), "A bare loop": bare}
-    compare("The engine, on resnet18", sides, options.rounds)
+    recipe, updates = as_timm_does("resnet18", "synthetic", options.batch), 2 * options.updates * options.rounds
+    low, median, high = called("overhead.overhead", recipe, updates, tuned_allocator=True).value
+    return f"On resnet18 the engine takes {median:.3f} times a bare loop's time (quartiles {low:.3f} and {high:.3f})."
 
 
 def replicas(folder, options):
@@ -84,7 +83,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--networks", nargs="+", default=NETWORKS)
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--updates", type=int, default=9, help="Timed in each round. A GPU needs some hundreds.")
+    parser.add_argument("--updates", type=int, default=3, help="Timed in each round. A GPU needs some hundreds.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     heading()

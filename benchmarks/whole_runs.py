@@ -1,6 +1,6 @@
 """Whole runs beside timm's, with loading and evaluation, in one run.
 
-    python benchmarks/whole_runs.py PHOTOS [--only small fine_tune] [--goal 0.89] [--rounds 3]
+    python benchmarks/whole_runs.py PHOTOS [--only small fine_tune] [--keep RUN] [--rounds 3]
 
 PHOTOS holds `train/` and `val/` with class folders. The small images are the demo's, as PNG files.
 """
@@ -23,17 +23,17 @@ SMALL_BATCH, SMALL_EPOCHS = 128, 3
 def small(_, options):
     """Images per second of the epochs after the first, each with its evaluation."""
 
-    def ours():
+    def ours(cached):
         recipe = {
             "model": {"name": "cnn_mini"},
-            "data": {"train": folder, "size": 32, "interpolation": "bicubic"},
+            "data": {"train": folder, "size": 32, "interpolation": "bicubic", "cache": cached},
             "augment": {"crop": "resized", "crop_area": [0.08, 1.0], "color_jitter": 0.4},
             "train": {"epochs": SMALL_EPOCHS, "batch_size": SMALL_BATCH, "norm_batch": SMALL_BATCH},
             "optimizer": {"name": "nesterov", "lr": 0.01},
             "evaluate": {"every": "1 epoch"},
             "execution": {"precision": "fp32"},
         }
-        run = trained(recipe)
+        run = trained(recipe, PARFOCAL_CACHE=f"{folder}/cache")
         first, *_, last = (entry for entry in run.value if entry["kind"] == "eval")
         return replace(run, value=(last["step"] - first["step"]) * SMALL_BATCH / (last["time"] - first["time"]))
 
@@ -49,7 +49,12 @@ def small(_, options):
             for name, path in zip(("train", "val"), splits, strict=True)
         )
         heading()
-        sides = {"Parfocal": ours, "timm": partial(theirs, False), "timm, tuned": partial(theirs, True)}
+        sides = {
+            "Parfocal, `data.cache`": partial(ours, True),
+            "Parfocal": partial(ours, False),
+            "timm": partial(theirs, False),
+            "timm, tuned": partial(theirs, True),
+        }
         compare("cnn_mini at 32 px, whole epochs", sides, options.rounds)
 
 
@@ -61,17 +66,16 @@ def write_pictures(images, folder):
 
 
 def fine_tune(photos, options):
-    """Once each, from the command's start: the default run to its first score at the goal, and timm's two epochs."""
+    """Once each, from the command's start: each score of the default run, and timm's two epochs."""
     trainer = {"pretrained": True, "opt": "adamw", "lr": 1e-3}
     theirs = called("peers.timm_epochs", "resnet18", photos, 224, 32, 2, False, {}, trainer)
     print("\n| Side | Top-1 | Seconds | Sooner than timm |\n|---|---|---|---|")
     print(f"| timm, 2 epochs | {theirs.value['top1']:.1%} | {theirs.seconds:.0f} | |", flush=True)
-    run = trained({"data": {"train": photos}, "train": {"epochs": 2}, "execution": {"precision": "fp32"}})
+    run = trained({"data": {"train": photos}, "train": {"epochs": 2}, "execution": {"precision": "fp32"}}, options.keep)
     for entry in (entry for entry in run.value if entry["kind"] == "eval"):
         top1, seconds = entry["metrics"]["top1"], entry["time"]
         print(f"| Parfocal, update {entry['step']} | {top1:.1%} | {seconds:.0f} | {theirs.seconds / seconds:.1f} × |")
-        if top1 >= options.goal:
-            break
+    print(f"The whole run took {run.seconds:.0f} s and {run.memory:.2f} GB; timm's took {theirs.memory:.2f} GB.")
 
 
 def main():
@@ -79,7 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--goal", type=float, default=0.89)
+    parser.add_argument("--keep", type=Path, help="A new folder for the fine-tuned run.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.only:

@@ -1,0 +1,50 @@
+"""What the engine adds to a bare loop on the same network and batch.
+
+Processes differ by more than that, so here the two take turns in one, update by update.
+"""
+
+import copy
+import statistics
+import time
+
+import torch
+from measuring import WARM_UP, device
+from torch.nn import functional
+
+from parfocal.data.loading import Loader
+from parfocal.engine.assembly import assemble
+from parfocal.execution.executor import Executor
+from parfocal.execution.team import Team
+from parfocal.execution.tuning import tune
+from parfocal.execution.world import World
+from parfocal.recipe.loading import load_recipe
+
+
+def overhead(recipe, updates):
+    """The quartiles of the engine's time over the bare loop's, which has the same fast paths."""
+    assembly, team = assemble(load_recipe(recipe)), Team(device())
+    network = copy.deepcopy(assembly.task.network).to(device(), memory_format=torch.channels_last).train()
+    tune(network, device())
+    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=2e-5, nesterov=True, fused=True)
+    executor = Executor(assembly.task, assembly.survey, assembly.optimization, World(team, assembly.layout(team)), 0)
+    rows = range(assembly.recipe.train.batch_size)
+    batch = next(assembly.load(Loader(0), rows, range(1))).to(device())
+    (images,) = assembly.task.inputs(batch, rows)
+
+    def bare():
+        functional.cross_entropy(network(images), batch.labels, label_smoothing=0.1).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def engine():
+        executor.update(batch)
+        executor.read()
+
+    def seconds(update):
+        start = time.perf_counter()
+        update()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start
+
+    return statistics.quantiles([seconds(engine) / seconds(bare) for _ in range(WARM_UP + updates)][WARM_UP:])
