@@ -55,7 +55,7 @@ def test_recipes_resolve(page, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https)([^)#]+)#?([^)]*)\)", PAGES[page].read_text()):
-        headings = re.findall(r"^#+ (.*)", (PAGES[page].parent / target).read_text(), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", (PAGES[page].parent / target).read_text(errors="ignore"), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
 
 

@@ -8,7 +8,7 @@ augment:
   crop: center
   flip: 0
   affine: {degrees: 3, shear: 3, zoom: [0.94, 1.06], shift: 0.03, fill: 255}
-train: {epochs: 4, batch_size: 128, norm_batch: 64}
+train: {epochs: 5.5, batch_size: 128, norm_batch: 64}
 optimizer: {lr: 5e-3}
 evaluate: {every: 0, at_start: false}
 log: {every: 100}
