@@ -157,6 +157,21 @@ def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities
     assert find_model(result.path).description.recognition == find_model(run).description.recognition
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mobilenetv3_small_050", {}),
+        ("test_efficientnet", {}),
+        ("convnext_atto", {"model.args": {"depths": [1] * 4, "dims": [8] * 4, "ls_init_value": 0.5}}),
+    ],
+)
+def test_each_family_convolves_on_integers(photos, name, settings):
+    """Untrained, they amplify any noise, so their fidelity says nothing. `quantize` itself checks the file."""
+    result = parfocal.quantize(lifelike_run(photos, name, **settings), QUICK)
+    assert result.float_layers == []
+    assert not {"Conv", "FusedConv", "Gemm", "MatMul"} & set(result.float_operators)
+
+
 def test_a_vit_multiplies_by_its_weights_on_integers(photos):
     run = parfocal.train(photos, TINY_VIT | {"model.args.depth": 1, "train.steps": 10}).run
     result = parfocal.quantize(run, {"quantization": "fast"})

@@ -48,7 +48,7 @@ class Prototypes(nn.Module):
         if not self.training:
             return vectors
         wide = torch.promote_types(self.weight.dtype, torch.float32)
-        lengths = torch.linalg.vector_norm(self.weight, dim=1, dtype=wide)
+        lengths: Tensor = torch.linalg.vector_norm(self.weight, dim=1, dtype=wide)
         # Scaling the outputs spares several copies of the weight, which is the largest tensor of all.
         return functional.linear(vectors.to(self.weight.dtype), self.weight) * (self.gain[:, 0] / lengths)
 
