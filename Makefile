@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 WHEEL := .venv/mmpretrain-wheel
 REFERENCE ?= $(wildcard ../shared/reference)
 ORACLE ?= $(if $(REFERENCE),$(REFERENCE)/oracle)
 PHOTOS ?= $(wildcard ../shared/data/flowers)
 BENCH_RUN := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test sweep bench lint format docs
+.PHONY: install demo test test-slow sweep bench lint format docs
 
 install: $(INSTALLED)
 
@@ -20,7 +21,10 @@ demo: $(INSTALLED)
 	$(BIN)/parfocal demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -61,6 +61,7 @@ def test_every_layout_is_aligned(processes, network):
         assert result.precision_cost is None or result.precision_cost.error > 1e-4
 
 
+@pytest.mark.slow
 def test_groups_that_span_ranks_cuts_inside_blocks_and_frozen_stages():
     assert_aligned(
         2,
@@ -80,6 +81,7 @@ def test_groups_that_span_ranks_cuts_inside_blocks_and_frozen_stages():
     )
 
 
+@pytest.mark.slow
 def test_every_optimizer_and_clipping_scope_on_shards_and_stages():
     scopes = {"sgd": "tensor", "rmsprop": "group", "lamb": "global", "lars": "group"}
     cases = {
@@ -93,6 +95,7 @@ def test_every_optimizer_and_clipping_scope_on_shards_and_stages():
 @pytest.mark.parametrize(
     "layout", [{}, execution(shard=True), execution(pipeline=2)], ids=["replicas", "shards", "stages"]
 )
+@pytest.mark.slow
 def test_every_way_to_store_half_precision(layout):
     options = {
         "weights": {"weights": True},
@@ -166,6 +169,7 @@ def test_a_wider_precision_does_not_excuse_a_fault_that_it_lacks():
     assert [(one.aligned, one.precision) for one in on_ranks(1, cases).values()] == [(False, "fp32"), (False, "bf16")]
 
 
+@pytest.mark.slow
 def test_a_compiled_network_is_aligned():
     args = VIT_SHAPE | {"depth": 1, "drop_path_rate": 0.0, "proj_drop_rate": 0.1}
     assert_aligned(1, {"compiled": VIT | {"model.args": args} | execution(compile=True, micro_batch=12)})

@@ -147,6 +147,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("processes", LAYOUTS)
+@pytest.mark.slow
 def test_student_teacher_and_centre_are_aligned_on_every_layout(processes):
     networks = {"vit": TINY_DINO, "cnn": DINO_CNN | {"dino.head.batch_norm": True, "train.batch_size": 16}}
     cases = {

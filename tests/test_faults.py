@@ -213,7 +213,7 @@ def test_damaged_logs_keep_what_can_be_read(undisturbed, messages):
     os.truncate(events, events.stat().st_size - 20)
     resume()
     assert_same_run("run", undisturbed[0])
-    assert [message[:6] for message in messages if "is dropped" in message] == ["Line 1", "Line 2"]
+    assert [message[:6] for message in messages if "is left out" in message] == ["Line 1", "Line 2"]
     now, before = (EventAccumulator(f"{run}/tensorboard").Reload() for run in ("run", undisturbed[0]))
     assert now.Scalars("train/loss") == before.Scalars("train/loss")  # with their times
 

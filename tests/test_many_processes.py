@@ -75,6 +75,7 @@ def test_a_run_moves_between_layouts(photos):
     assert parts.metrics == whole.metrics
 
 
+@pytest.mark.slow
 def test_every_layout_reads_back_exactly_what_any_other_wrote(photos):
     settings = TINY_RESNET | {
         "train.batch_size": 24,
@@ -249,6 +250,7 @@ class TwoHosts:
         return [agent.wait(max(0.0, deadline - time.monotonic())) for agent in self.agents]
 
 
+@pytest.mark.slow
 def test_two_hosts_restart_after_a_killed_rank_and_end_as_if_undisturbed(photos):
     settings = TINY_VIT | HELD_BACK | {"train.steps": 60, "ema": 0.9}
     undisturbed = parfocal.train(photos, settings | {"execution.processes": 2}, output="undisturbed")
@@ -263,6 +265,7 @@ def test_two_hosts_restart_after_a_killed_rank_and_end_as_if_undisturbed(photos)
     assert [entry["step"] for entry in logged("run", "train")] == [1, *range(2, 61, 2)]
 
 
+@pytest.mark.slow
 def test_two_hosts_without_restarts_end_soon_and_show_the_cause(photos):
     Path("gate").touch()
     with TwoHosts(["train", photos, *as_arguments(TINY_VIT | HELD_BACK), "-o", "run"], restarts=0) as hosts:

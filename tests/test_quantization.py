@@ -165,6 +165,7 @@ def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities
         ("convnext_atto", {"model.args": {"depths": [1] * 4, "dims": [8] * 4, "ls_init_value": 0.5}}),
     ],
 )
+@pytest.mark.slow
 def test_each_family_convolves_on_integers(photos, name, settings):
     """Untrained, they amplify any noise, so their fidelity says nothing. `quantize` itself checks the file."""
     result = parfocal.quantize(lifelike_run(photos, name, **settings), QUICK)
@@ -219,6 +220,7 @@ def test_bad_input(run, command, arguments, said):
     assert said in errors
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_calibration_images():
     """1,000 of these images are 110 MB as floats, and their activations more."""
     settings = TINY_CNN | {"model.args": {"widths": [4, 4]}, "data.size": 96, "train.steps": 0, "data.val": 0}

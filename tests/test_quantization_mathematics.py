@@ -163,6 +163,7 @@ def test_equalisation_changes_no_float_output_and_helps_per_tensor(activation):
 
 
 def test_bias_calibration_restores_each_channels_mean():
+    @torch.no_grad()
     def worst_shift(**steps):
         torch.manual_seed(0)
         simulation, _, done, images = calibrated(network := separable(), weight_bits=3, calibration=NOTHING | steps)

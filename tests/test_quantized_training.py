@@ -88,6 +88,7 @@ def test_dropout_and_stochastic_depth_still_act(only):
     assert not torch.equal(change(0.5)["head.weight"], change(0.0)["head.weight"])
 
 
+@pytest.mark.slow
 def test_layouts_align_and_resume_exactly(tmp_path):
     frozen = {"quantization.training.freeze_norms": 1, "quantization.profile": "power-of-two"}
     alone = {

@@ -120,6 +120,7 @@ ALIGNED = TIMM_BACKBONE | SAMPLED | {"train.batch_size": 24, "train.norm_batch":
 
 
 @pytest.mark.parametrize("processes", LAYOUTS)
+@pytest.mark.slow
 def test_every_layout_is_aligned(processes):
     kinds = {
         "1.0": {"recognize.sample_ratio": 1.0, "optimizer": {"name": "adamw", "clip": 1.0}},

@@ -191,7 +191,8 @@ def test_the_true_accept_rate_is_the_best_within_the_false_accept_rate(seed, far
 def test_the_threshold_lies_midway_and_rank1_leaves_each_probe_out():
     assert best_cosine(np.array([0.395, 1.205]), np.array([True, False])) == pytest.approx(0.6)
     angles = torch.tensor([0.0, 0.1, 1.0, 2.0, 1.2])
-    assert rank1(torch.stack([angles.cos(), angles.sin()], 1), torch.tensor([0, 0, 1, 1, 2])) == 0.5
+    for near in (angles, 1 + angles * 1e-5):  # the second as an untrained network gives them
+        assert rank1(torch.stack([near.cos(), near.sin()], 1), torch.tensor([0, 0, 1, 1, 2])) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,12 @@ def rank1(embeddings: Tensor, labels: Tensor) -> float:
     _, identity, counts = labels.unique(return_inverse=True, return_counts=True)
     probes, right = (counts[identity] > 1).nonzero().flatten(), 0
     probes = probes[:: max(1, -(-len(probes) // _MOST_PROBES))]
+    # Early in training all cosines may round to 1. Distances about the mean give the same order, and keep their digits.
+    spread = embeddings - embeddings.nanmean(0)
+    half_squares = spread.square().sum(1) / 2
     for rows in probes.split(max(1, _COSINES_AT_ONCE // len(embeddings))):
-        best, nearest = (embeddings[rows] @ embeddings.T).scatter_(1, rows[:, None], -torch.inf).max(1)
+        nearness = spread[rows] @ spread.T - half_squares
+        best, nearest = nearness.scatter_(1, rows[:, None], -torch.inf).max(1)
         right += int(((labels[nearest] == labels[rows]) & best.isfinite()).sum())
     return right / max(1, len(probes))
 

@@ -1,0 +1,62 @@
+"""What a MobileNetV2 loses to few bits, after calibration and after quantization-aware training.
+
+    python benchmarks/aware_training.py FASHION_MNIST [--float-run RUN]
+
+The network is trained with Jacinto's recipe. Each row then starts from those weights, and scores the file of its last
+update in ONNX Runtime. The first trains on in float, to show what the further updates bring by themselves.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import parfocal
+
+SMALL = {
+    "data": {"size": 32, "crop_fraction": 1},
+    "augment": {"crop": "center", "flip": 0},
+    "train": {"batch_size": 128, "norm_batch": 128, "epoch_size": 6400, "epochs": 16},
+    "evaluate": {"every": 0, "at_start": False},
+    "export": {"formats": [], "opset": None},
+    "log": {"report": False},
+}
+SCHEMES = {
+    "Float": None,
+    "`power-of-two`": {"profile": "power-of-two"},
+    "`portable`, 4-bit weights": {"weight_bits": 4},
+    "`power-of-two`, 4-bit weights": {"profile": "power-of-two", "weight_bits": 4},
+}
+
+
+def keys(sections):
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+
+
+def score(run, folder, data):
+    file = parfocal.export(run, output=Path(folder, f"{Path(run).name}.onnx")).path
+    return parfocal.eval(file, data).metrics["top1"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="A folder of the IDX files.")
+    parser.add_argument("--float-run", help="The float run of an earlier call, or a new folder to keep it in.")
+    options = parser.parse_args()
+    common = keys(SMALL) | {"data.train": options.data}
+    with tempfile.TemporaryDirectory() as folder:
+        start = options.float_run or f"{folder}/start"
+        if not Path(start).exists():
+            parfocal.train("jacinto-mobilenetv2", common, output=start)
+        print("| Scheme | Before training on | After |\n|---|---|---|")
+        further = {"model.pretrained": start, "train.epochs": 8, "optimizer.lr": 0.01, "schedule": [{"kind": "cosine"}]}
+        for number, (title, scheme) in enumerate(SCHEMES.items()):
+            asked = {"quantization": scheme} if scheme else {}
+            if scheme:
+                calibrated = parfocal.quantize(start, asked, output=f"{folder}/calibrated-{number}.onnx")
+            before = calibrated.quantized["top1"] if scheme else score(start, folder, options.data)
+            run = parfocal.train("jacinto-mobilenetv2", common | further | asked, output=f"{folder}/{number}").run
+            print(f"| {title} | {before:.2%} | {score(run, folder, options.data):.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
