@@ -230,5 +230,9 @@ def test_a_run_that_waits_for_data_says_so_in_each_line_and_at_the_end(photos, m
     Path("gate").touch()
     slow = {"name": "support.user_code:pause_at", "args": {"gate": "gate", "after": 0}}
     parfocal.train(photos, TINY_CNN | {"augment.custom": slow, "train.steps": 3, "data.workers": 0})
-    assert ["data wait" in message for message in messages if message.startswith("training")] == [True] * 3
+    lines = [message for message in messages if message.startswith("training")]
+    assert ["data wait" in line for line in lines] == [True] * 3
+    assert [line.split(": loss")[0] for line in lines] == [
+        f"training {n}/3  at {m}" for n, m in ((1, 1), (2, 1), (3, 3))
+    ]
     assert "raise data.workers from 0" in messages[-1]

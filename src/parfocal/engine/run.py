@@ -97,7 +97,7 @@ class Run:
         if not reading.failing:
             self._checkpoints.confirm()
         loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
-        self.note = f"{loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
+        self.note = f"at {self.step}: {loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
         self.note += f"  data wait {pace['data_wait']:.0%}"
         self._check_unreadable()
 
