@@ -96,7 +96,7 @@ def test_empty_and_flat_folders_are_explained():
     write_photos(Path("d"), 2)
     with pytest.raises(BadInputError, match="holds no images"):
         splits_of("empty")
-    with pytest.raises(BadInputError, match="2 images, but none in a class folder"):
+    with pytest.raises(BadInputError, match=r"2 images, but none in a class folder.*task=dino"):
         splits_of("d/red")
     with pytest.raises(BadInputError, match=r"does not exist. Did you mean 'empty'"):
         splits_of("d", "data.val=emty")

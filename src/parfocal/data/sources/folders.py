@@ -68,7 +68,10 @@ def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: boo
         return named_in_groups(str(folder), Files(folder, paths), [""], np.zeros(len(paths), np.int64))
     if is_loose.all():
         what = f"{len(paths):,} images, but none in a class folder, so it has no labels" if paths else "no images"
-        raise BadInputError(f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.")
+        otherwise = " Only task=dino trains without labels." if paths else ""
+        raise BadInputError(
+            f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.{otherwise}"
+        )
     if loose := [paths[place] for place in np.flatnonzero(is_loose).tolist()]:
         log.warning(f"Images in {folder} that are in no class folder are left out: {some_of(loose, 3)}.")
         paths, counts = paths.where(~is_loose), counts[[bool(prefix) for prefix in prefixes]]
