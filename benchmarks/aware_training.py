@@ -25,6 +25,7 @@ SCHEMES = {
     "`power-of-two`": {"profile": "power-of-two"},
     "`portable`, 4-bit weights": {"weight_bits": 4},
     "`power-of-two`, 4-bit weights": {"profile": "power-of-two", "weight_bits": 4},
+    "The same, `granularity=depthwise`": {"profile": "power-of-two", "weight_bits": 4, "granularity": "depthwise"},
 }
 
 

@@ -14,11 +14,12 @@ from parfocal.engine.resolving import autos
 from parfocal.models.description import QUANTIZERS
 from parfocal.models.weight_files import read_tensors
 from parfocal.optim.groups import Scales
-from parfocal.quant.simulation import simulate, simulation_of
+from parfocal.quant.simulation import Simulation, simulate, simulation_of
 from parfocal.recipe.fields import decided
 from parfocal.tasks.quantized import QuantizationAware
 
 _ROUGH_SAMPLES = 8
+_FEW_BITS = 4
 
 
 def with_quantization(built: Built, request: Request) -> Built:
@@ -33,6 +34,7 @@ def with_quantization(built: Built, request: Request) -> Built:
     if recipe.quantization.max_drop is not None:
         log.warning("quantization.max_drop acts only in `parfocal quantize`. Here, set quantization.keep_float.")
     simulation = simulate(network, recipe.quantization, request.preprocessing.shape)
+    _warn_of_coarse_depthwise_layers(simulation)
     built = replace(
         built,
         recipe=recipe,
@@ -71,6 +73,16 @@ def calibrated_state(built: Built, device: torch.device) -> dict[str, Tensor]:
         images.calibrate(calibrator)
         calibrator.settle()
     return dict(network.cpu().state_dict())
+
+
+def _warn_of_coarse_depthwise_layers(simulation: Simulation) -> None:
+    settings = simulation.settings
+    is_coarse = settings.scope == "tensor" and settings.bits_of_weights <= _FEW_BITS
+    if is_coarse and any(layer.is_depthwise for layer in simulation.plan.layers.values()):
+        log.warning(
+            f"With {settings.bits_of_weights}-bit weights and one scale for a whole depthwise layer, training can "
+            "collapse when BatchNorm freezes. Set quantization.granularity=depthwise if your device allows it."
+        )
 
 
 def _images(built: Built, device: torch.device) -> CalibrationImages:
