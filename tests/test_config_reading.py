@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from parfocal import BadInputError
@@ -150,6 +150,7 @@ NUMBERS = st.recursive(
 )
 
 
+@example(["0.5 % 0"])
 @given(st.lists(NUMBERS, min_size=1, max_size=6))
 def test_expressions_have_pythons_values(expressions):
     for expression in expressions:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from parfocal import BadInputError
@@ -140,12 +140,13 @@ def test_durations(duration, updates):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example({"data.table.label_column": ["\x85", "a\u2028b", ":a", "?1"], "model.prefix": "a\u2029 b"})
 @given(
     st.fixed_dictionaries(
         {},
         optional={
             "optimizer.lr": st.floats(0, 10),
-            "model.prefix": st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Zl", "Zp"])),
+            "model.prefix": st.text(st.characters(codec="utf-8")),
             "model.freeze": st.lists(st.sampled_from(["*.bias", "no", "1", "1e3", "a: b", "[x]", "null"])),
             "data.size": st.integers(1, 999) | st.tuples(st.integers(1, 99), st.integers(1, 99)),
             "schedule": st.sampled_from(["linear", [{"kind": "step", "every": "2 epochs"}]]),

@@ -94,8 +94,9 @@ def to_yaml(tree: dict[str, Any], *, compact: bool = False) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
     yaml.representer.add_representer(_Inline, _represent_inline)
+    yaml.representer.add_representer(_Escaped, _represent_escaped)
     text = StringIO()
-    yaml.dump(_with_inline_lists(tree), text)
+    yaml.dump(_styled(tree), text)
     return text.getvalue()
 
 
@@ -107,13 +108,21 @@ def _represent_inline(representer: Any, items: _Inline) -> Any:
     return representer.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
 
 
-def _with_inline_lists(value: Any) -> Any:
+class _Escaped(str):
+    """Text that ruamel reads back only from double quotes: it has a Unicode line break, or starts with `:` or `?`."""
+
+
+def _represent_escaped(representer: Any, text: _Escaped) -> Any:
+    return representer.represent_scalar("tag:yaml.org,2002:str", str(text), style='"')
+
+
+def _styled(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_inline_lists(item) for key, item in value.items()}
+        return {_styled(key): _styled(item) for key, item in value.items()}
     if isinstance(value, list):
-        nested = any(isinstance(item, dict | list) for item in value)
-        return [_with_inline_lists(item) for item in value] if nested else _Inline(value)
-    return value
+        items = [_styled(item) for item in value]
+        return items if any(isinstance(item, dict | list) for item in value) else _Inline(items)
+    return _Escaped(value) if isinstance(value, str) and re.search(r"^[:?]|[\x85\u2028\u2029]", value) else value
 
 
 def _yaml_with_lines(text: str, repeated: list[Key] | None = None) -> tuple[Any, dict[Key, int]]:

@@ -68,6 +68,7 @@ class _Resolver:
             return _merged(evaluator.copied(bases, settle=True), own, "")
         except _FAULTS as error:
             cause = f"there is no {error}" if isinstance(error, KeyError) else first_line(error)
+            cause = "division by zero" if isinstance(error, ZeroDivisionError) else cause
             raise BadInputError(f"{path}:{evaluator.line}: {cause}.") from error
 
     def _run(self, statement: ast.stmt) -> None:
