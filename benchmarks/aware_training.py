@@ -13,12 +13,19 @@ from pathlib import Path
 import parfocal
 
 SMALL = {
-    "data": {"size": 32, "crop_fraction": 1},
-    "augment": {"crop": "center", "flip": 0},
-    "train": {"batch_size": 128, "norm_batch": 128, "epoch_size": 6400, "epochs": 16},
-    "evaluate": {"every": 0, "at_start": False},
-    "export": {"formats": [], "opset": None},
-    "log": {"report": False},
+    "data.size": 32,
+    "data.crop_fraction": 1,
+    "augment.crop": "center",
+    "augment.flip": 0,
+    "train.batch_size": 128,
+    "train.norm_batch": 128,
+    "train.epoch_size": 6400,
+    "train.epochs": 16,
+    "evaluate.every": 0,
+    "evaluate.at_start": False,
+    "export.formats": [],
+    "export.opset": None,
+    "log.report": False,
 }
 SCHEMES = {
     "Float": None,
@@ -27,10 +34,6 @@ SCHEMES = {
     "`power-of-two`, 4-bit weights": {"profile": "power-of-two", "weight_bits": 4},
     "The same, `granularity=depthwise`": {"profile": "power-of-two", "weight_bits": 4, "granularity": "depthwise"},
 }
-
-
-def keys(sections):
-    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
 
 def score(run, folder, data):
@@ -43,7 +46,7 @@ def main():
     parser.add_argument("data", help="A folder of the IDX files.")
     parser.add_argument("--float-run", help="The float run of an earlier call, or a new folder to keep it in.")
     options = parser.parse_args()
-    common = keys(SMALL) | {"data.train": options.data}
+    common = SMALL | {"data.train": options.data}
     with tempfile.TemporaryDirectory() as folder:
         start = options.float_run or f"{folder}/start"
         if not Path(start).exists():
@@ -53,8 +56,9 @@ def main():
         for number, (title, scheme) in enumerate(SCHEMES.items()):
             asked = {"quantization": scheme} if scheme else {}
             if scheme:
-                calibrated = parfocal.quantize(start, asked, output=f"{folder}/calibrated-{number}.onnx")
-            before = calibrated.quantized["top1"] if scheme else score(start, folder, options.data)
+                before = parfocal.quantize(start, asked, output=f"{folder}/calibrated-{number}.onnx").quantized["top1"]
+            else:
+                before = score(start, folder, options.data)
             run = parfocal.train("jacinto-mobilenetv2", common | further | asked, output=f"{folder}/{number}").run
             print(f"| {title} | {before:.2%} | {score(run, folder, options.data):.2%} |", flush=True)
 

@@ -69,7 +69,7 @@ def rank1(embeddings: Tensor, labels: Tensor) -> float:
     _, identity, counts = labels.unique(return_inverse=True, return_counts=True)
     probes, right = (counts[identity] > 1).nonzero().flatten(), 0
     probes = probes[:: max(1, -(-len(probes) // _MOST_PROBES))]
-    # Early in training all cosines may round to 1. Distances about the mean give the same order, and keep their digits.
+    # Early in training all cosines may round to 1. Distances order unit vectors alike, and keep their digits.
     spread = embeddings - embeddings.nanmean(0)
     half_squares = spread.square().sum(1) / 2
     for rows in probes.split(max(1, _COSINES_AT_ONCE // len(embeddings))):
