@@ -13,7 +13,7 @@ from parfocal.data import distorting
 from parfocal.data.decoding import decode
 from parfocal.data.jpegs import decode_jpeg
 from parfocal.data.pixels import Decoded, as_image, as_pixels, decode_pixels, resized
-from parfocal.recipe.data import Jitter
+from parfocal.recipe.augment import Jitter
 
 
 def picture(channels=3, size=(83, 61)):

@@ -17,7 +17,7 @@ from parfocal.data.cropping import CenterCrop, PaddedCrop, RandomCrops, ShiftedC
 from parfocal.data.distorting import ColorJitter, mirrored, shifted, upside_down
 from parfocal.data.pixels import Pixels, as_image, as_pixels
 from parfocal.data.preprocessing import Preprocessing
-from parfocal.recipe.data import Affine, Augment, CustomTransform, Erase
+from parfocal.recipe.augment import Affine, Augment, CustomTransform, Erase
 
 Step = Callable[[Pixels], Pixels]
 PillowStep = Callable[[Image.Image], Image.Image]

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from parfocal.data.pixels import Pixels
-from parfocal.recipe.data import Jitter
+from parfocal.recipe.augment import Jitter
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _LEVELS = np.arange(256, dtype=np.uint8)

@@ -9,7 +9,7 @@ from parfocal.data.cropping import RandomCrops
 from parfocal.data.distorting import ColorJitter, blurred, mirrored, solarized, with_saturation
 from parfocal.data.pixels import Pixels
 from parfocal.data.preprocessing import Preprocessing
-from parfocal.recipe.data import Augment
+from parfocal.recipe.augment import Augment
 from parfocal.recipe.dino import Views
 
 _SIZE_OF_BLUR_RADIUS = 224

@@ -12,7 +12,8 @@ from parfocal.core.errors import BadInputError
 from parfocal.data.decoding import BACKGROUND, decode
 from parfocal.data.pixels import Decoded, as_pixels
 from parfocal.data.pixels import Pixels as Pixels
-from parfocal.recipe.data import Augment, Data, Interpolation
+from parfocal.recipe.augment import Augment
+from parfocal.recipe.data import Data, Interpolation
 from parfocal.recipe.fields import decided
 
 _LONGEST_WHOLE_RESIZE = 32

@@ -30,7 +30,7 @@ from parfocal.execution.team import Team
 from parfocal.execution.world import World
 from parfocal.models.counting import count_parameters
 from parfocal.models.memory_format import to_channels_last
-from parfocal.recipe.data import Augment
+from parfocal.recipe.augment import Augment
 from parfocal.recipe.schema import Recipe
 
 

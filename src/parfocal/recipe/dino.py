@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from parfocal.recipe.data import Jitter
+from parfocal.recipe.augment import Jitter
 from parfocal.recipe.fields import (
     AreaRange,
     Auto,

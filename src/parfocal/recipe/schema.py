@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from parfocal.core.callables import names_code
+from parfocal.recipe.augment import Augment
 from parfocal.recipe.classify import Classify
-from parfocal.recipe.data import Augment, Data
+from parfocal.recipe.data import Data
 from parfocal.recipe.dino import DINO_DEFAULTS, Dino
 from parfocal.recipe.execution import Execution
 from parfocal.recipe.fields import (

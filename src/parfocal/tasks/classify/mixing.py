@@ -10,7 +10,7 @@ from torch import Tensor
 from parfocal.core.contracts import Batch
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Indices
-from parfocal.recipe.data import Augment
+from parfocal.recipe.augment import Augment
 
 
 @dataclass(frozen=True)
