@@ -75,7 +75,7 @@ def test_a_flat_or_nested_folder_of_tiny_grey_and_thin_images_trains():
         ({"data.val": 0.2}, "needs labels.*data.val=0"),
         ({"data.val": "flat"}, "has no labels"),
         ({"dino.knn.gallery": "flat"}, "Name them in data.val"),
-        ({"augment.mixup": 0.2}, "no effect on DINO"),
+        ({"augment.mixup": 0.2}, "augment.mixup has no effect, as the task is dino"),
         ({"task": "classify"}, "add task=dino"),
     ],
 )

@@ -15,6 +15,7 @@ from parfocal.data.identities import open_identity_splits
 from parfocal.data.splits import Splits, locate_splits, open_split, open_splits, validation_paths
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.schema import Recipe
+from parfocal.recipe.task_keys import refuse_unread_keys
 
 _SYNTHETIC_SIZE = (32, 32)
 
@@ -107,6 +108,7 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
 
 def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
     """As training would, with nothing held out. Where it would refuse, each set is still worth a look by itself."""
+    refuse_unread_keys(recipe)
     located = locate_splits(recipe.data, recipe.task)
     has_validation = not isinstance(located["val"], float)
     recipe = recipe.changed(data=located if has_validation else located | {"val": 0.0})

@@ -23,6 +23,7 @@ from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.loading import is_run, refuse_untrusted
 from parfocal.recipe.parsing import read_document
 from parfocal.recipe.schema import Recipe
+from parfocal.recipe.task_keys import refuse_unread_keys
 
 _INHERITED_SECTIONS = ("seed", "data", "evaluate", "recognize", "dino")
 _KEYS_IN_USE = (
@@ -94,6 +95,7 @@ def find_model(
     draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()
+    refuse_unread_keys(settings, keys)
     for key in keys:
         if not any(is_inside(key, used) or is_inside(used, key) for used in (*_KEYS_IN_USE, *also_used)):
             log.warning(f"{key} has no effect on a model that is already trained.")

@@ -49,6 +49,8 @@ class RunRecord(BaseModel):
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     data: dict[str, SplitRecord]
+    teacher: str | None = None
+    """The fingerprint of the model that the run learns from. Runs of the first release have none."""
     skipped: list[str] = Field(default_factory=list)
     environment: dict[str, Any]
     requested: dict[str, Any]

@@ -15,6 +15,7 @@ from parfocal.models.pretrained import Pretrained, data_defaults, is_hub_name, n
 from parfocal.recipe.data import Data
 from parfocal.recipe.loading import refuse_untrusted
 from parfocal.recipe.schema import DEFAULT_EPOCHS, Model, Recipe
+from parfocal.recipe.task_keys import refuse_unread_keys
 
 DEFAULT_NETWORK = {"classify": "resnet18", "recognize": "resnet18", "dino": "vit_small_patch16_224"}
 _SMALL_IMAGE = 64
@@ -22,6 +23,7 @@ _SMALL_IMAGE = 64
 
 def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrained | None]:
     """Decide the network, its starting weights, the preprocessing and the splits."""
+    refuse_unread_keys(recipe)
     model, pretrained = _resolve_model(recipe.model, recipe.task, trust_code)
     defaults = data_defaults(timm_config(model["name"])) | (pretrained.data if pretrained else {})
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(

@@ -8,6 +8,7 @@ from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.splits import locate_splits
 from parfocal.engine.assembly import Assembly, assemble_resolved
+from parfocal.engine.builders.distilled import check_same_teacher
 from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
 from parfocal.engine.inventory import changes_since
 from parfocal.engine.record import RunRecord, describe_splits
@@ -59,6 +60,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
             f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
             f"{folder.path}. Put that back, or start a new run with -o."
         )
+    check_same_teacher(assembly.recipe, folder.read_record().teacher)
 
 
 def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: bool = False) -> Assembly:
@@ -101,6 +103,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
         **{task: keys for task, keys in moved.items() if task == requested.task},
     )
+    check_same_teacher(recipe, stored.record.teacher)
     assembly = assemble_resolved(recipe, trust_code=trust_code)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")

@@ -12,6 +12,7 @@ from parfocal.data.augmentation import Augmentation
 from parfocal.data.loading import Loader
 from parfocal.engine.agreement import check_same_job, check_shared_folder
 from parfocal.engine.assembly import Assembly, assemble
+from parfocal.engine.builders.distilled import teacher_fingerprint
 from parfocal.engine.builders.quantized import calibrated_state
 from parfocal.engine.checkpoint_writer import clear_after
 from parfocal.engine.inventory import write_inventory
@@ -138,6 +139,7 @@ class TrainingJob:
             classes=assembly.description.classes,
             preprocessing=assembly.description.preprocessing,
             data=describe_splits(assembly.splits),
+            teacher=teacher_fingerprint(assembly.recipe),
             environment=describe_environment(team) if team.is_main else {},
             requested=self.requested.as_tree(),
         )

@@ -12,6 +12,7 @@ from parfocal.recipe.data import SYNTHETIC
 from parfocal.recipe.draft import Draft, Overrides
 from parfocal.recipe.parsing import RECIPE_SUFFIXES, read_document
 from parfocal.recipe.schema import Recipe
+from parfocal.recipe.task_keys import without_unread_keys
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -103,7 +104,10 @@ class _Loader:
         document.tree.pop("$schema", None)
         place = f"{origins.get(('extends',), path)}: extends"
         self._read_bases(document.tree.pop("extends", None), path.parent, place, (*extending, path))
-        self.draft.merge(document.tree, path.parent, origins)
+        tree = document.tree
+        if path.name == RUN_RECIPE and is_run(path.parent):
+            tree = without_unread_keys(tree, str(tree.get("task", "classify")))
+        self.draft.merge(tree, path.parent, origins)
 
     def _read_bases(self, bases: object, folder: Path, place: str, extending: tuple[Path, ...]) -> None:
         for base in [] if bases is None else bases if isinstance(bases, list | tuple) else [bases]:

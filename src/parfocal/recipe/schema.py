@@ -28,12 +28,11 @@ from parfocal.recipe.fields import (
 from parfocal.recipe.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
 from parfocal.recipe.quantization import Quantization
 from parfocal.recipe.recognize import RECOGNIZE_DEFAULTS, Recognize
+from parfocal.recipe.task_keys import TASKS, unread_keys
 
 RECIPE_VERSION = 1
 DEFAULT_EPOCHS = {"classify": 10, "recognize": 10, "dino": 100}
-TASKS = ("classify", "recognize", "dino")
 TASK_DEFAULTS = {"recognize": RECOGNIZE_DEFAULTS, "dino": DINO_DEFAULTS}
-_NOT_FOR_DINO = [key for key in Augment.model_fields if key not in ("crop_ratio", "custom", "repeats")]
 
 
 class Init(Section):
@@ -180,28 +179,18 @@ class Recipe(Section):
     dino: Dino = Dino()
 
     @model_validator(mode="after")
-    def _only_the_tasks_own_settings(self) -> Self:
-        for name in TASKS:
-            if name != self.task and getattr(self, name) != Recipe.model_fields[name].default:
-                raise ValueError(f"the section `{name}` has no effect, as the task is {self.task}; add task={name}")
+    def _suits_the_task(self) -> Self:
+        # Another task's section would be lost in `as_tree`. Other unread keys wait for `refuse_unread_keys`.
+        for key, problem in unread_keys(self).items():
+            if key.partition(".")[0] in TASKS:
+                raise ValueError(problem)
         if self.task == "recognize":
-            if self.augment.mixup or self.augment.cutmix:
-                raise ValueError("a margin needs one identity per image, so turn off augment.mixup and augment.cutmix")
-            if self.augment.size or self.evaluate.samples:
-                raise ValueError("augment.size and evaluate.samples are for classifiers; see recognize.verification")
             if self.recognize.orientations == 8 and (self.augment.flip or self.augment.vertical_flip):
                 raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
             if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
                 raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
-        if self.task == "dino":
-            if unused := [key for key in _NOT_FOR_DINO if getattr(self.augment, key) != getattr(Augment(), key)]:
-                raise ValueError(f"augment.{unused[0]} has no effect on DINO, whose crops are set in dino.views")
-            if self.evaluate.samples:
-                raise ValueError("evaluate.samples is for classifiers; see dino.knn.gallery_samples")
-            if self.ema.decay:
-                raise ValueError("`ema` has no effect on DINO, whose teacher is the average; see dino.teacher_momentum")
-            if self.evaluate.metric != "knn_top1":
-                raise ValueError("evaluate.metric must be knn_top1 for DINO")
+        if self.task == "dino" and self.evaluate.metric != "knn_top1":
+            raise ValueError("evaluate.metric must be knn_top1 for DINO")
         return self
 
     def changed(self, **sections: dict[str, Any]) -> "Recipe":

@@ -1,5 +1,7 @@
 """Giving a classification task its teacher."""
 
+import hashlib
+import json
 from pathlib import Path
 
 import torch
@@ -14,11 +16,14 @@ from parfocal.engine.trained import Trained, load_trained, trained_on_disk, trai
 from parfocal.models.description import Description
 from parfocal.models.memory_format import to_channels_last
 from parfocal.models.pretrained import is_hub_name
+from parfocal.models.weight_files import read_tensors
 from parfocal.recipe.loading import refuse_untrusted
+from parfocal.recipe.schema import Recipe
 from parfocal.tasks.classify.distilling import Distillation, Teacher
 from parfocal.tasks.classify.task import Classification
 
 _KEY = "classify.distill.teacher"
+_DECIDE_THE_SCORES = {"network", "network_args", "preprocessing", "classes", "activation", "quantization"}
 
 
 def with_teacher(task: Classification, student: Description, request: Request) -> Task:
@@ -40,6 +45,27 @@ def with_teacher(task: Classification, student: Description, request: Request) -
         with request.initialising("teacher"), torch.no_grad():
             head = nn.Linear(teacher(torch.zeros(1, *student.preprocessing.shape)).shape[1], len(student.classes))
     return Distillation(task, teacher, head, settings, is_binary=student.activation == "sigmoid")
+
+
+def teacher_fingerprint(recipe: Recipe) -> str | None:
+    """Of what decides its scores, and not of its file, which a run may write again with the same weights."""
+    if (name := recipe.classify.distill.teacher) is None:
+        return None
+    found = _find(name)
+    described = found.description.model_dump(mode="json", include=_DECIDE_THE_SCORES, exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    for key, tensor in sorted(read_tensors(found.fetch()).items()):
+        digest.update(key.encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def check_same_teacher(recipe: Recipe, recorded: str | None) -> None:
+    if recorded is not None and teacher_fingerprint(recipe) != recorded:
+        raise BadInputError(
+            f"--resume needs the same teacher, and {recipe.classify.distill.teacher} ({_KEY}) has been replaced or "
+            "trained further since this run began. Put the earlier model back, or start a new run with -o."
+        )
 
 
 def _find(name: str) -> Trained:
