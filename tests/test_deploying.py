@@ -119,7 +119,7 @@ def test_an_export_that_fails_its_verification_leaves_the_old_file(run, monkeypa
     monkeypatch.setattr(OnnxModel, "__call__", lambda self, x: [y + 0.1 * (len(x) == wrong_at) for y in right(self, x)])
     Path("model.onnx").write_text("older")
     with pytest.raises(RunFailedError, match=f"on a batch of {wrong_at}, its logits differ"):
-        parfocal.export(run.run, output="model.onnx")
+        parfocal.export(run.run, output="model.onnx", overwrite=True)
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("model.onnx", "older")]
 
 

@@ -189,7 +189,7 @@ def test_a_file_that_departs_from_the_simulation_is_not_left_behind(run, monkeyp
     Path("out").mkdir()
     Path("out/q.onnx").write_text("older")
     with pytest.raises(RunFailedError, match="failed its verification"):
-        parfocal.quantize(run.run, QUICK, output="out/q.onnx")
+        parfocal.quantize(run.run, QUICK, output="out/q.onnx", overwrite=True)
     assert [(file.name, file.read_text()) for file in Path("out").iterdir()] == [("q.onnx", "older")]
 
 

@@ -204,9 +204,7 @@ def test_a_model_without_a_checkpoint_gives_way_only_to_the_same_run(photos):
     assert parfocal.train(photos, settings | {"data.workers": 0}, output="run", resume=True).steps == 2
 
 
-def test_a_resume_keeps_its_length_finds_its_folder_and_tells_of_a_stale_export(photos, messages):
+def test_a_resume_keeps_its_length_and_finds_its_folder(photos):
     parfocal.train(photos, TINY_CNN | {"train.steps": 4, "train.stop_at": 1, "data.val": 0}, output="run")
-    Path("run/model.onnx").touch()
     assert parfocal.train("run/recipe.yaml", ["train.stop_at=2"], resume=True).run == Path("run")
-    assert any("model.onnx is of an earlier model" in message for message in messages)
     assert parfocal.train(photos, TINY_CNN | {"data.val": 0}, output="run", resume=True).steps == 4

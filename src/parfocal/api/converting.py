@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError, similar_path
-from parfocal.core.files import check_writable, user_path, write_text
+from parfocal.core.files import user_path
+from parfocal.core.outputs import Output
 from parfocal.importers.dialects import find_foreign
 from parfocal.importers.loading import import_recipe
 from parfocal.importers.reading import Note
@@ -28,9 +29,16 @@ class ConvertResult:
 
 
 def convert(
-    file: str | os.PathLike[str], overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None
+    file: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> ConvertResult:
-    """Translate a recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto, without its data or weights."""
+    """Translate a recipe of MMPretrain, PLSC, Graphcore's DINO or Jacinto, without its data or weights.
+
+    A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
+    """
     if (foreign := find_foreign(file)) is None:
         if not (path := user_path(file)).exists():
             raise BadInputError(f"{file} does not exist.{similar_path(path)}")
@@ -39,7 +47,7 @@ def convert(
     if target is not None:
         if target.suffix.lower() not in (".yaml", ".yml") or target.resolve() == foreign.path.resolve():
             raise BadInputError(f"Cannot write the recipe to {target}: name another file that ends in .yaml.")
-        check_writable(target, "the recipe")
+        Output(target, "the recipe", overwrite).check()
     imported = import_recipe(foreign, overrides)
     heading = [f"From {':'.join(filter(None, [foreign.path.name, foreign.entry]))}, a recipe of {foreign.system}."]
     heading += [f"{note.key}: {note.reason}" for note in imported.notes if note.status == "approximated"]
@@ -48,6 +56,5 @@ def convert(
         [*comments, to_yaml(shortened(imported.recipe, target.parent if target else Path()), compact=True)]
     )
     if target is not None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_text(target, text)
+        Output(target, "the recipe", overwrite).write_text(text)
     return ConvertResult(imported.system, imported.recipe.as_tree(), imported.notes, target, text)

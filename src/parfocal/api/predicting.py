@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ from PIL.Image import Image
 
 from parfocal.api.results import EmbedResult, PredictResult
 from parfocal.core.errors import BadInputError, some_of
-from parfocal.core.files import check_writable, replacing, user_path
+from parfocal.core.files import user_path
 from parfocal.core.messages import log
+from parfocal.core.outputs import Output
 from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.objects import dataset_of
@@ -39,6 +39,7 @@ def predict(
     gallery: PathLike | None = None,
     threshold: float | None = None,
     output: PathLike | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> PredictResult:
     """Label image files, folders of them, Pillow images or a `Dataset`, each with its `top` likeliest classes.
@@ -47,19 +48,21 @@ def predict(
     With `gallery`, a folder of known identities, the label is the identity with the nearest image. It is None unless
     their cosine is above `threshold`, by default the one saved with a recognition model.
     `output` gets the predictions as `.csv`.
+    A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
     if top < 1:
         raise BadInputError(f"--top should be at least 1, not {top}.")
-    target = _target(output, ".csv", "predictions")
+    items = _items(images)
+    target = _target(output, ".csv", "the predictions", items, overwrite)
     source = find_model(model, overrides, trust_code=trust_code)
-    dataset = _images(images, source)
+    dataset = _images(items, source)
     job = _labelling_job(source, dataset, top, gallery, threshold)
     predictions, skipped = run_job(job, execution_of(source), lambda _: None)
     _report_skipped(skipped, len(predictions))
     if target is not None and is_main_process():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_predictions(target, predictions, top, multi_label=gallery is None and source.description.multi_label)
-    return PredictResult(predictions, skipped, target)
+        with target.staged() as trial:
+            write_predictions(trial, predictions, top, multi_label=gallery is None and source.description.multi_label)
+    return PredictResult(predictions, skipped, target and target.path)
 
 
 def embed(
@@ -68,20 +71,24 @@ def embed(
     overrides: Overrides = (),
     *,
     output: PathLike | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> EmbedResult:
-    """The features that go into the model's head. `output` gets the arrays `paths` and `embeddings`, as `.npz`."""
-    target = _target(output, ".npz", "embeddings")
+    """The features that go into the model's head. `output` gets the arrays `paths` and `embeddings`, as `.npz`.
+
+    `images` and `overwrite` are as for `predict`.
+    """
+    items = _items(images)
+    target = _target(output, ".npz", "the embeddings", items, overwrite)
     source = find_model(model, overrides, trust_code=trust_code)
-    dataset = _images(images, source)
+    dataset = _images(items, source)
     indices, embeddings, skipped = run_job(EmbeddingJob(source, dataset), execution_of(source), lambda _: None)
     _report_skipped(skipped, len(indices))
     paths = [dataset.name(index) for index in indices]
     if target is not None and is_main_process():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target) as temporary, temporary.open("wb") as file:
+        with target.staged() as trial, trial.open("wb") as file:
             np.savez(file, paths=np.array(paths), embeddings=embeddings)
-    return EmbedResult(target, len(paths), embeddings.shape[1], skipped, paths, embeddings)
+    return EmbedResult(target and target.path, len(paths), embeddings.shape[1], skipped, paths, embeddings)
 
 
 def _labelling_job(
@@ -109,19 +116,28 @@ def _labelling_job(
     return LabellingJob(source, images, top, 0.5 if threshold is None and described.multi_label else threshold)
 
 
-def _target(output: PathLike | None, suffix: str, what: str) -> Path | None:
+def _target(output: PathLike | None, suffix: str, what: str, items: Any, overwrite: bool) -> Output | None:
     if output is None:
         return None
-    if (target := user_path(output)).suffix.lower() != suffix or target.is_dir():
-        raise BadInputError(f"Cannot write {what} to {target}: name a file that ends in {suffix}.")
-    check_writable(target, f"the {what}")
+    if (path := user_path(output)).suffix.lower() != suffix or path.is_dir():
+        raise BadInputError(f"Cannot write {what} to {path}: name a file that ends in {suffix}.")
+    # A table is named alone.
+    inputs = [user_path(next(iter(items)))] if len(items) and _are_paths(items) else []
+    (target := Output(path, what, overwrite, inputs)).check()
     return target
 
 
-def _images(images: Pictures, source: ModelSource) -> Dataset:
+def _items(images: Pictures) -> Any:
     items: Any = [images] if isinstance(images, str | os.PathLike | Image) else images
-    items = items if hasattr(items, "__getitem__") and hasattr(items, "__len__") else list(items)
-    if len(items) and not isinstance(next(iter(items)), str | os.PathLike):
+    return items if hasattr(items, "__getitem__") and hasattr(items, "__len__") else list(items)
+
+
+def _are_paths(items: Any) -> bool:
+    return not len(items) or isinstance(next(iter(items)), str | os.PathLike)
+
+
+def _images(items: Any, source: ModelSource) -> Dataset:
+    if not _are_paths(items):
         return dataset_of(items, with_labels=False)
     # The run's own root and columns are those of its training data.
     given = {key for key in ("root", "table") if any(is_inside(one, f"data.{key}") for one in source.given)}

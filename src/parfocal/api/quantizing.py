@@ -1,15 +1,17 @@
 """`quantize`."""
 
 import os
+from dataclasses import replace
 
 from parfocal.api.providing import named
 from parfocal.api.reporting import report_if_wanted
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.deploy.exporting import check_target, choose_opset
+from parfocal.deploy.exporting import check_opset, choose_opset, export_target
 from parfocal.deploy.judging import with_located_data
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.quantizing import QuantizeResult, Quantizing
+from parfocal.engine.earlier_exports import FINDINGS_SUFFIX
 from parfocal.execution.team import alone
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.quantization import Quantization
@@ -21,22 +23,27 @@ def quantize(
     *,
     output: str | os.PathLike[str] | None = None,
     opset: int | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> QuantizeResult:
     """Calibrate a model on `data.train`, write it as QDQ ONNX, and measure the file on `data.val` beside a float one.
 
     The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
+    A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
     source = find_model(run, named(overrides), trust_code=trust_code, also_used=["quantization"])
     path, settings = source.export_path(output, ".int8.onnx"), _settings(source)
     if path.suffix.lower() != ".onnx":
         raise BadInputError(f"Cannot write a quantized model to {path}: name a file that ends in .onnx.")
-    check_target(path, opset)
+    target = export_target(path, source.file, overwrite=overwrite)
+    target = replace(target, companions=[path.with_suffix(FINDINGS_SUFFIX).name])
+    check_opset(path, opset, is_quantized=True)
     opset = choose_opset(opset, source.description.quantized(settings))
+    target.check()
     if source.settings.execution.processes > 1:
         log.warning("execution.processes has no effect on `quantize`, which runs in one.")
     with alone(source.settings.execution.device) as team:
-        result = Quantizing(with_located_data(source), settings, opset, team.device).write(path)
+        result = Quantizing(with_located_data(source), settings, opset, team.device).write(target)
     if source.run is not None and path.parent.samefile(source.run.path):
         report_if_wanted(source.run.path, source.settings.execution.device, trust_code=trust_code)
     return result

@@ -1,14 +1,14 @@
 """`report`."""
 
-import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from parfocal.core.errors import BadInputError, first_line
-from parfocal.core.files import check_writable, user_path, write_text
+from parfocal.core.files import user_path
 from parfocal.core.messages import log
+from parfocal.core.outputs import Output, set_aside
 from parfocal.core.seeding import borrowed_globals
 from parfocal.execution.team import alone, is_main_process
 from parfocal.models.pretrained import is_hub_name
@@ -16,7 +16,7 @@ from parfocal.recipe.draft import Overrides
 from parfocal.reporting.documents import Document, report_of_one, report_of_several
 from parfocal.reporting.estimates import estimates
 from parfocal.reporting.history import History
-from parfocal.reporting.page import has_section, is_page
+from parfocal.reporting.page import has_section
 from parfocal.reporting.probing import Probe, with_overrides
 
 PathLike = str | os.PathLike[str]
@@ -53,12 +53,14 @@ def report(
     *,
     output: PathLike | None = None,
     images: int | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> ReportResult:
     """Write a run's report as one offline HTML file, by default `report.html` in the run.
 
     At most `images` images go through the network, by default 2,000; with 0 the report holds no picture. `overrides`
     say where the data lies now, and on which device to run. Several runs are compared, by default in `comparison.html`.
+    A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
     runs = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if hub := next((run for run in map(str, runs) if is_hub_name(run)), None):
@@ -72,21 +74,22 @@ def report(
     if (images := _MOST_IMAGES if images is None else images) < 0:
         raise BadInputError(f"--images should be at least 0, not {images}.")
     histories = [History.read(path) for path in {path.resolve(): path for path in named}.values()]
-    path = _target(output, histories[0].folder.path / _REPORT if len(histories) == 1 else _COMPARISON)
+    usual = histories[0].folder.path / _REPORT if len(histories) == 1 else _COMPARISON
+    target = _target(usual if output is None else user_path(output), overwrite)
     if len(histories) == 1:
-        return _write(_of_one(histories[0], overrides, images, trust_code), path, histories)
+        return _write(_of_one(histories[0], overrides, images, trust_code), target, histories)
     if overrides:
         raise BadInputError("A comparison reads only what the runs stored, so it takes no KEY=VALUE.")
-    return _write(report_of_several(histories), path, histories)
+    return _write(report_of_several(histories), target, histories)
 
 
-def report_if_wanted(run: Path, device: str, *, trust_code: bool) -> Path | None:
+def report_if_wanted(run: Path, device: str, *, trust_code: bool, overwrite: bool = False) -> Path | None:
     """For the end of other work, which no failure here may undo: the report, if the run's `log.report` asks for it."""
     try:
         if not is_main_process() or not (history := History.read(run)).recipe.log.report:
             return None
-        path = _target(None, run / _REPORT)
-        return _write(_of_one(history, {"execution.device": device}, _MOST_IMAGES, trust_code), path, [history]).path
+        target = _target(run / _REPORT, overwrite)
+        return _write(_of_one(history, {"execution.device": device}, _MOST_IMAGES, trust_code), target, [history]).path
     except Exception as error:
         log.warning(f"The run is unharmed, but has no new report: {first_line(error)} Try: parfocal report {run}")
         return None
@@ -98,29 +101,20 @@ def _of_one(run: History, overrides: Overrides, images: int, trust_code: bool) -
         return report_of_one(Probe(run, recipe, overrides, images, trust_code, team))
 
 
-def _target(asked: PathLike | None, usual: Path) -> Path:
-    path = usual if asked is None else user_path(asked)
+def _target(path: Path, overwrite: bool) -> Output:
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise BadInputError(f"Cannot write a report to {path}: name a file that ends in .html.")
-    if asked is None and (text := _text_at(path)) and not is_page(text):
-        raise BadInputError(f"{path} is not a report of Parfocal's, and would be overwritten. Name a file with -o.")
-    check_writable(path, "the report")
-    return path
+    (target := Output(path, "the report", overwrite)).check()
+    return target
 
 
-def _write(document: Document, path: Path, runs: list[History]) -> ReportResult:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    before, earlier = _text_at(path), None
+def _write(document: Document, target: Output, runs: list[History]) -> ReportResult:
+    path = target.path
+    before = path.read_text(encoding="utf-8", errors="surrogateescape") if path.is_file() else ""
     # Without the data, its pictures could not be made again.
-    if any(has_section(before, title) for title in document.left_out):
-        names = (path.with_suffix(f".earlier-{number}{path.suffix}") for number in itertools.count(1))
-        write_text(earlier := next(name for name in names if not name.exists()), before)
-    write_text(path, document.html)
+    earlier = set_aside(path) if any(has_section(before, title) for title in document.left_out) else None
+    target.write_text(document.html)
     return ReportResult(path, list(map(_headline, runs)), document.sections, document.left_out, earlier)
-
-
-def _text_at(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="surrogateescape") if path.is_file() else ""
 
 
 def _headline(run: History) -> Headline:

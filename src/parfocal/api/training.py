@@ -10,6 +10,7 @@ from parfocal.api.reporting import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.core.errors import DivergedError
 from parfocal.core.files import user_path
+from parfocal.deploy.rehearsing import PlannedExports
 from parfocal.engine.assembly import assemble
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
@@ -17,7 +18,6 @@ from parfocal.execution.devices import find_device
 from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team, is_main_process
 from parfocal.models.counting import count_macs, count_parameters
-from parfocal.quant.emitting import check_expressible
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import Source, run_of, source_name
 from parfocal.recipe.schema import Recipe
@@ -35,6 +35,7 @@ def train(
     output: Output = None,
     resume: bool = False,
     dry_run: Literal[False] = False,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> TrainResult: ...
 @overload
@@ -45,6 +46,7 @@ def train(
     output: Output = None,
     resume: bool = False,
     dry_run: Literal[True],
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> DryRunResult: ...
 def train(
@@ -54,6 +56,7 @@ def train(
     output: Output = None,
     resume: bool = False,
     dry_run: bool = False,
+    overwrite: bool = False,
     trust_code: bool = False,
 ) -> TrainResult | DryRunResult:
     """Train a model into the run folder `output`, by default `runs/` and the source's name.
@@ -62,17 +65,17 @@ def train(
     `Dataset`. `overrides` are `KEY=VALUE` texts, or dotted keys mapped to values, among which `data.val` may be a
     `Dataset` and `model.name` an `nn.Module`. With `resume`, the run in `output` goes on if there is one.
     With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
+    With `overwrite`, the exports and the report replace any file of their names. It never replaces a run.
     """
     recipe = recipe_from(source, overrides, trust_code=trust_code)
-    if recipe.quantization is not None and "onnx" in recipe.export.formats and recipe.export.opset:
-        check_expressible(recipe.quantization, recipe.export.opset)
-    if dry_run:
-        return _dry_run(recipe, trust_code)
     if output is None:
         named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
     folder = user_path(output)
-    job = TrainingJob(recipe, RunFolder(folder), resume, trust_code)
+    (planned := PlannedExports(recipe, RunFolder(folder), overwrite)).check()
+    if dry_run:
+        return _dry_run(recipe, planned, trust_code)
+    job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse)
     try:
         record = run_job(job, recipe.execution, job.check)
     except DivergedError:
@@ -81,15 +84,10 @@ def train(
     assert record.model is not None
     model = record.model
     exports = [
-        export(
-            folder,
-            output=folder / f"model.{kind}",
-            opset=recipe.export.opset if kind == "onnx" else None,
-            trust_code=True,
-        )
-        for kind in (recipe.export.formats if is_main_process() else ())
+        export(folder, output=path, opset=opset, overwrite=overwrite, trust_code=True)
+        for path, opset in (planned.opsets.items() if is_main_process() else ())
     ]
-    report = report_if_wanted(folder, recipe.execution.device, trust_code=True)
+    report = report_if_wanted(folder, recipe.execution.device, trust_code=True, overwrite=overwrite)
     return TrainResult(
         folder,
         record.steps,
@@ -103,10 +101,11 @@ def train(
     )
 
 
-def _dry_run(recipe: Recipe, trust_code: bool) -> DryRunResult:
+def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRunResult:
     processes = recipe.execution.processes
     team = Team(find_device(recipe.execution.device, processes), size=processes, host_size=processes)
     assembly = assemble(recipe, trust_code=trust_code, download=False)
+    planned.rehearse(assembly)
     network, splits = assembly.task.network, assembly.splits
     return DryRunResult(
         recipe=assembly.recipe.as_tree(),

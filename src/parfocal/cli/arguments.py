@@ -28,6 +28,9 @@ RunOutput = Annotated[
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")]
 Opset = Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace files that Parfocal did not write, or that were changed.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the Python code that a run folder names.")]

@@ -15,6 +15,7 @@ from parfocal.cli.arguments import (
     Model,
     Opset,
     Overrides,
+    Overwrite,
     Run,
     RunOutput,
     Source,
@@ -53,9 +54,15 @@ def _options(
 
 
 @app.command()
-def demo(overrides: Overrides = None, output: RunOutput = None, as_json: Json = False, debug: Debug = False) -> None:
+def demo(
+    overrides: Overrides = None,
+    output: RunOutput = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
     """Train, check, export and quantize a small model, offline, in under two minutes."""
-    perform(lambda: parfocal.demo(overrides or (), output=output), showing.demo, as_json, debug)
+    perform(lambda: parfocal.demo(overrides or (), output=output, overwrite=overwrite), showing.demo, as_json, debug)
 
 
 @app.command()
@@ -65,6 +72,7 @@ def train(
     output: RunOutput = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run, or start it if there is none.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the resolved recipe, and train nothing.")] = False,
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -73,11 +81,18 @@ def train(
     keys = overrides or ()
     if dry_run:
         perform(
-            lambda: parfocal.train(source, keys, dry_run=True, trust_code=trust_code), showing.dry_run, as_json, debug
+            lambda: parfocal.train(
+                source, keys, output=output, overwrite=overwrite, resume=resume, dry_run=True, trust_code=trust_code
+            ),
+            showing.dry_run,
+            as_json,
+            debug,
         )
     else:
         perform(
-            lambda: parfocal.train(source, keys, output=output, resume=resume, trust_code=trust_code),
+            lambda: parfocal.train(
+                source, keys, output=output, overwrite=overwrite, resume=resume, trust_code=trust_code
+            ),
             showing.training,
             as_json,
             debug,
@@ -125,6 +140,7 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE.csv", help="Default: print the predictions.")
     ] = None,
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -140,6 +156,7 @@ def predict(
             gallery=gallery,
             threshold=threshold,
             output=output,
+            overwrite=overwrite,
             trust_code=trust_code,
         ),
         showing.predictions,
@@ -153,6 +170,7 @@ def embed(
     model: Model,
     rest: Images,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write the arrays.")],
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -160,7 +178,7 @@ def embed(
     """Write the embeddings of images."""
     images, overrides = paths_and_overrides(rest)
     perform(
-        lambda: parfocal.embed(model, images, overrides, output=output, trust_code=trust_code),
+        lambda: parfocal.embed(model, images, overrides, output=output, overwrite=overwrite, trust_code=trust_code),
         showing.embeddings,
         as_json,
         debug,
@@ -178,13 +196,16 @@ def export(
         ),
     ] = None,
     opset: Opset = None,
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Write a model as a verified ONNX file, a .pt2 file or a model folder."""
     perform(
-        lambda: parfocal.export(run, overrides or (), output=output, opset=opset, trust_code=trust_code),
+        lambda: parfocal.export(
+            run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
+        ),
         showing.export,
         as_json,
         debug,
@@ -199,13 +220,16 @@ def quantize(
         Path | None, typer.Option("-o", "--output", metavar="FILE.onnx", help="Default: RUN/model.int8.onnx.")
     ] = None,
     opset: Opset = None,
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Write a model as a calibrated integer ONNX file, and measure it."""
     perform(
-        lambda: parfocal.quantize(run, overrides or (), output=output, opset=opset, trust_code=trust_code),
+        lambda: parfocal.quantize(
+            run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
+        ),
         showing.quantization,
         as_json,
         debug,
@@ -266,11 +290,17 @@ def convert(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="RECIPE.yaml", help="Default: print it.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Translate another system's recipe into a native one."""
-    perform(lambda: parfocal.convert(file, overrides or (), output=output), showing.conversion, as_json, debug)
+    perform(
+        lambda: parfocal.convert(file, overrides or (), output=output, overwrite=overwrite),
+        showing.conversion,
+        as_json,
+        debug,
+    )
 
 
 @app.command()
@@ -300,6 +330,7 @@ def report(
         int | None,
         typer.Option("--images", metavar="N", help="The most to run the model on; 0 shows none. Default: 2000."),
     ] = None,
+    overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -307,7 +338,9 @@ def report(
     """Write a run's report as one HTML file, or compare several runs."""
     runs, overrides = paths_and_overrides(arguments)
     perform(
-        lambda: parfocal.report(runs, overrides, output=output, images=images, trust_code=trust_code),
+        lambda: parfocal.report(
+            runs, overrides, output=output, overwrite=overwrite, images=images, trust_code=trust_code
+        ),
         showing.report,
         as_json,
         debug,

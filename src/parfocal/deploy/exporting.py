@@ -1,7 +1,6 @@
 """Exports that are reported as done only after they have been run against PyTorch."""
 
 import logging
-import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ import torch
 from torch import nn
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
-from parfocal.core.files import check_writable, flush_to_disk
+from parfocal.core.outputs import Output
 from parfocal.deploy.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.deploy.onnx_model import INPUT, OnnxModel
 from parfocal.deploy.verifying import Model, verify_export
+from parfocal.engine.earlier_exports import beside_export
 from parfocal.models.description import METADATA_KEY, Description
 from parfocal.quant.emitting import WIDE_OPSET, check_expressible, emitting
 from parfocal.version import __version__
@@ -24,10 +24,16 @@ from parfocal.version import __version__
 DEFAULT_OPSET = 18
 
 
-def check_target(path: Path, opset: int | None) -> None:
+def export_target(path: Path, weights: Path, *, overwrite: bool) -> Output:
     if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
         raise BadInputError(f"Cannot export to {path}: name a file that ends in .onnx or .pt2.")
-    check_writable(path, "the export")
+    leftovers = beside_export(path) if path.suffix.lower() == ".onnx" else ()
+    return Output(path, "the export", overwrite, [weights], leftovers=leftovers)
+
+
+def check_opset(path: Path, opset: int | None, *, is_quantized: bool) -> None:
+    if is_quantized and path.suffix.lower() != ".onnx":
+        raise BadInputError("A quantized model is written only as ONNX, to a file that ends in .onnx.")
     if opset is not None:
         if path.suffix.lower() == ".pt2":
             raise BadInputError("--opset is for ONNX files; a .pt2 file has none.")
@@ -43,36 +49,17 @@ def choose_opset(asked: int | None, description: Description) -> int:
     return opset
 
 
-def export_network(network: nn.Module, description: Description, path: Path, opset: int) -> float:
-    """Write and verify the file, and return its largest error. One that fails is never left at `path`."""
-    with staged(path) as trial:
-        return write_verified(network, description, trial, opset)
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A path to write to, which moves to `path` only if the block ends without an error."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A folder, because a model above 2 GB keeps its weights in a second file, which it finds by name.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-            yield (trial := Path(folder, path.name))
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == trial):
-                flush_to_disk(file)
-                file.replace(path.with_name(file.name))
-    except OSError as failure:
-        raise RunFailedError(f"Cannot write {path}: {failure.strerror or failure}.") from failure
-
-
 def write_verified(network: nn.Module, description: Description, path: Path, opset: int) -> float:
-    is_quantized, is_onnx = description.quantization is not None, path.suffix.lower() == ".onnx"
-    if is_quantized and not is_onnx:
-        raise BadInputError("A quantized model is written only as ONNX. Name a file that ends in .onnx.")
+    """Write and verify the file, and return its largest error."""
+    return verify_export(write_export(network, description, path, opset), network, description)
+
+
+def write_export(network: nn.Module, description: Description, path: Path, opset: int) -> Model:
+    """Write the file, and load it again."""
     with _exporter_quiet():
-        with emitting(network, description.preprocessing.shape) if is_quantized else nullcontext():
+        with emitting(network, description.preprocessing.shape) if description.quantization else nullcontext():
             program = _capture(network, description)
-        exported = (_write_onnx if is_onnx else _write_pt2)(program, description, path, opset)
-    return verify_export(exported, network, description)
+        return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, description, path, opset)
 
 
 class CaptureError(RunFailedError):

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import torch
 
+from parfocal.core.provenance import ONNX_SEAL_BYTES
 from parfocal.deploy.onnx_model import OnnxModel
 
 _INTEGER_PREFIXES = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "NhwcMaxPool")
@@ -54,4 +55,6 @@ def latencies(*paths: Path) -> list[float]:
 
 
 def size_on_disk(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
+    """Once it is sealed."""
+    files = (path, path.with_name(f"{path.name}.data"))
+    return ONNX_SEAL_BYTES + sum(file.stat().st_size for file in files if file.exists())

@@ -17,7 +17,7 @@ from parfocal.recipe.parsing import to_yaml
 from parfocal.recipe.schema import Recipe
 from parfocal.version import __version__
 
-MARK = "<!-- Written by parfocal export -->"
+_MARK = "<!-- Written by parfocal export -->"
 _KINDS = {"classify": "An image classifier", "recognize": "A recognition model", "dino": "An image backbone"}
 _MOST_CLASSES_SHOWN = 50
 _MOST_ANCESTORS = 10
@@ -44,7 +44,7 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
     if classes:
         facts[f"{len(described.classes):,} classes"] = classes + ", …" * (len(described.classes) > _MOST_CLASSES_SHOWN)
     parts = [
-        f"---\n{to_yaml(about).strip()}\n---\n{MARK}",
+        f"---\n{to_yaml(about).strip()}\n---\n{_MARK}",
         f"# {_code(name)}",
         f"{_KINDS[described.task]}, exported by Parfocal {__version__}.",
         _table(("", ""), [*facts.items(), *_training(source, recipe)]),

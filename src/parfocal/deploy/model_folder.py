@@ -8,49 +8,48 @@ import timm
 from torch import nn
 
 from parfocal.core.callables import names_code
-from parfocal.core.errors import BadInputError, RunFailedError, first_line, some_of
-from parfocal.core.files import check_writable
+from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.messages import log
+from parfocal.core.outputs import Output
+from parfocal.core.provenance import has_mark
 from parfocal.core.seeding import borrowed_globals
-from parfocal.deploy.exporting import staged, write_verified
-from parfocal.deploy.model_card import MARK, model_card
+from parfocal.deploy.exporting import write_verified
+from parfocal.deploy.model_card import model_card
 from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.verifying import verify_export
+from parfocal.engine.earlier_exports import CARD, CONFIG, ONNX, beside_export
 from parfocal.models.adapting import ADAPTERS
 from parfocal.models.building import timm_config
 from parfocal.models.description import RUN_WEIGHTS, Description, write_weights
 from parfocal.models.heads import WithEmbeddings
 from parfocal.recipe.loading import is_run
 
-_CARD, _CONFIG, _ONNX = "README.md", "config.json", "model.onnx"
 
-
-def check_folder(folder: Path) -> None:
-    """Only an earlier export is overwritten."""
+def folder_target(folder: Path, source: ModelSource, *, overwrite: bool) -> Output:
     if folder.is_file():
         raise BadInputError(f"{folder} is a file. Name a folder, or a file that ends in .onnx or .pt2.")
-    card = folder / _CARD
-    is_export = card.is_file() and MARK.encode() in card.read_bytes() and not is_run(folder)
-    taken = [name for name in (_CARD, _CONFIG, _ONNX, RUN_WEIGHTS) if (folder / name).exists()]
-    if taken and not is_export:
-        raise BadInputError(f"The export would overwrite {some_of(taken)} in {folder}. Name another folder.")
-    check_writable(card, "the export")
+    if is_run(folder):
+        raise BadInputError(f"The export would overwrite {RUN_WEIGHTS} of the run {folder}. Name another folder.")
+    # In any other folder, a README.md is no model card.
+    is_export = has_mark(folder / CARD) or has_mark(folder / RUN_WEIGHTS)
+    companions = [RUN_WEIGHTS, *[CARD] * (not is_export), *[CONFIG] * (not _obstacle_for_timm(source.description))]
+    leftovers = [CONFIG, *beside_export(folder / ONNX)]
+    return Output(folder / ONNX, "the export", overwrite, [source.file], companions, leftovers, [CARD] * is_export)
 
 
-def export_folder(source: ModelSource, folder: Path, opset: int) -> float:
+def export_folder(source: ModelSource, target: Output, opset: int) -> float:
     """Write and verify the files, and return the largest error."""
     network, description = source.load_network(), source.description
     if obstacle := _obstacle_for_timm(description):
         log.warning(f"timm cannot load this folder, as {obstacle}. Parfocal can, and the ONNX file works alone.")
-    with staged(folder / _CARD) as card:
-        error = write_verified(network, description, card.with_name(_ONNX), opset)
-        write_weights(card.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), description)
+    with target.staged() as trial:
+        error = write_verified(network, description, trial, opset)
+        write_weights(trial.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), description)
         if not obstacle:
-            card.with_name(_CONFIG).write_text(json.dumps(_timm_config(description), indent=2) + "\n")
-            error = max(error, _verify_in_timm(card.parent, network, description))
-        card.write_text(model_card(source, folder.resolve().name, for_timm=not obstacle), encoding="utf-8")
-    if obstacle:
-        (folder / _CONFIG).unlink(missing_ok=True)
+            trial.with_name(CONFIG).write_text(json.dumps(_timm_config(description), indent=2) + "\n")
+            error = max(error, _verify_in_timm(trial.parent, network, description))
+        card = model_card(source, target.path.parent.resolve().name, for_timm=not obstacle)
+        trial.with_name(CARD).write_text(card, encoding="utf-8")
     return error
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from parfocal.core.files import replacing
 from parfocal.core.messages import printable
 from parfocal.deploy.labelling import Prediction
 
@@ -25,7 +24,7 @@ def write_predictions(path: Path, predictions: Sequence[Prediction], top: int, *
     ranks = min(top, len(predictions[0].top)) if top > 1 or multi_label else 0
     header = ["path", *(["labels"] if multi_label else ["label", "score"])]
     header += [f"{title}_{rank}" for rank in range(1, ranks + 1) for title in ("top", "score")]
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         csv.writer(file).writerow(header)
         for one in predictions:

@@ -12,12 +12,14 @@ from torch import Tensor
 from parfocal.core.errors import BadInputError, RunFailedError, some_of
 from parfocal.core.files import write_json
 from parfocal.core.messages import log
-from parfocal.deploy.exporting import CaptureError, staged, write_verified
+from parfocal.core.outputs import Output
+from parfocal.deploy.exporting import CaptureError, write_verified
 from parfocal.deploy.inspecting import latencies, operators, size_on_disk
 from parfocal.deploy.judging import Judge, Verdict, calibration_pool
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
 from parfocal.engine.calibration import CalibrationImages
+from parfocal.engine.earlier_exports import FINDINGS_SUFFIX
 from parfocal.quant.calibrating import Step
 from parfocal.quant.fidelity import Fidelity
 from parfocal.quant.sensitivity import sensitivities
@@ -25,7 +27,6 @@ from parfocal.quant.simulation import simulate, simulation_of
 from parfocal.recipe.quantization import Quantization
 
 FINDINGS_VERSION = 1
-FINDINGS_SUFFIX = ".quantization.json"
 _IMAGES_FOR_SENSITIVITY = 32
 
 
@@ -67,8 +68,8 @@ class Quantizing:
         self._judge = Judge(source, held_out or self._images.held_out)
         self._deployed: Any = source.load_network()
 
-    def write(self, path: Path) -> QuantizeResult:
-        with tempfile.TemporaryDirectory() as scratch, staged(path) as trial:
+    def write(self, target: Output) -> QuantizeResult:
+        with tempfile.TemporaryDirectory() as scratch, target.staged() as trial:
             self._write_float(in_float := Path(scratch, "float.onnx"))
             self._float_metrics = self._judge.set_float(in_float)
             steps = self._calibrate()
@@ -76,7 +77,7 @@ class Quantizing:
             verdict = self._within_budget(trial, list(ranking))
             kinds = ("float", "quantized")
             result = QuantizeResult(
-                path,
+                target.path,
                 self._opset,
                 self._settings.profile,
                 self._float_metrics,
@@ -93,7 +94,7 @@ class Quantizing:
                 dict(zip(kinds, latencies(in_float, trial), strict=True)),
                 sorted(self._judge.skipped | self._images.feed.skipped),
             )
-            findings = {"version": FINDINGS_VERSION} | asdict(result) | {"path": path.name}
+            findings = {"version": FINDINGS_VERSION} | asdict(result) | {"path": trial.name}
             write_json(trial.with_suffix(FINDINGS_SUFFIX), findings)
         return result
 

@@ -15,6 +15,7 @@ from parfocal.engine.cadence import Cadence
 from parfocal.engine.center_files import load_centers
 from parfocal.engine.checkpoint_writer import CheckpointWriter
 from parfocal.engine.checkpoints import Checkpoint
+from parfocal.engine.earlier_exports import retire_exports
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.pace import Pace
 from parfocal.engine.record import RunRecord, Status
@@ -45,6 +46,7 @@ class Run:
         self.team, self.cadence = executor.world.team, Cadence.of(assembly.recipe, assembly.clock)
         self.step, self.note = 0, ""
         self._replaced: set[str] = set()
+        self._ends_as_before = False
         self.saved_at: int | None = None
         self._standing, self._pace = Standing(), Pace(self.team)
         self._centers = executor.centers.table if executor.centers else None
@@ -61,7 +63,10 @@ class Run:
         self.step = self.saved_at = checkpoint.step
         self._standing = Standing.model_validate(checkpoint.values["standing"])
         self._feed.skipped.update(checkpoint.values["skipped"])
+        self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.cadence.stop)
         if self.team.is_main and self._standing.best is not None:
+            if self._standing.best != self.record.model and not self._ends_as_before:
+                retire_exports(self._folder)
             copy_file(checkpoint.weights, self._folder.weights)
         self._write_record("running")
 
@@ -111,6 +116,8 @@ class Run:
                 weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
                 self._checkpoints.wait()
                 if self.team.is_main:
+                    if not self._ends_as_before:
+                        retire_exports(self._folder)
                     write_weights(
                         self._folder.weights, weights, self._assembly.description.with_threshold(best.threshold)
                     )

@@ -41,10 +41,6 @@ class RunFolder:
         return self.path / RUN_WEIGHTS
 
     @property
-    def export(self) -> Path:
-        return self.weights.with_suffix(".onnx")
-
-    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -59,6 +55,10 @@ class RunFolder:
     @property
     def inventory(self) -> Path:
         return self.path / "images.jsonl.gz"
+
+    @property
+    def diff(self) -> Path:
+        return self.path / "git.diff"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -91,7 +91,7 @@ class RunFolder:
             self.read_record()
         if not is_run(self.path):
             ours = (self.recipe, self.weights, self.metrics, self.checkpoints, self.tensorboard, self.inventory)
-            if taken := [path.name for path in ours if path.exists()]:
+            if taken := [path.name for path in (*ours, self.diff) if path.exists()]:
                 raise BadInputError(
                     f"{self.path} is not a whole run, and starting one would overwrite its {some_of(taken)}. "
                     "Name another folder with -o."

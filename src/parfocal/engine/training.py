@@ -1,5 +1,6 @@
 """One process's part in a training job, from the request to the finished run."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from parfocal.engine.assembly import Assembly, assemble
 from parfocal.engine.builders.distilled import teacher_fingerprint
 from parfocal.engine.builders.quantized import calibrated_state
 from parfocal.engine.checkpoint_writer import clear_after
+from parfocal.engine.earlier_exports import retire_exports
 from parfocal.engine.inventory import write_inventory
 from parfocal.engine.loop import run_loop
 from parfocal.engine.metrics_log import MetricsLog
@@ -41,6 +43,8 @@ class TrainingJob:
     folder: RunFolder
     resume: bool
     trust_code: bool
+    rehearse: Callable[[Assembly], None] | None = None
+    """Refuses what would otherwise fail only after training."""
 
     def check(self, team: Team) -> None:
         self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(team)
@@ -65,6 +69,7 @@ class TrainingJob:
             if team.size > team.host_size:
                 check_same_job(assembly, layout, team)
                 check_shared_folder(self.folder.path, team)
+            team.from_main(lambda: self.rehearse and self.rehearse(assembly))
             record = self._record(assembly, stored, team)
             team.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
             _introduce(assembly, layout, team, stored)
@@ -97,8 +102,6 @@ class TrainingJob:
                 raise
             if record.skipped:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
-            if stored is not None and stored.record.model != record.model and self.folder.export.exists():
-                log.warning(f"{self.folder.export} is of an earlier model. Export the run again.")
             return record
 
     def _assemble(self, stored: StoredRun | None) -> Assembly:
@@ -123,13 +126,14 @@ class TrainingJob:
             clear_after(self.folder, stored.checkpoint.step)
         elif self.folder.weights.exists():  # of an attempt that left no checkpoint
             check_restart(self.folder, assembly)
+            retire_exports(self.folder)
             with writing(self.folder.weights):
                 self.folder.weights.unlink()
         self.folder.write_start(record, assembly.recipe)
         if stored is None:
             write_inventory(self.folder.inventory, assembly.splits)
         if assembly.recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
-            write_text(self.folder.path / "git.diff", changes)
+            write_text(self.folder.diff, changes)
 
     def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:
         if stored is not None:

@@ -41,10 +41,6 @@ def page(title: str, subtitle: Content, opening: Content, sections: Sequence[Sec
     return str(joined(Markup("<!doctype html>\n"), tag("html", tag("head", head), tag("body", body), lang="en"), "\n"))
 
 
-def is_page(text: str) -> bool:
-    return _GENERATOR in text
-
-
 def has_section(text: str, title: str) -> bool:
     return f'<section id="{_anchor(title)}">' in text
 

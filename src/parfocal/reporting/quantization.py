@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_text, read_versioned_json
-from parfocal.deploy.quantizing import FINDINGS_SUFFIX, FINDINGS_VERSION, QuantizeResult
+from parfocal.deploy.quantizing import FINDINGS_VERSION, QuantizeResult
+from parfocal.engine.earlier_exports import FINDINGS_SUFFIX
 from parfocal.reporting.estimates import estimates, metric_name, points
 from parfocal.reporting.history import History
 from parfocal.reporting.markup import bar, card, grid, joined, long_table, note, table, tag, tile, tiles, warning
