@@ -22,8 +22,8 @@ _BLANK = "0" * _DIGITS
 _LABEL = b"parfocal-seal:"
 _SEAL = re.compile(_LABEL + rb"((?:[0-9a-f]{%d})+)" % _DIGITS)
 _MOST_COMPANIONS = 4
-_ONNX_ENTRY = b"\x72\xe0\x01\x0a\x0dparfocal.seal\x12\xce\x01%s"
-"""One more of a model's `metadata_props`, of a seal's 206 bytes. Protobuf adds what is appended to a message."""
+_ONNX_ENTRY = b"\x32\xce\x01%s"
+"""A model's `doc_string`, of a seal's 206 bytes. Protobuf adds what is appended to a message."""
 ONNX_SEAL_BYTES = len(_ONNX_ENTRY % _LABEL) + _DIGITS * (2 + _MOST_COMPANIONS)
 
 
