@@ -66,6 +66,8 @@ class Reference:
         for name, network in self._networks.items():
             set_training(network, name == TRAINED, () if name == TRAINED else task.followers[name].training_modules)
             if half is not None:
+                if recipe.execution.fast_paths and cpu_half.is_slow(device, half):
+                    cpu_half.compute_in_fp32(network)  # PyTorch's own kernels would also round their sums otherwise
                 _set_precision(network, recipe.execution.half, half, device, trained=name == TRAINED)
 
     def gradients(self, state: State, batch: Batch, loss_scale: float) -> Gradients:
@@ -225,9 +227,6 @@ def _set_precision(network: nn.Module, half: Half, dtype: torch.dtype, device: t
         if (is_usual or name in always) and not isinstance(module, _NormBase):
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(dtype)
-
-    if cpu_half.is_slow(device, dtype):  # PyTorch's own kernels would also round their sums otherwise
-        cpu_half.compute_in_fp32(network)
 
     def forced(forward: Any, to: torch.dtype, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device.type, enabled=False):

@@ -33,6 +33,7 @@ _KEYS_IN_USE = (
     "execution.processes",
     "execution.precision",
     "execution.micro_batch",
+    "execution.fast_paths",
 )
 
 

@@ -22,7 +22,7 @@ from parfocal.deploy.opening import ModelSource
 from parfocal.execution.inference import BatchRunner, Feed
 from parfocal.execution.precision import Precision
 from parfocal.execution.team import Team
-from parfocal.models.memory_format import to_channels_last
+from parfocal.models.memory_format import choose_memory_format
 from parfocal.recipe.data import Data
 from parfocal.recipe.execution import Execution
 
@@ -61,7 +61,7 @@ def model_runner(
         model = OnnxModel(source.file)
     elif model is None:
         model = source.load_network().to(team.device)
-        to_channels_last(model)
+        choose_memory_format(model, fast=execution.fast_paths)
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
 
     def forward(images: Tensor) -> Tensor:

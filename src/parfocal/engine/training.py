@@ -32,7 +32,7 @@ from parfocal.execution.layout import Layout
 from parfocal.execution.team import Team
 from parfocal.execution.world import World
 from parfocal.models.counting import count_parameters
-from parfocal.models.memory_format import to_channels_last
+from parfocal.models.memory_format import choose_memory_format
 from parfocal.recipe.augment import Augment
 from parfocal.recipe.schema import Recipe
 
@@ -155,7 +155,7 @@ def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
     feed = replace(feed, transform=unaugmented)
 
     def runner_for(network: nn.Module) -> BatchRunner:
-        to_channels_last(network)
+        choose_memory_format(network, fast=assembly.recipe.execution.fast_paths)
         return BatchRunner.of_whole(network, feed, team)
 
     if worked := assembly.task.prepare(runner_for):

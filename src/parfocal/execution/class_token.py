@@ -3,23 +3,39 @@
 from functools import partial
 from typing import Any
 
-from timm.layers import Attention, Mlp
+from timm import layers
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.models.heads import own_class
+from parfocal.models.stock import is_exactly, is_stock
+
+_TOKEN_BY_TOKEN = {
+    *(nn.Identity, nn.Linear, nn.Dropout, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.ReLU, nn.SiLU),
+    *(layers.Mlp, layers.DropPath, layers.LayerScale, layers.LayerNorm, layers.RmsNorm),
+    *(layers.GELU, layers.GELUTanh, layers.QuickGELU),
+}
+
 
 def last_block(network: Any) -> str | None:
     """Its name, where all after it is known to read the class token alone."""
-    if not isinstance(network, VisionTransformer) or network.global_pool != "token" or network.attn_pool is not None:
+    if own_class(network) is not VisionTransformer or network.global_pool != "token" or network.attn_pool is not None:
         return None
-    methods = ("forward_features", "forward_head", "pool")
-    if any(getattr(type(network), name) is not getattr(VisionTransformer, name) for name in methods):
+    if not is_exactly(network.blocks, nn.Sequential) or not len(network.blocks):
         return None
-    block: Any = network.blocks[-1] if len(network.blocks) else None
-    if type(block) is not Block or (type(block.attn), type(block.mlp)) != (Attention, Mlp) or block.attn.attn_drop.p:
+    block: Any = network.blocks[-1]
+    if type(block) is not Block or type(block.attn) is not layers.Attention:
         return None
-    if getattr(block.attn, "gate", None) is not None:
+    parts = [part for part in (*block.modules(), *network.norm.modules()) if part not in (block, block.attn)]
+    if not all(type(part) in _TOKEN_BY_TOKEN for part in parts):
+        return None
+    if not all(map(is_stock, (network, network.blocks, block, block.attn, *parts))):
+        return None
+    attention = block.attn
+    is_shared = sum(module is block for _, module in network.named_modules(remove_duplicate=False)) > 1
+    has_own_scale = attention.scale != attention.head_dim**-0.5
+    if is_shared or has_own_scale or attention.attn_drop.p or getattr(attention, "gate", None) is not None:
         return None
     return f"blocks.{len(network.blocks) - 1}"
 

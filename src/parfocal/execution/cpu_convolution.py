@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.models.stock import are_ordinary, is_exactly
+
 _PATCHES_AT_ONCE = 3200
 _FEWEST_CHANNELS = 32
 _TILES_AT_ONCE = 600
@@ -27,8 +29,7 @@ def gains_here() -> bool:
 def use_patch_gradients(network: nn.Module) -> None:
     for module in network.modules():
         if (
-            type(module) is nn.Conv2d
-            and "forward" not in vars(module)  # whoever replaced it must see the plain call
+            is_exactly(module, nn.Conv2d)
             and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
             and not isinstance(module.padding, str)
             and module.kernel_size != (1, 1)
@@ -38,7 +39,7 @@ def use_patch_gradients(network: nn.Module) -> None:
 
 
 def _convolve(stride: Any, padding: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.ndim == 4 and weight.requires_grad and torch.is_grad_enabled():
+    if input.ndim == 4 and weight.requires_grad and torch.is_grad_enabled() and are_ordinary(input, weight):
         return _Convolution.apply(input, weight, bias, stride, padding)  # type: ignore[no-any-return]
     return functional.conv2d(input, weight, bias, stride, padding)
 

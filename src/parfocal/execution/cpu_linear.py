@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.models.stock import are_ordinary, is_exactly
+
 _FEWEST_ROWS = 128
 """With fewer, packing the weight costs more than is gained."""
 
@@ -22,20 +24,21 @@ def mkl_is_slow() -> bool:
 
 
 def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear` of two matrices, by the faster library, and without a gradient."""
-    if rows.dtype == torch.float32 and mkl_is_slow():
+    """`functional.linear` of two matrices, by the faster library unless a gradient is needed, as of a gradient."""
+    if rows.dtype == torch.float32 and mkl_is_slow() and not torch.is_grad_enabled():
         return torch.ops.mkldnn._linear_pointwise(rows, columns, bias, "none", [], "")  # type: ignore[no-any-return]
     return functional.linear(rows, columns, bias)
 
 
 def use_onednn(network: nn.Module) -> None:
     for module in network.modules():
-        if type(module) is nn.Linear and "forward" not in vars(module):
+        if is_exactly(module, nn.Linear):
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    if input.dtype != torch.float32 or input.numel() < _FEWEST_ROWS * module.in_features:
+    is_plain = input.dtype == torch.float32 and are_ordinary(input, module.weight)
+    if not is_plain or input.numel() < _FEWEST_ROWS * module.in_features:
         return functional.linear(input, module.weight, module.bias)
     return _Linear.apply(input, module.weight, module.bias)  # type: ignore[no-any-return]
 

@@ -46,7 +46,7 @@ class Executor:
         self.world, self._layout, self._task, self._seed = world, world.layout, task, seed
         copies = {name: Placed(copy.deepcopy(task.network), survey, world, one) for name, one in task.followers.items()}
         trained = Placed(task.network, survey, world)
-        trained.remember_features(survey, in_training=task.repeats_inputs)
+        trained.remember_features(in_training=task.repeats_inputs)
         self.placed = {TRAINED: trained, **copies}
         self.stepper = Stepper(optimization, trained.weights, world)
         self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)

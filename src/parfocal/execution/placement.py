@@ -22,7 +22,7 @@ from parfocal.execution.tuning import tune
 from parfocal.execution.world import World, summed
 from parfocal.models.description import QUANTIZERS
 from parfocal.models.freezing import set_training
-from parfocal.models.memory_format import avoid_strided_pointwise, to_channels_last
+from parfocal.models.memory_format import avoid_strided_pointwise, choose_memory_format, to_channels_last
 from parfocal.models.random_layers import RandomLayers
 from parfocal.models.survey import Survey
 
@@ -39,7 +39,11 @@ class Placed:
         layout, trained = world.layout, follower is None
         self._mode = (trained, follower.training_modules if follower else ())
         self.network, self._world, self._root = network, world, Root(network)
-        if tuned:
+        fast = layout.settings.fast_paths
+        # Both come first: they must tell the network's own methods from those that are put in their place here.
+        self._head = trained_head(network, survey) if fast and trained else None
+        avoid_strided_pointwise(network, world.device)
+        if tuned and fast:
             tune(
                 network,
                 world.device,
@@ -47,6 +51,8 @@ class Placed:
                 dtype=layout.precision.dtype,
                 compiled=layout.settings.compile,
             )
+        if not fast:
+            choose_memory_format(network, fast=False)
         self._random = RandomLayers(network, survey.random_layers)
         self._norms = NormGroups(network, layout.norm_batch, world.norm_group)
         self.draws = bool(survey.drawing)
@@ -58,9 +64,8 @@ class Placed:
         layout.precision.apply(network, world.device, trained=trained)
         if world.device.type != "cpu" and layout.shards == 1:  # FSDP moves one unit at a time, as it shards it
             self._root.to(world.device)
-        if layout.shards == 1:  # FSDP takes only contiguous weights
+        if fast and layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
-        avoid_strided_pointwise(network, world.device)
         self._compile_and_recompute(layout.recomputed if trained else ())
         self._reduced_by_hand: list[nn.Parameter] = []
         self.entry = self._distribute(trained)
@@ -69,12 +74,12 @@ class Placed:
         """As they are stored between passes: under FSDP, this process's shards."""
         set_training(network, *self._mode)
 
-    def remember_features(self, survey: Survey, *, in_training: bool) -> None:
+    def remember_features(self, *, in_training: bool) -> None:
         """Where the backbone is frozen, and this process has all of it."""
         layout = self._world.layout
         is_whole = not layout.cuts and layout.shards == 1 and not hasattr(self.network, QUANTIZERS)
-        if is_whole and (head := trained_head(self.network, survey)) is not None:
-            self.network.forward = Remembering(self.network, head, in_training=in_training)
+        if is_whole and self._head is not None:
+            self.network.forward = Remembering(self.network, self._head, in_training=in_training)
 
     def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
         """This process's pieces of one pass over `rows` rows. Call it within `entry`."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parfocal.core.patterns import is_inside
 from parfocal.models.freezing import batch_norms
+from parfocal.models.stock import is_stock
 from parfocal.models.survey import Survey
 
 MOST_BYTES = 4 << 30
@@ -17,11 +18,15 @@ _IMAGES_AT_ONCE = 8
 
 
 def trained_head(network: nn.Module, survey: Survey) -> nn.Module | None:
-    """The network's last module, if nothing before it learns or draws."""
+    """The network's last module, if all before it is known to be a fixed function of the image."""
     moving = [name for name, weight in network.named_parameters() if weight.requires_grad]
     moving += [*batch_norms(network), *survey.drawing]
     name = next((head for head in survey.endings if all(is_inside(one, head) for one in moving)), None)
-    return network.get_submodule(name) if name and moving else None
+    if name is None or not moving or name not in survey.undrawn:
+        return None
+    # Other code may keep state, or be changed by a task as training goes on.
+    is_known = all(is_stock(module) for one, module in network.named_modules() if not is_inside(one, name))
+    return network.get_submodule(name) if is_known else None
 
 
 class _Reached(Exception):
@@ -59,7 +64,8 @@ class Remembering:
         if self._multipliers is None or len(self._multipliers) != bits.shape[1]:
             drawn = torch.randint(-(2**63), 2**63 - 1, bits.shape[1:], generator=torch.Generator().manual_seed(0))
             self._multipliers = drawn.to(bits.device)
-        return torch.stack([(one * self._multipliers).sum() for one in bits]).tolist()
+        # A backbone may compute something else in training.
+        return (torch.stack([(one * self._multipliers).sum() for one in bits]) + self._network.training).tolist()
 
     def _features(self, images: Tensor) -> Tensor:
         reached: list[Tensor] = []

@@ -10,6 +10,7 @@ from parfocal.core.patterns import is_inside
 from parfocal.execution import class_token, cpu_convolution, cpu_linear
 from parfocal.models import cpu_half
 from parfocal.models.description import QUANTIZERS
+from parfocal.models.stock import is_exactly
 
 
 def tune(
@@ -27,7 +28,7 @@ def tune(
     if compiled:
         return
     for module in network.modules():
-        if type(module) is nn.ReLU6 and module.inplace:
+        if is_exactly(module, nn.ReLU6) and module.inplace:
             module.forward = _Relu6.apply  # type: ignore[method-assign]
     if cpu_half.is_slow(device, dtype):
         cpu_half.compute_in_fp32(network)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.models.stock import is_exactly
+
 
 def is_slow(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype.itemsize != 2:
@@ -20,10 +22,10 @@ def is_slow(device: torch.device, dtype: torch.dtype) -> bool:
 
 def compute_in_fp32(network: nn.Module) -> None:
     for module in network.modules():
-        if type(module) is nn.Conv2d:
+        if is_exactly(module, nn.Conv2d):
             vars(module)["_conv_forward"] = partial(_widened, module._conv_forward)
-        elif type(module) is nn.Linear:
-            vars(module).setdefault("forward", partial(_linear, module))
+        elif is_exactly(module, nn.Linear):
+            vars(module)["forward"] = partial(_linear, module)
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from parfocal.core.errors import BadInputError
 from parfocal.models.description import QUANTIZERS
+from parfocal.models.stock import is_stock
+
+_APPENDED_TO = "_appended_to"
 
 
 def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
@@ -30,15 +33,22 @@ def append_module(backbone: nn.Module, name: str, module: nn.Module, **methods: 
     """Make the backbone end in this module, in place. A wrapper would put a prefix before the names that users type."""
     base: Any = type(backbone)
 
-    def forward(self: nn.Module, images: Tensor) -> Tensor:
-        return self.get_submodule(name)(base.forward(self, images))  # type: ignore[no-any-return]
+    def forward(self: Any, images: Tensor) -> Tensor:
+        return self.get_submodule(name)(self._forward_of_backbone(images))  # type: ignore[no-any-return]
 
-    if base.forward is not nn.Sequential.forward:  # that one calls every child as it is
-        methods["forward"] = forward
     if hasattr(backbone, name):
         raise BadInputError(f"The network has a module called {name!r}, and the task needs that name. Rename it.")
+    if base.forward is not nn.Sequential.forward:  # that one calls every child as it is
+        methods |= {"forward": forward, "_forward_of_backbone": base.forward}
+        if "forward" in vars(backbone):  # it would hide the new one
+            vars(backbone)["_forward_of_backbone"] = vars(backbone).pop("forward")
     backbone.add_module(name, module)
-    backbone.__class__ = type(base.__name__, (base,), {"__module__": base.__module__} | methods)
+    backbone.__class__ = type(base.__name__, (base,), {"__module__": base.__module__, _APPENDED_TO: base} | methods)
+
+
+def own_class(network: nn.Module) -> type:
+    """The one that it had before a module was appended."""
+    return vars(type(network)).get(_APPENDED_TO, type(network))  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -70,11 +80,11 @@ class WithEmbeddings(nn.Module):
         super().__init__()
         self.network = network
         self._head_name = next(iter(head_modules(network, classes)), None)
+        self._is_known = hasattr(network, "forward_head") and is_stock(network)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         network: Any = self.network
-        is_known = type(network).__module__.startswith(("timm.", "parfocal.")) and hasattr(network, "forward_head")
-        if is_known and not hasattr(network, QUANTIZERS):  # which act only inside `forward`
+        if self._is_known and not hasattr(network, QUANTIZERS):  # which act only inside `forward`
             features = network.forward_features(images)
             return network.forward_head(features), _pooled(network.forward_head(features, pre_logits=True))
         if self._head_name is None:

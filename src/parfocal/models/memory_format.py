@@ -6,17 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parfocal.core.seeding import borrowed_globals
+from parfocal.models.survey import buffers_kept
+
+_ROUNDING = 1e-3
 _WIDEST_VECTOR = 16
 _PLAIN = "parfocal_needs_contiguous_tensors"
 
 
 def settle_memory_format(network: nn.Module, shape: tuple[int, int, int]) -> None:
-    """Batches arrive channels-last. A network that fails on those, as `x.view` does, gets them converted."""
-    channels, *size = shape
-    try:
-        with torch.no_grad():
-            network.eval()(torch.zeros(2, *size, channels).permute(0, 3, 1, 2))
-    except RuntimeError:
+    """A network that fails on channels-last tensors, as `x.view` does, or computes something else, gets plain ones."""
+    images = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        plain = network.eval()(images.clone())
+        if not images.is_meta and not _takes_channels_last(network, images, plain):
+            choose_memory_format(network, fast=False)
+
+
+def choose_memory_format(network: nn.Module, *, fast: bool) -> None:
+    """Batches arrive channels-last. Unless `fast`, the network gets them converted and keeps plain weights."""
+    if fast:
+        to_channels_last(network)
+    elif not hasattr(network, _PLAIN):
         setattr(network, _PLAIN, True)
         network.register_forward_pre_hook(_made_contiguous)
 
@@ -34,11 +45,29 @@ def avoid_strided_pointwise(network: nn.Module, device: torch.device) -> None:
     for module in network.modules() if device.type == "cpu" else ():
         if (
             type(module) is nn.Conv2d
+            and "_conv_forward" not in vars(module)
             and (module.kernel_size, module.padding) == ((1, 1), (0, 0))
             and module.stride != (1, 1)
             and module.in_channels % _WIDEST_VECTOR
         ):
             module._conv_forward = partial(_stride_first, module.stride, module.groups)  # type: ignore[method-assign]
+
+
+def _takes_channels_last(network: nn.Module, images: Tensor, plain: Tensor) -> bool:
+    before = [(weight, weight.data) for weight in network.parameters()]
+    images = images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+    try:
+        to_channels_last(network)
+        with borrowed_globals(), buffers_kept(network):
+            apart = (network(images.clone()) - plain).norm()
+            network.train()(images)
+        return bool(apart <= _ROUNDING * plain.norm())
+    except Exception:  # a failure that plain tensors share is explained later
+        return False
+    finally:
+        network.eval()
+        for weight, data in before:
+            weight.data = data
 
 
 def _stride_first(stride: Any, groups: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -32,6 +32,8 @@ class Survey:
     """Trainable parameters that the output does not depend on."""
     endings: list[str] = field(default_factory=list)
     """The modules that take one tensor, are called once, and give the network's output. The innermost is first."""
+    undrawn: set[str] = field(default_factory=set)
+    """The modules that are reached before anything has drawn from PyTorch's generator, in whatever way."""
 
     @property
     def random_layers(self) -> dict[str, int]:
@@ -41,19 +43,22 @@ class Survey:
 def survey_network(network: nn.Module, images: Tensor) -> Survey:
     """Watch these images go through. The network and the global generators are left as they were."""
     survey, inside = Survey(), [""]
-    latest: list[tuple[str, Any]] = []
+    latest: list[tuple[str, Tensor, int]] = []
     seen = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in network.state_dict().values()}
 
     def enter(name: str, args: tuple[Any, ...]) -> None:
         inside.append(name)
         survey.calls[name] += 1
+        if torch.equal(torch.get_rng_state(), generator_at_start):
+            survey.undrawn.add(name)
         survey.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // len(images)
 
     def leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         name = inside.pop()
-        latest[:] = [(one, its) for one, its in latest if its is output]
-        if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
-            latest.append((name, output))
+        # The version tells whether it has been changed in place since.
+        latest[:] = [(one, its, version) for one, its, version in latest if its is output and its._version == version]
+        if len(args) == 1 and isinstance(args[0], Tensor) and isinstance(output, Tensor) and not kwargs:
+            latest.append((name, output, output._version))
         weight = getattr(module, "weight", None)
         if isinstance(weight, Tensor) and isinstance(output, Tensor) and weight.ndim > 1:
             survey.macs[name] += output.numel() * weight.shape[1:].numel() // len(images)
@@ -74,6 +79,7 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
             stack.enter_context(module.register_forward_pre_hook(lambda _, args, name=name: enter(name, args)))
             stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
         set_training(network, True)
+        generator_at_start = torch.get_rng_state()
         try:
             with NoteDraws(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
                 output = network(images)
@@ -86,7 +92,7 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
             f"In training mode the network returns a {type(output).__name__}, not one tensor. "
             "Turn off auxiliary outputs in model.args."
         )
-    survey.endings = [name for name, _ in latest if name and survey.calls[name] == 1]
+    survey.endings = [name for name, *_ in latest if name and survey.calls[name] == 1]
     used = _leaves(output)
     survey.unused = {
         name for name, weight in network.named_parameters() if weight.requires_grad and id(weight) not in used

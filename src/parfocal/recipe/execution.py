@@ -88,3 +88,5 @@ class Execution(Section):
     """`1f1b` or `gpipe`. 1F1B holds the activations of fewer micro-batches at a time."""
     compile: bool = False
     """Use `torch.compile`."""
+    fast_paths: bool = True
+    """`false` turns off Parfocal's own kernels and shortcuts, so that each module is called as it is written."""

@@ -14,7 +14,7 @@ from parfocal.core.messages import log
 from parfocal.engine.builders.common import Request
 from parfocal.engine.trained import Trained, load_trained, trained_on_disk, trained_on_hub
 from parfocal.models.description import Description
-from parfocal.models.memory_format import to_channels_last
+from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.pretrained import is_hub_name
 from parfocal.models.weight_files import read_tensors
 from parfocal.recipe.loading import refuse_untrusted
@@ -39,7 +39,7 @@ def with_teacher(task: Classification, student: Description, request: Request) -
     if request.device is not None or not request.download:  # a plan or a dry run
         return task
     network = load_trained(found.fetch(), described, name)
-    to_channels_last(network)
+    choose_memory_format(network, fast=request.recipe.execution.fast_paths)
     teacher, head = Teacher(network, described.preprocessing, student.preprocessing, columns), None
     if columns is None:
         with request.initialising("teacher"), torch.no_grad():

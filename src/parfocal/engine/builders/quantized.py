@@ -12,6 +12,7 @@ from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.calibration import CalibrationImages
 from parfocal.engine.resolving import autos
 from parfocal.models.description import QUANTIZERS
+from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.weight_files import read_tensors
 from parfocal.optim.groups import Scales
 from parfocal.quant.simulation import Simulation, simulate, simulation_of
@@ -65,6 +66,7 @@ def range_scales(built: Built) -> dict[str, Scales]:
 def calibrated_state(built: Built, device: torch.device) -> dict[str, Tensor]:
     """The whole state of the network, once a copy of it has been calibrated."""
     network = copy.deepcopy(built.task.network)
+    choose_memory_format(network, fast=built.recipe.execution.fast_paths)
     simulation, images = simulation_of(network), _images(built, device)
     calibrator = images.calibrator(network, simulation, built.description)
     if built.recipe.model.pretrained is False:
