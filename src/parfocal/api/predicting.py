@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL.Image import Image
 
@@ -16,6 +17,7 @@ from parfocal.core.outputs import Output
 from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.objects import dataset_of
+from parfocal.deploy.arrays import as_batch, is_pixels
 from parfocal.deploy.gallery import GalleryJob, open_gallery
 from parfocal.deploy.labelling import EmbeddingJob, LabellingJob
 from parfocal.deploy.opening import ModelSource, find_model
@@ -27,7 +29,8 @@ from parfocal.recipe.data import Data
 from parfocal.recipe.draft import Overrides
 
 PathLike = str | os.PathLike[str]
-Pictures = PathLike | Image | Iterable[PathLike] | Iterable[Image] | torch.utils.data.Dataset[Any]
+Picture = Image | npt.NDArray[Any] | torch.Tensor
+Pictures = PathLike | Picture | Iterable[PathLike] | Iterable[Picture] | torch.utils.data.Dataset[Any]
 
 
 def predict(
@@ -42,8 +45,9 @@ def predict(
     overwrite: bool = False,
     trust_code: bool = False,
 ) -> PredictResult:
-    """Label image files, folders of them, Pillow images or a `Dataset`, each with its `top` likeliest classes.
+    """Label image files, folders of them, images in memory or a `Dataset`, each with its `top` likeliest classes.
 
+    An image in memory is Pillow's, an HWC array or a CHW tensor: one, several, or a batch.
     A multi-label model gives each image all the classes whose score is above `threshold`, by default 0.5.
     With `gallery`, a folder of known identities, the label is the identity with the nearest image. It is None unless
     their cosine is above `threshold`, by default the one saved with a recognition model.
@@ -52,9 +56,9 @@ def predict(
     """
     if top < 1:
         raise BadInputError(f"--top should be at least 1, not {top}.")
-    items = _items(images)
-    target = _target(output, ".csv", "the predictions", items, overwrite)
     source = find_model(model, overrides, trust_code=trust_code)
+    items = _items(images, source)
+    target = _target(output, ".csv", "the predictions", items, overwrite)
     dataset = _images(items, source)
     job = _labelling_job(source, dataset, top, gallery, threshold)
     predictions, skipped = run_job(job, execution_of(source), lambda _: None)
@@ -78,9 +82,9 @@ def embed(
 
     `images` and `overwrite` are as for `predict`.
     """
-    items = _items(images)
-    target = _target(output, ".npz", "the embeddings", items, overwrite)
     source = find_model(model, overrides, trust_code=trust_code)
+    items = _items(images, source)
+    target = _target(output, ".npz", "the embeddings", items, overwrite)
     dataset = _images(items, source)
     indices, embeddings, skipped = run_job(EmbeddingJob(source, dataset), execution_of(source), lambda _: None)
     _report_skipped(skipped, len(indices))
@@ -127,7 +131,9 @@ def _target(output: PathLike | None, suffix: str, what: str, items: Any, overwri
     return target
 
 
-def _items(images: Pictures) -> Any:
+def _items(images: Pictures, source: ModelSource) -> Any:
+    if is_pixels(images):
+        return as_batch(images, source.description.preprocessing.channels)
     items: Any = [images] if isinstance(images, str | os.PathLike | Image) else images
     return items if hasattr(items, "__getitem__") and hasattr(items, "__len__") else list(items)
 
