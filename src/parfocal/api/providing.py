@@ -9,10 +9,12 @@ from timm.models import PretrainedCfg
 from torch import nn
 from torch.utils.data import Dataset
 
-from parfocal.core.in_memory import is_in_memory, keep, kept, refuse_other_processes
+from parfocal.core.errors import BadInputError
+from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep, kept, refuse_other_processes
 from parfocal.data.sources.objects import keep_dataset
 from parfocal.engine.resolving import autos
 from parfocal.importers.loading import load_any_recipe
+from parfocal.models.naming import network_name
 from parfocal.models.pretrained import data_defaults
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import Source
@@ -31,17 +33,17 @@ class _Copies:
         return copy.deepcopy(self.module)
 
 
-def provide(value: nn.Module | Dataset[Any]) -> str:
+def provide(value: nn.Module | Dataset[Any], *, name: str | None = None) -> str:
     """The name by which a recipe knows this network or data set, in this process.
 
     Functions that are given such an object call this themselves. Call it to open, in a later process, a run that was
-    trained from one.
+    trained from one. With `name`, the object takes the place of the one that a run has stored under that name.
     """
+    if name is not None and not is_in_memory(name):
+        raise BadInputError(f"{name!r} is not the name of an object. A run's recipe.yaml has it, as {IN_MEMORY}…")
     if not isinstance(value, nn.Module):
-        return keep_dataset(value)
-    shapes = [(name, tuple(tensor.shape)) for name, tensor in value.state_dict().items()]
-    layers = [(name, type(module).__name__) for name, module in value.named_modules()]
-    return keep(_Copies(value), type(value), repr((layers, shapes)).encode())
+        return keep_dataset(value, name)
+    return keep(_Copies(value), name or network_name(value))
 
 
 def named(overrides: Overrides) -> Overrides:

@@ -15,6 +15,7 @@ from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.explaining import flat_keys
 from parfocal.recipe.loading import is_run, load_recipe
+from parfocal.recipe.objects import with_stored_names
 from parfocal.recipe.paths import DATA_KEYS
 from parfocal.recipe.schema import Recipe
 
@@ -64,6 +65,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
 
 
 def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: bool = False) -> Assembly:
+    requested = with_stored_names(requested, stored.recipe)
     if requested.task != stored.recipe.task:
         raise BadInputError(
             f"--resume cannot change the task, which was {stored.recipe.task}. Add task={stored.recipe.task}."

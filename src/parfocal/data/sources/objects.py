@@ -1,23 +1,27 @@
 """A torch `Dataset`, or any sequence of images, as a program has it in memory."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image
+from torchvision.datasets import DatasetFolder, ImageFolder
 
 from parfocal.core.errors import BadInputError, first_line
-from parfocal.core.in_memory import keep, kept
+from parfocal.core.in_memory import is_outline, keep, kept, name_for
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import borrowed_globals
 from parfocal.data.dataset import Dataset
 from parfocal.data.decoding import decode
 
 _SAMPLED = 8
-"""Images that tell one data set from another."""
+"""Images that show whether a set can be read, and what its transforms do."""
 _ROUNDING = 1e-3
 _SEQUENCE = ("__len__", "__getitem__")
 
@@ -26,6 +30,9 @@ _SEQUENCE = ("__len__", "__getitem__")
 class _Items:
     items: Any
     likeness: bytes = b""
+    """Of a few images, and all labels."""
+    contents: npt.NDArray[np.uint64] | None = None
+    """A digest of each image."""
 
     def name(self, index: int) -> str:
         return f"{type(self.items).__name__}[{index}]"
@@ -34,13 +41,22 @@ class _Items:
         return _as_picture(_parts(self.items[int(index)])[0])
 
     def identity(self) -> bytes:
-        return self.likeness
+        return self.likeness + (b"" if self.contents is None else self.contents.tobytes())
 
 
-def keep_dataset(items: Any) -> str:
+def keep_dataset(items: Any, name: str | None = None) -> str:
     """The name by which a recipe knows it."""
     images = dataset_of(items)
-    return keep(images, type(items), images.store.identity())
+    likeness, contents = images.store.identity(), _contents(items)
+    images = replace(images, store=_Items(items, likeness, contents))
+    return keep(images, name or name_for(type(items), likeness, contents.tobytes()))
+
+
+def image_key(images: Dataset, index: int) -> object:
+    """Equal for the same image in two sets. Items are named by their place, which every other set has too."""
+    if isinstance(store := images.store, _Items) and store.contents is not None:
+        return int(store.contents[images.rows[index]])
+    return os.path.realpath(images.name(index))
 
 
 def dataset_of(items: Any, *, with_labels: bool = True) -> Dataset:
@@ -65,7 +81,30 @@ def open_kept(name: str, *, needs_labels: bool) -> Dataset:
         raise BadInputError(f"{name} is a network, and data is needed here.")
     if needs_labels and not all(images.classes):
         raise BadInputError(f"Some items of {images.origin} have no label. Each should be (image, label).")
+    if is_outline(name) and isinstance(images.store, _Items):  # as the run that stored this name knew it
+        return replace(images, store=replace(images.store, contents=None))
     return images
+
+
+def _contents(items: Any) -> npt.NDArray[np.uint64]:
+    digests = bytearray()
+    with borrowed_globals(0), Progress("reading images", len(items)) as progress:
+        for index in range(len(items)):
+            try:
+                content = _content(items, index)
+            except Exception:  # training names it, and passes it over
+                content = b""
+            digests += hashlib.sha256(content).digest()[:8]
+            progress.advance()
+    return np.frombuffer(digests, "<u8")
+
+
+def _content(items: Any, index: int) -> bytes:
+    if type(items) is torch.utils.data.Subset:
+        return _content(items.dataset, items.indices[index])
+    if type(items) in (ImageFolder, DatasetFolder):  # many times faster than decoding
+        return Path(items.samples[index][0]).read_bytes()
+    return _Items(items).open(index).tobytes()
 
 
 def _parts(item: Any) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """Scoring features that were learned without labels: weighted k-NN, and a linear probe."""
 
-import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from parfocal.core.contracts import Images, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources import find_splits, open_dataset
+from parfocal.data.sources.objects import image_key
 from parfocal.data.splits import stratified_sample
 from parfocal.recipe.data import Data
 from parfocal.recipe.dino import Knn
@@ -32,8 +32,8 @@ def choose_gallery(settings: Knn, train: Dataset, queries: Dataset, seed: int, d
     elif not set(queries.classes) <= set(train.classes):
         return None
     sample = stratified_sample(train, settings.gallery_samples, seed)
-    asked = {os.path.realpath(queries.name(index)) for index in range(len(queries))}
-    others = np.flatnonzero([os.path.realpath(sample.name(index)) not in asked for index in range(len(sample))])
+    asked = {image_key(queries, index) for index in range(len(queries))}
+    others = np.flatnonzero([image_key(sample, index) not in asked for index in range(len(sample))])
     return sample.subset(others) if len(others) else None
 
 
