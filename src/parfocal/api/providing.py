@@ -5,17 +5,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from timm.models import PretrainedCfg
 from torch import nn
 from torch.utils.data import Dataset
 
 from parfocal.core.errors import BadInputError
-from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep, kept, refuse_other_processes
+from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep, refuse_other_processes
 from parfocal.data.sources.objects import keep_dataset
-from parfocal.engine.resolving import autos
+from parfocal.engine.resolving import FRAMING_KEYS, autos
 from parfocal.importers.loading import load_any_recipe
 from parfocal.models.naming import network_name
-from parfocal.models.pretrained import data_defaults
+from parfocal.models.pretrained import data_defaults, input_config
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.loading import Source
 from parfocal.recipe.schema import Recipe
@@ -55,9 +54,9 @@ def recipe_from(source: AnySource, overrides: Overrides, *, trust_code: bool) ->
     source = source if isinstance(source, str | os.PathLike) else _named(source, is_data=True)
     recipe = load_any_recipe(source, named(overrides), trust_code=trust_code)
     refuse_other_processes(recipe.execution.processes, [recipe.model.name, *recipe.data.places])
-    if is_in_memory(name := recipe.model.name) and (config := getattr(kept(name).module, "pretrained_cfg", None)):
-        known = PretrainedCfg(**{key: value for key, value in config.items() if hasattr(PretrainedCfg(), key)})
-        recipe = recipe.changed(data=autos(recipe.data, **data_defaults(known)))
+    if is_in_memory(name := recipe.model.name) and (config := input_config(name)):
+        own = {key: value for key, value in data_defaults(config).items() if f"data.{key}" not in FRAMING_KEYS}
+        recipe = recipe.changed(data=autos(recipe.data, **own))
     return recipe
 
 

@@ -104,7 +104,7 @@ def train(
 def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRunResult:
     processes = recipe.execution.processes
     team = Team(find_device(recipe.execution.device, processes), size=processes, host_size=processes)
-    assembly = assemble(recipe, trust_code=trust_code, download=False)
+    assembly = assemble(recipe, trust_code=trust_code, download=False, team=Team(team.device))
     planned.rehearse(assembly)
     network, splits = assembly.task.network, assembly.splits
     return DryRunResult(

@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from parfocal.core.callables import import_callable
 from parfocal.core.errors import BadInputError, first_line, suggestion
-from parfocal.data.cropping import CenterCrop, PaddedCrop, RandomCrops, ShiftedCrop
+from parfocal.data.cropping import CenterCrop, PaddedCrop, RandomCrops, ShiftedCrop, WholeCrop
 from parfocal.data.distorting import ColorJitter, mirrored, shifted, upside_down
 from parfocal.data.pixels import Pixels, as_image, as_pixels
 from parfocal.data.preprocessing import Preprocessing
@@ -41,11 +41,12 @@ class Augmentation:
             "resized": RandomCrops(preprocessing, [box], augment.crop_ratio, scaled_decode).first,
             "padded": PaddedCrop(center, augment.padding),
             "shifted": ShiftedCrop(preprocessing),
+            "whole": WholeCrop(center),
             "center": center,
         }
         self._crop = crops[augment.crop]
         self._steps: list[Step] = []
-        if augment.flip:
+        if augment.flip != "auto" and augment.flip:
             self._steps.append(_Sometimes(augment.flip, mirrored))
         if augment.vertical_flip:
             self._steps.append(_Sometimes(augment.vertical_flip, upside_down))

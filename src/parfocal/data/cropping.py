@@ -16,6 +16,9 @@ Box = tuple[int, int, int, int]
 """(left, top, width, height)."""
 
 _TRIES = 10
+_SMALLEST_WHOLE = 0.8
+_SHARE_AT_FULL_SIZE = 0.25
+"""So that training also has images without a margin, as evaluation's are."""
 
 
 def random_box(width: int, height: int, area: tuple[float, float], ratio: tuple[float, float]) -> Box:
@@ -104,6 +107,25 @@ class PaddedCrop:
         padded[padding : padding + height, padding : padding + width] = pixels
         left, top = random.randint(0, 2 * padding), random.randint(0, 2 * padding)
         return padded[top : top + height, left : left + width]
+
+
+@dataclass(frozen=True)
+class WholeCrop:
+    """All that evaluation sees. Most images are made a little smaller, and put at a random place on their mean."""
+
+    center: CenterCrop
+
+    def __call__(self, image: Image.Image) -> Pixels:
+        pixels = self.center(image)
+        if random.random() < _SHARE_AT_FULL_SIZE:
+            return pixels
+        height, width = (random.randint(math.ceil(side * _SMALLEST_WHOLE), side) for side in pixels.shape[:2])
+        top, left = random.randint(0, pixels.shape[0] - height), random.randint(0, pixels.shape[1] - width)
+        canvas = np.full(pixels.shape, pixels[::4, ::4].mean((0, 1)).round(), np.uint8)
+        canvas[top : top + height, left : left + width] = resized(
+            pixels, (height, width), self.center.preprocessing.interpolation
+        )
+        return canvas
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,17 @@ class Assembly(Built):
         return loader.load(batches, steps)
 
 
-def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True) -> Assembly:
-    """For a new run. Without `download`, weights that are not on this machine are left unloaded."""
+def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True, team: Team | None = None) -> Assembly:
+    """For a new run. Without `download`, weights that are not on this machine are left unloaded.
+
+    With a `team`, its main process measures on the training images what is left to them, and all take its answer.
+    """
     assembly = assemble_resolved(
-        *resolve_inputs(recipe, trust_code=trust_code), download=download, trust_code=trust_code
+        *resolve_inputs(recipe, trust_code=trust_code),
+        download=download,
+        trust_code=trust_code,
+        asked=recipe,
+        team=team,
     )
     train, val = assembly.splits.train, list(assembly.splits.val.values())
     for images in (train, *val):
@@ -76,9 +83,12 @@ def assemble_resolved(
     download: bool = True,
     device: torch.device | None = None,
     trust_code: bool = False,
+    asked: Recipe | None = None,
+    team: Team | None = None,
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
-    request = Request(recipe, Preprocessing.from_recipe(recipe.data), pretrained, download, device, trust_code)
+    preprocessing = Preprocessing.from_recipe(recipe.data)
+    request = Request(recipe, preprocessing, pretrained, download, device, trust_code, asked, team)
     built = with_quantization(_BUILDERS[recipe.task](request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))

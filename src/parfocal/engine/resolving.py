@@ -8,42 +8,54 @@ from pydantic import ValidationError
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.data.splits import locate_splits
-from parfocal.models.building import timm_config
 from parfocal.models.face_networks import is_face_network
 from parfocal.models.freezing import BACKBONE
-from parfocal.models.pretrained import Pretrained, data_defaults, is_hub_name, named_weights, own_weights
+from parfocal.models.pretrained import Pretrained, data_defaults, input_config, is_hub_name, named_weights, own_weights
 from parfocal.recipe.data import Data
 from parfocal.recipe.loading import refuse_untrusted
 from parfocal.recipe.schema import DEFAULT_EPOCHS, Model, Recipe
 from parfocal.recipe.task_keys import refuse_unread_keys
 
 DEFAULT_NETWORK = {"classify": "resnet18", "recognize": "resnet18", "dino": "vit_small_patch16_224"}
+FRAMING_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
+"""Those that the training images decide."""
 _SMALL_IMAGE = 64
 
 
 def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrained | None]:
-    """Decide the network, its starting weights, the preprocessing and the splits."""
+    """Decide the network, its starting weights, the preprocessing and the splits.
+
+    Crops and flips get their usual values, which `engine.framing` takes back unless the images allow them.
+    """
     refuse_unread_keys(recipe)
     model, pretrained = _resolve_model(recipe.model, recipe.task, trust_code)
-    defaults = data_defaults(timm_config(model["name"])) | (pretrained.data if pretrained else {})
+    defaults = data_defaults(input_config(model["name"])) | (pretrained.data if pretrained else {})
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(
         recipe.data, recipe.task
     )
     if recipe.task != "classify":
         data |= autos(recipe.data, multi_label=False)
+    if recipe.task == "dino":  # without labels, nothing can show that a crop is harmless
+        data |= uncropped(recipe.data)
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
     is_probe = recipe.task == "classify" and BACKBONE in recipe.model.freeze
     crop = "center" if is_probe or is_face_network(model["name"]) else "padded" if is_small else "resized"
+    flip = 0.0 if recipe.recognize.orientations == 8 else 0.5  # there, a mirror image is another identity
     divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
     resolved = recipe.changed(
         model=model,
         data=data,
-        augment=autos(recipe.augment, crop=crop) if recipe.task != "dino" else {},
+        augment=autos(recipe.augment, crop=crop, flip=flip) if recipe.task != "dino" else {},
         train=autos(train, norm_batch=max(divisors, default=train.batch_size))
         | ({"epochs": DEFAULT_EPOCHS[recipe.task]} if train.epochs is None and train.steps is None else {}),
     )
     return resolved, pretrained
+
+
+def uncropped(data: Data) -> dict[str, Any]:
+    """The keys that are still `auto`, set so that evaluation sees the whole image. A crop that was asked for stays."""
+    return autos(data, resize="squash", crop_fraction=1.0) if data.crop_fraction in ("auto", 1) else {}
 
 
 def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: dict[str, Any]) -> dict[str, Any]:

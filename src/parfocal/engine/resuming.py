@@ -12,6 +12,7 @@ from parfocal.engine.builders.distilled import check_same_teacher
 from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
 from parfocal.engine.inventory import changes_since
 from parfocal.engine.record import RunRecord, describe_splits
+from parfocal.engine.resolving import FRAMING_KEYS
 from parfocal.engine.run_folder import RunFolder
 from parfocal.recipe.explaining import flat_keys
 from parfocal.recipe.loading import is_run, load_recipe
@@ -77,6 +78,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
         )
     resolved = dict(flat_keys(stored.recipe))
     first_request = dict(flat_keys(Recipe.model_validate(stored.record.requested)))
+    first_request |= dict.fromkeys(FRAMING_KEYS, "auto")  # an earlier release filled some in, though nobody had asked
     changes = [
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
         for key, value in flat_keys(requested)

@@ -64,7 +64,7 @@ class TrainingJob:
             # An existing run is locked before it is read; a new folder is made only once all is known to be good.
             existed = team.from_main(lambda: self._lock_existing(stack))
             stored = team.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
-            assembly = self._assemble(stored)
+            assembly = self._assemble(stored, team)
             layout = assembly.layout(team)
             if team.size > team.host_size:
                 check_same_job(assembly, layout, team)
@@ -104,10 +104,10 @@ class TrainingJob:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
             return record
 
-    def _assemble(self, stored: StoredRun | None) -> Assembly:
+    def _assemble(self, stored: StoredRun | None, team: Team | None = None) -> Assembly:
         check_trackers(self.requested.log)
         if stored is None:
-            return assemble(self.requested, trust_code=self.trust_code)
+            return assemble(self.requested, trust_code=self.trust_code, team=team)
         return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 
     def _lock_existing(self, stack: ExitStack) -> bool:

@@ -51,7 +51,7 @@ def translate(config: Table, recipe: Translation) -> None:
     )
     path = "synthetic" if config.get("synthetic_data") else config.get("data_path") and recipe.path(config["data_path"])
     config.implied("data_path")
-    recipe.set("data", train=path or None, size=224, interpolation="bicubic", crop_fraction=0.875)
+    recipe.set("data", train=path or None, size=224, interpolation="bicubic", resize="shortest", crop_fraction=0.875)
     recipe.normalise([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     recipe.keys |= {ours: config.get(theirs) for theirs, ours in _PLAIN_KEYS.items()}
     recipe.set(

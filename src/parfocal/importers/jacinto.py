@@ -146,9 +146,8 @@ def _images(config: Table, recipe: Translation) -> None:
     )
     recipe.normalise(mean, [1 / factor for factor in scale], white=255)
     area = config.get("rand_scale", (0.2, 1.0))
-    recipe.set(
-        "augment", **({"crop": "resized", "crop_area": list(area)} if area[0] else {"crop": "center", "flip": 0.0})
-    )
+    recipe.set("augment", **({"crop": "resized", "crop_area": list(area)} if area[0] else {"crop": "center"}))
+    recipe["augment.flip"] = 0.5 if area[0] else 0.0
     policies = {"": None, "imagenet": "autoaugment", "ra": "randaugment", "ta_wide": "trivialaugment"}
     recipe["augment.policy"] = config.choice("auto_augument", policies, "")
     if chance := config.get("random_erasing"):

@@ -13,6 +13,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import PretrainedCfg
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.in_memory import is_in_memory, kept
 from parfocal.models.building import timm_config
 from parfocal.models.description import read_description, run_weights
 from parfocal.models.transformers_layout import preprocessing_keys, timm_counterpart
@@ -43,9 +44,29 @@ class Pretrained:
     config: dict[str, Any] = field(default_factory=dict)
     """timm's record of them, if they are a hub's."""
 
+    def names_classes(self, classes: tuple[str, ...]) -> bool:
+        """Whether their head is said to have these classes. The numbers of a hub model's outputs say nothing."""
+        return classes == self.classes or classes in self._hub_namings[:-1]
+
+    def may_have_classes(self, classes: tuple[str, ...]) -> bool:
+        """Whether only trying their head can tell."""
+        is_open = classes == self._hub_namings[-1] if self._hub_namings else self.classes is None
+        return is_open and not self.names_classes(classes)
+
+    @property
+    def _hub_namings(self) -> list[tuple[str, ...]]:
+        return [] if self.config.get("num_classes") is None else hub_class_names(self.config)
+
 
 def is_hub_name(text: str) -> bool:
     return _HUB.fullmatch(text) is not None
+
+
+def input_config(name: str) -> PretrainedCfg | None:
+    """timm's record of the model, which a network that was handed over as an object may carry with it."""
+    if is_in_memory(name) and (config := getattr(kept(name).module, "pretrained_cfg", None)):
+        return _known_fields(config)
+    return timm_config(name)
 
 
 def data_defaults(config: PretrainedCfg | None) -> dict[str, Any]:
@@ -137,13 +158,12 @@ def _from_hub(repository: str) -> Pretrained:
     config |= {key: stored[key] for key in ("num_classes", "label_names") if key in stored}
     if not timm.is_model(architecture):  # also keeps a hub from naming code to import
         raise BadInputError(f"hf-hub:{repository} is a {architecture!r}, which the installed timm does not have.")
-    known = PretrainedCfg(**{key: value for key, value in config.items() if hasattr(PretrainedCfg(), key)})
     return Pretrained(
         f"hf-hub:{repository}",
         partial(download_from_hub, repository, _HUB_FILES),
         network=architecture,
         network_args={key: value for key, value in (stored.get("model_args") or {}).items() if key != "num_classes"},
-        data=data_defaults(known),
+        data=data_defaults(_known_fields(config)),
         config=config,
     )
 
@@ -158,6 +178,10 @@ def _from_transformers(repository: str, stored: dict[str, Any]) -> Pretrained:
     config = {"num_classes": len(names), "label_names": names}
     fetch = partial(download_from_hub, repository, _HUB_FILES)
     return Pretrained(origin, fetch, network=network, network_args=args, data=data, config=config)
+
+
+def _known_fields(config: dict[str, Any]) -> PretrainedCfg:
+    return PretrainedCfg(**{key: value for key, value in config.items() if hasattr(PretrainedCfg(), key)})
 
 
 def _hub_json(repository: str, filename: str) -> Any:

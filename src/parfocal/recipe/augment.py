@@ -85,11 +85,12 @@ class CustomTransform(Section):
 
 
 class Augment(Section):
-    crop: Auto | Literal["resized", "padded", "shifted", "center"] = "auto"
-    """A random `resized` crop; a random crop of the `padded` image; the `center`, as in evaluation; or that crop
-    `shifted` to a random place.
-    `auto` is `padded` up to 64 pixels, else `resized`; and `center` for the face networks, whose images are aligned,
-    and with `model.freeze: backbone`, whose features are then computed once."""
+    crop: Auto | Literal["resized", "padded", "shifted", "center", "whole"] = "auto"
+    """A random `resized` crop; a random crop of the `padded` image; the `center`, as in evaluation; that crop
+    `shifted` to a random place; or the `whole` of it, up to a fifth smaller and at a random place.
+    `auto` is `whole`, unless the training images show that cropping is harmless, or `crop_area`, `crop_ratio` or
+    `padding` is changed: then `padded` up to 64 pixels, else `resized`. It is `center` for the face networks, whose
+    images are aligned, and with `model.freeze: backbone`, whose features are then computed once."""
     size: Count | None = None
     """Train a classifier on squares of this side, and use `data.size` only for evaluation."""
     interpolation: Interpolation | None = None
@@ -100,8 +101,9 @@ class Augment(Section):
     """The aspect ratio of a resized crop, relative to that of `data.size`."""
     padding: Natural = 4
     """Black pixels added on each side before a padded crop."""
-    flip: Probability = 0.5
-    """The chance of a left-right flip. Set it to 0 for text and digits."""
+    flip: Auto | Probability = "auto"
+    """The chance of a left-right flip. `auto` is 0.5 if the training images show that a mirror image keeps its class,
+    and for the face networks; else 0."""
     vertical_flip: Probability = 0.0
     """The chance of an upside-down flip."""
     affine: Affine = Affine()

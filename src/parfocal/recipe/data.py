@@ -68,9 +68,11 @@ class Data(Section):
     interpolation: Auto | Interpolation = "auto"
     """The filter for every resize: `nearest`, or with antialiasing `bilinear`, `bicubic` or `lanczos`."""
     resize: Auto | Literal["shortest", "squash"] = "auto"
-    """For evaluation: keep the aspect ratio and fit the `shortest` side, or `squash` the whole image."""
+    """For evaluation: keep the aspect ratio and fit the `shortest` side, or `squash` the whole image. `auto` is
+    the model's own if the training images show that cropping is harmless, else `squash`."""
     crop_fraction: Auto | Share = "auto"
-    """For evaluation: resize to `size` divided by this, then crop the centre."""
+    """For evaluation: resize to `size` divided by this, then crop the centre. `auto` is likewise the model's own,
+    else 1."""
     scaled_decode: bool = True
     """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
     cache: bool | Count = False

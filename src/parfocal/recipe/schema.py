@@ -185,7 +185,9 @@ class Recipe(Section):
             if key.partition(".")[0] in TASKS:
                 raise ValueError(problem)
         if self.task == "recognize":
-            if self.recognize.orientations == 8 and (self.augment.flip or self.augment.vertical_flip):
+            if self.recognize.orientations == 8 and (
+                self.augment.flip not in (0, "auto") or self.augment.vertical_flip
+            ):
                 raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
             if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
                 raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")

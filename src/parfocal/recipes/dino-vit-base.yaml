@@ -4,6 +4,7 @@ model: {name: vit_base_patch16_224}
 data:
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]
+  resize: shortest
   crop_fraction: 0.875
 train: {epochs: 100, batch_size: 256, epoch_rounding: floor}
 optimizer:

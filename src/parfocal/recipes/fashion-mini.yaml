@@ -5,7 +5,8 @@ data:
   val: fashion/val-images-idx3-ubyte.gz
   size: 28
   channels: 1
-augment: {padding: 1}
+  resize: shortest
+augment: {padding: 1, flip: 0.5}
 train: {epochs: 8, batch_size: 64, norm_batch: 64}
 optimizer: {lr: 5e-3}
 schedule: {warmup: 10%}

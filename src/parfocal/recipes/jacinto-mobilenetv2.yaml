@@ -11,7 +11,7 @@ data:
   interpolation: bilinear
   resize: shortest
   crop_fraction: 0.875
-augment: {crop: resized, crop_area: [0.2, 1.0]}
+augment: {crop: resized, crop_area: [0.2, 1.0], flip: 0.5}
 train: {epochs: 150, batch_size: 512, norm_batch: 512}
 optimizer: {name: sgd, lr: 0.1, weight_decay: 4e-5, no_decay: []}
 schedule:

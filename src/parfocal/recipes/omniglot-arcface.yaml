@@ -3,7 +3,7 @@ task: recognize
 model:
   name: cnn_mini
   args: {widths: [16, 48, 96, 192], halvings: 3}
-data: {size: 28, channels: 1, cache: true}
+data: {size: 28, channels: 1, resize: shortest, cache: true}
 augment:
   crop: center
   flip: 0

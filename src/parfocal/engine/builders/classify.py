@@ -12,13 +12,14 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.splits import open_splits, sampled
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
 from parfocal.engine.builders.distilled import with_teacher
+from parfocal.engine.framing import with_framing
 from parfocal.engine.resolving import autos
+from parfocal.engine.stored_head import load_start
 from parfocal.models.adapting import check_tiles, initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.description import Description
 from parfocal.models.freezing import freeze
 from parfocal.models.heads import head_modules, is_linear
-from parfocal.models.pretrained import hub_class_names
 from parfocal.recipe.fields import decided
 from parfocal.recipe.schema import Recipe
 from parfocal.tasks.classify.multi_label import MultiLabelClassification
@@ -26,15 +27,16 @@ from parfocal.tasks.classify.task import Classification, activation_of
 
 
 def build_classification(request: Request) -> Built:
-    recipe, preprocessing = request.recipe, request.preprocessing
-    splits = open_splits(recipe.data, recipe.seed, preprocessing.size)
+    recipe = request.recipe
+    splits = open_splits(recipe.data, recipe.seed, request.preprocessing.size)
     classes, model = tuple(splits.train.classes), recipe.model
     if len(classes) < 2:
         raise BadInputError(
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
             "Name the folder that holds the class folders, or a table of labels."
         )
-    recipe = _resolve_labels(recipe, splits.train)
+    request = with_framing(replace(request, recipe=_resolve_labels(recipe, splits.train)), splits.train)
+    recipe, preprocessing = request.recipe, request.preprocessing
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     splits = with_caches(splits, recipe, preprocessing)
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
@@ -44,7 +46,7 @@ def build_classification(request: Request) -> Built:
         initialise(network, model.init)
     check_tiles(model.args, decided(recipe.train.norm_batch))
     freeze(network, model.freeze, head_modules(network, len(classes)))
-    recipe = _resolve(recipe, network, len(classes), new_head=_start(request, network, classes))
+    recipe = _resolve(recipe, network, len(classes), new_head=load_start(request, network, splits.train))
     description = Description(
         classes=classes,
         activation=activation_of(recipe),
@@ -73,28 +75,6 @@ def _resolve_labels(recipe: Recipe, train: Dataset) -> Recipe:
         classify={"loss": [term | {"name": "sigmoid"} if term["name"] == "cross_entropy" else term for term in terms]},
         evaluate={"metric": "map"} if recipe.evaluate.metric == "top1" else {},
     )
-
-
-def _start(request: Request, network: nn.Module, classes: tuple[str, ...]) -> bool:
-    """Load the starting weights, and say whether the head is new."""
-    asked, pretrained = request.recipe.model.new_head, request.pretrained
-    if pretrained is None:
-        return asked is not False
-    namings = hub_class_names(pretrained.config) if pretrained.config.get("num_classes") is not None else []
-    namings += [] if pretrained.classes is None else [pretrained.classes]
-    keep_head = (classes in namings or not namings) if asked == "auto" else not asked
-    if not request.loads_weights:
-        return not keep_head
-    kept = request.load_into(network, head_modules(network, len(classes)), keep_head=keep_head)
-    if asked is False and not kept:
-        raise BadInputError(f"model.new_head is false, but {request.origin} has no head for {len(classes)} classes.")
-    log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head.")
-    if kept and asked == "auto" and not namings:
-        log.warning(
-            f"The head of {request.origin} is taken to have this data's classes, in their order, as it has "
-            f"{len(classes)} outputs. If it has others, set model.new_head=true."
-        )
-    return not kept
 
 
 def _resolve(recipe: Recipe, network: nn.Module, classes: int, *, new_head: bool) -> Recipe:

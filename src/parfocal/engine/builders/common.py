@@ -15,6 +15,7 @@ from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits
 from parfocal.data.stream import Transform
 from parfocal.engine.resolving import autos
+from parfocal.execution.team import Team
 from parfocal.models.description import Description
 from parfocal.models.freezing import batch_norms
 from parfocal.models.loading import load_weights
@@ -38,6 +39,10 @@ class Request:
     download: bool
     device: torch.device | None
     trust_code: bool = False
+    asked: Recipe | None = None
+    """A new run's recipe before it was resolved: what is `auto` in it may yet be decided from the training images."""
+    team: Team | None = None
+    """The processes that decide so together. Without them nothing is measured."""
 
     @property
     def origin(self) -> object:

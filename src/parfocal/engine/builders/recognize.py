@@ -11,6 +11,7 @@ from parfocal.data.orientations import in_orientations
 from parfocal.data.pairs import PairedImages
 from parfocal.data.splits import Splits
 from parfocal.engine.builders.common import Built, Request, clock_of, usual_optimizer
+from parfocal.engine.framing import with_framing
 from parfocal.engine.resolving import autos
 from parfocal.models.adapting import initialise
 from parfocal.models.building import build_network, output_width
@@ -27,9 +28,10 @@ _USUAL_EMBEDDING = 512
 
 
 def build_recognition(request: Request) -> Built:
+    splits = open_identity_splits(request.recipe, request.preprocessing.size)
+    _check_validation(request.recipe, splits)
+    request = with_framing(request, splits.train)
     recipe, preprocessing = request.recipe, request.preprocessing
-    splits = open_identity_splits(recipe, preprocessing.size)
-    _check_validation(recipe, splits)
     splits = with_caches(splits, recipe, preprocessing)
     splits = replace(splits, train=in_orientations(splits.train, recipe.recognize.orientations, preprocessing.channels))
     model, settings, is_own = recipe.model, recipe.recognize, is_face_network(recipe.model.name)
@@ -55,7 +57,7 @@ def build_recognition(request: Request) -> Built:
         )
         log.info(f"Starting from {request.origin}{', with a new embedding layer' if has_layer and not kept else ''}.")
     freeze(network, model.freeze)
-    verification = settings.verification.model_dump() | autos(settings.verification, flip_test=recipe.augment.flip > 0)
+    verification = settings.verification.model_dump() | autos(settings.verification, flip_test=recipe.augment.flip != 0)
     recipe = recipe.changed(
         optimizer=optimizer,
         evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
