@@ -26,61 +26,77 @@ from parfocal.models.descriptor import Descriptor
 from parfocal.models.face_networks import is_face_network
 from parfocal.models.heads import Embeddings, head_modules
 from parfocal.models.memory_format import to_channels_last
-from parfocal.recipe.augment import Augment
 from parfocal.recipe.draft import Draft
-from parfocal.recipe.schema import Recipe
 
-_CROP_SETTINGS = {"crop_area", "crop_ratio", "padding"}
-_LEAST_AREA = {"flip": 0.6, "crop": 0.8, "evaluation": 0.8}
+_CROP_SETTINGS = ("crop_area", "crop_ratio", "padding")
+_LEAST_AREA = {"flip": 0.6, "crop": 0.8, "own frame": 0.8}
 """Two classes that mirror each other and that the probe cannot tell apart give 0.5. But much of a class can lie at
 the border, too small for the probe to see, while the rest is told apart quite well."""
 _DESCRIBED_SAMPLES = 1500
 _IDENTITIES, _IMAGES_OF_AN_IDENTITY = 24, 5
 
 
+@dataclass(frozen=True)
+class _Views:
+    """The whole image, then what each question makes of it."""
+
+    whole: Preprocessing
+    evaluation: Preprocessing
+    crop: Transform
+    questions: list[str]
+    seed: int
+
+    def __call__(self, image: Image.Image) -> list[Pixels]:
+        shrink = CenterCrop(self.evaluation, scaled_decode=True).shrink(image) // 2  # a crop needs more detail
+        picture = Decoded(decode_pixels(image, self.whole.channels, max(1, shrink)))
+        (whole,) = self.whole(picture)
+        changes: dict[str, Transform] = {
+            "flip": lambda _: (whole[:, ::-1],),
+            "crop": self.crop,
+            "own frame": self.evaluation,
+        }
+        with borrowed_globals(derive_seed(self.seed, "framing", zlib.crc32(whole.tobytes()))):
+            return [whole, *(changes[name](picture)[0] for name in self.questions)]
+
+
 def with_framing(request: Request, train: Dataset) -> Request:
     """The request has the model's usual crops and flip. Those that were `auto` stay only if they are harmless."""
-    recipe, asked = request.recipe, request.asked
+    recipe, asked, pretrained = request.recipe, request.asked, request.pretrained
     if asked is None or is_face_network(recipe.model.name):
         return request
-    safe = _safe_keys(asked, recipe)
+    usual = Draft({"task": asked.task}).validated().augment
+    shapes_crop = any(getattr(asked.augment, key) != getattr(usual, key) for key in _CROP_SETTINGS)
+    evaluation = {key: value for key, value in uncropped(asked.data).items() if value != getattr(recipe.data, key)}
+    crop = {} if shapes_crop or recipe.augment.crop == "center" else autos(asked.augment, crop="whole")
     # A model of these very classes has learned them in its own frame, so that one changes only for a reason.
-    has_own_frame = request.pretrained is not None and request.pretrained.names_classes(tuple(train.classes))
-    keys_of = {"crop": ["crop", *([] if has_own_frame else ["evaluation"])], "flip": ["flip"]}
-    keys_of["evaluation"] = ["evaluation"] if has_own_frame else []
-    if not (questions := [name for name, parts in keys_of.items() if any(safe[part] for part in parts)]):
+    has_own_frame = pretrained is not None and pretrained.names_classes(tuple(train.classes))
+    safe_keys: dict[str, dict[str, dict[str, Any]]] = {
+        "crop": {"augment": crop, "data": {} if has_own_frame else evaluation},
+        "own frame": {"data": evaluation if has_own_frame else {}},
+        "flip": {"augment": autos(asked.augment, flip=0.0) if recipe.augment.flip else {}},
+    }
+    if not (questions := [question for question, sections in safe_keys.items() if any(sections.values())]):
         return request
-    verdicts = dict[str, Verdict]()
-    if request.team is not None and (request.pretrained is None or request.loads_weights):
-        whole = Preprocessing.from_recipe(recipe.changed(data=safe["evaluation"]).data)
-        verdicts = request.team.from_main(lambda: _measure(request, train, whole, questions))
-    said = []
-    for name in questions:
-        verdict = verdicts.get(name, Verdict())
-        if verdict.is_harmful if name == "evaluation" else not verdict.is_harmless:
-            for part in keys_of[name]:
-                recipe = recipe.changed(**{"data" if part == "evaluation" else "augment": safe[part]})
-        if name != "evaluation" or verdict.is_harmful:
-            said.append(_sentence(name, verdict))
-    if verdicts and said:
-        log.info(" ".join(said))
-    elif request.team is not None and not verdicts:
+    verdicts = dict.fromkeys(questions, Verdict())
+    if request.team is not None and (pretrained is None or request.loads_weights):
+        # Where only evaluation's crop is open, a random one stands in, as it also finds what lies near the border.
+        tried = usual.model_copy(update={"flip": 0.0, "crop": recipe.augment.crop if crop else "resized"})
+        whole, cropped = Preprocessing.from_recipe(recipe.changed(data=evaluation).data), request.preprocessing
+        views = _Views(whole, cropped, Augmentation(tried, cropped, scaled_decode=False), questions, recipe.seed)
+        verdicts = request.team.from_main(lambda: _measure(request, train, views))
+        if said := " ".join(filter(None, map(_sentence, questions, verdicts.values()))):
+            log.info(said)
+    elif request.team is not None:
         log.info("Crops and flips are off here. A run turns on those that its weights and images show to be harmless.")
+    for question, verdict in verdicts.items():
+        if verdict.is_harmful if question == "own frame" else not verdict.is_harmless:
+            recipe = recipe.changed(**safe_keys[question])
     return replace(request, recipe=recipe, preprocessing=Preprocessing.from_recipe(recipe.data))
 
 
-def _safe_keys(asked: Recipe, usual: Recipe) -> dict[str, dict[str, Any]]:
-    """For each part of the framing, the keys that are open and that would keep more of the image."""
-    defaults = Draft({"task": asked.task}).validated().augment
-    shapes_crop = any(getattr(asked.augment, key) != getattr(defaults, key) for key in _CROP_SETTINGS)
-    return {
-        "evaluation": {key: value for key, value in uncropped(asked.data).items() if value != getattr(usual.data, key)},
-        "crop": {} if shapes_crop or usual.augment.crop == "center" else autos(asked.augment, crop="whole"),
-        "flip": autos(asked.augment, flip=0.0) if usual.augment.flip else {},
-    }
-
-
 def _sentence(question: str, verdict: Verdict) -> str:
+    if question == "own frame":
+        return f"The starting model's crop is dropped: it confuses {verdict.classes}." if verdict.is_harmful else ""
     change, done = ("a flip", "flipped") if question == "flip" else ("a crop", "cropped")
     if verdict.is_harmless:
         return f"Images are {done}: the training images show no harm in it."
@@ -89,8 +105,8 @@ def _sentence(question: str, verdict: Verdict) -> str:
     return f"Images are not {done}: nothing shows that it is harmless for {verdict.classes}."
 
 
-def _measure(request: Request, train: Dataset, whole: Preprocessing, questions: list[str]) -> dict[str, Verdict]:
-    recipe, seed = request.recipe, request.recipe.seed
+def _measure(request: Request, train: Dataset, views: _Views) -> dict[str, Verdict]:
+    recipe, seed, questions = request.recipe, request.recipe.seed, views.questions
     has_learned = request.pretrained is not None or is_in_memory(recipe.model.name)
     if recipe.task == "recognize":  # one identity is as good as another, so a few speak for all
         enough = train.subset(np.flatnonzero(train.class_counts()[train.labels] >= _IMAGES_OF_AN_IDENTITY))
@@ -100,8 +116,6 @@ def _measure(request: Request, train: Dataset, whole: Preprocessing, questions: 
     else:
         return dict.fromkeys(questions, Verdict(classes=f"each of {len(train.classes):,} classes"))
     if sample is not None and len(sample.classes) > 1:
-        crop = Augment(flip=0, **recipe.augment.model_dump(include={"crop", *_CROP_SETTINGS}))
-        views = _Views(whole, request.preprocessing, Augmentation(crop, request.preprocessing, False), questions, seed)
         network = _starting_features(request, len(train.classes)) if has_learned else Descriptor()
         sample, features = sample.outputs(network, views, request, "trying crops and flips")
         if len(features):
@@ -127,26 +141,3 @@ def _starting_features(request: Request, classes: int) -> nn.Module:
             request.load_into(network, head_modules(network, classes), keep_head=False)
     to_channels_last(network)
     return (Embeddings(network, classes) if classes else network).eval().to(request.team.device)
-
-
-@dataclass(frozen=True)
-class _Views:
-    """The whole image, then what each question makes of it."""
-
-    whole: Preprocessing
-    evaluation: Preprocessing
-    crop: Transform
-    questions: list[str]
-    seed: int
-
-    def __call__(self, image: Image.Image) -> list[Pixels]:
-        shrink = CenterCrop(self.evaluation, scaled_decode=True).shrink(image) // 2  # a crop needs more detail
-        picture = Decoded(decode_pixels(image, self.whole.channels, max(1, shrink)))
-        (whole,) = self.whole(picture)
-        changes: dict[str, Transform] = {
-            "flip": lambda _: (whole[:, ::-1],),
-            "crop": self.crop,
-            "evaluation": self.evaluation,
-        }
-        with borrowed_globals(derive_seed(self.seed, "framing", zlib.crc32(whole.tobytes()))):
-            return [whole, *(changes[name](picture)[0] for name in self.questions)]
