@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from parfocal import BadInputError
+from parfocal.data.division import Precedent
 from parfocal.data.identities import open_identity_splits
 from parfocal.data.splits import locate_splits
 from parfocal.recipe.loading import load_recipe
@@ -23,7 +24,7 @@ ANN, ANN_AGAIN, BOB = "Ann/Ann_0001.jpg", "Ann/Ann_0002.jpg", "Bob/Bob_0003.jpg"
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, ["task=recognize", *overrides])
-    return open_identity_splits(recipe.changed(data=locate_splits(recipe.data, "recognize")), (8, 8))
+    return open_identity_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
 
 
 def pairs_in(path, *overrides):

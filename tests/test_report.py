@@ -13,9 +13,10 @@ from PIL import Image
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.core.intervals import wilson
 from parfocal.reporting import dino
 from parfocal.reporting.confusion import confusion_matrix
-from parfocal.reporting.statistics import Reliability, of_difference, wilson
+from parfocal.reporting.statistics import Reliability, of_difference
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, write_people, write_photos
 

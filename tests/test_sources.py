@@ -11,6 +11,7 @@ from PIL import Image
 import parfocal
 from parfocal import BadInputError
 from parfocal.data.decoding import decode
+from parfocal.data.division import Precedent
 from parfocal.data.splits import locate_splits, open_splits, stratified_sample
 from parfocal.recipe.loading import load_recipe
 
@@ -20,7 +21,7 @@ from support.packing import idx_bytes
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, overrides)
-    return open_splits(recipe.changed(data=locate_splits(recipe.data)).data, recipe.seed, (8, 8))
+    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
 
 
 def labelled(dataset):

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from parfocal import BadInputError
+from parfocal.data.division import Precedent
 from parfocal.data.sources import grids
 from parfocal.data.splits import locate_splits, open_split, open_splits
 from parfocal.recipe.loading import load_recipe
@@ -242,7 +243,7 @@ def test_a_folder_with_two_tables_and_validation_that_follows_training():
     Path("train.csv").write_text(_filled("{},{}", "cat", "dog;cat", "dog", ""), "utf-8")
     Path("val.tsv").write_text("0.jpg\tdog\n1.jpg\t")
     recipe = load_recipe(".")
-    splits = open_splits(recipe.changed(data=locate_splits(recipe.data)).data, 0, (8, 8))
+    splits = open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
     assert (entries(splits.train), entries(splits.val["val"])) == (SEVERAL, [("0.jpg", "dog"), ("1.jpg",)])
 
 

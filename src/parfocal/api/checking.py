@@ -1,7 +1,8 @@
 """`check`."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -11,8 +12,10 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.auditing import Place, audit
 from parfocal.data.dataset import Dataset
+from parfocal.data.dividing import Ties
+from parfocal.data.division import Precedent
 from parfocal.data.identities import open_identity_splits
-from parfocal.data.splits import Splits, locate_splits, open_split, open_splits, validation_paths
+from parfocal.data.splits import Reader, Splits, locate_splits, open_splits
 from parfocal.recipe.draft import Overrides
 from parfocal.recipe.schema import Recipe
 from parfocal.recipe.task_keys import refuse_unread_keys
@@ -56,18 +59,24 @@ class CheckResult:
     """Images are the same if their decoded pixels are, whatever their names, formats and metadata."""
 
     splits: dict[str, SplitSummary]
-    """`train`, and each validation set."""
+    """`train`, each validation set, and `test`."""
     unreadable: list[Unreadable]
     duplicates: list[list[str]]
     """Groups of the same image within one split."""
     shared: list[list[str]]
-    """Groups of the same image in both training and validation."""
+    """Groups of the same image in training and in another split."""
     conflicts: list[list[LabelledImage]]
     """Groups of the same image under different labels."""
     similar: list[list[LabelledImage]]
-    """Groups that look the same as thumbnails, as an image does that was resized or compressed again."""
+    """Groups of near-duplicates: bursts, video frames, and resized, mirrored or recoloured copies."""
     refusal: str | None
     """Why training would not start on this data, such as a class that only validation has."""
+    groups: int = 0
+    """How many the training images form, which no split parts."""
+    grouped_by: list[str] = field(default_factory=list)
+    """What groups them, beside likeness."""
+    left_out: list[str] = field(default_factory=list)
+    """Validation and test images that training would not score, as they belong with images of an earlier split."""
 
     @property
     def has_failed(self) -> bool:
@@ -78,9 +87,11 @@ class CheckResult:
 
 def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
     """Decode every image of a data set, or of the data that a recipe names, and report what is wrong with it."""
-    named, refusal = _open(recipe_from(data, overrides, trust_code=True))  # none of its code is imported here
+    recipe = recipe_from(data, overrides, trust_code=True)  # none of its code is imported here
+    named, refusal = _open(recipe)
     sets = list(named.values())
-    found = audit(sets)
+    found, ties = audit(sets), Ties.among(sets, recipe.data.group, most_decoded=math.inf)
+    repeats = ties.repeats(sets, has_test="test" in named)
 
     def paths(group: Sequence[Place]) -> list[str]:
         return [sets[number].name(index) for number, index in group]
@@ -102,35 +113,46 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
     }
     unreadable = list(map(Unreadable, paths(list(found.unreadable)), found.unreadable.values()))
     return CheckResult(
-        splits, unreadable, duplicates, shared, conflicts, list(map(labelled, found.near_copies())), refusal
+        splits,
+        unreadable,
+        duplicates,
+        shared,
+        conflicts,
+        list(map(labelled, found.near_copies(ties.copies.links))),
+        refusal,
+        groups=len(np.unique(ties.groups[: len(sets[0])])),
+        grouped_by=[grouping.title for grouping in ties.groupings],
+        left_out=[
+            images.name(at)
+            for images, own in zip(sets[1:], repeats, strict=True)
+            for at in np.flatnonzero(own).tolist()
+        ],
     )
 
 
 def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
     """As training would, with nothing held out. Where it would refuse, each set is still worth a look by itself."""
     refuse_unread_keys(recipe)
-    located = locate_splits(recipe.data, recipe.task)
-    has_validation = not isinstance(located["val"], float)
-    recipe = recipe.changed(data=located if has_validation else located | {"val": 0.0})
-    data, refusal = recipe.data, None
-
-    def apart(path: object) -> Dataset:
-        return open_split(str(path), data, _SYNTHETIC_SIZE, needs_labels=False)
+    located = locate_splits(recipe)
+    located |= {"val": 0.0} if isinstance(located["val"], float) else {}
+    recipe = recipe.changed(data=located | {"group": False}, evaluate={"folds": None, "fold": None})
+    refusal, precedent = None, Precedent()
 
     def each_apart() -> Splits:
-        val = validation_paths(data) if has_validation else {}
-        return Splits(apart(data.train), {name: apart(path) for name, path in val.items()})
+        reader = Reader(recipe.data, _SYNTHETIC_SIZE, precedent, {"needs_labels": False})
+        return Splits(reader.training(), reader.validation(), test=reader.test())
 
     try:
         if recipe.task == "recognize":
-            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE)
+            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE, precedent)
         else:
-            splits = each_apart() if recipe.task == "dino" else open_splits(data, recipe.seed, _SYNTHETIC_SIZE)
+            splits = each_apart() if recipe.task == "dino" else open_splits(recipe, _SYNTHETIC_SIZE, precedent)
     except BadInputError as error:
         with quiet():
             splits, refusal = each_apart(), str(error)
-    val = {"val.train" if name == "train" else name: images for name, images in splits.val.items()}
-    return {"train": splits.train} | val, refusal
+    test = {} if splits.test is None else {"test": splits.test}
+    val = {f"val.{name}" if name in ("train", "test") else name: images for name, images in splits.val.items()}
+    return {"train": splits.train} | val | test, refusal
 
 
 def _class_counts(images: Dataset) -> dict[str, int]:

@@ -17,6 +17,7 @@ from parfocal.core.in_memory import is_in_memory
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.sources import find_splits
+from parfocal.data.splits import scored_path
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.running import execution_of, model_runner
 from parfocal.deploy.scoring import Scoring, scoring_of
@@ -64,16 +65,16 @@ def _evaluate(scoring: Scoring, team: Team) -> EvalResult:
 def _on_data(source: ModelSource, where: str) -> ModelSource:
     """The run's roots and gallery belong to its own data, so other data gets only those that the user gives now."""
     settings = source.settings
-    train, val = find_splits(Path(where))
-    if str(val or train) == settings.data.val:
+    train, scored = find_splits(Path(where))[0], scored_path(where, "val")
+    if str(scored) == settings.data.val:
         return source
-    if str(val or train) == settings.data.train and settings.task != "dino":
+    if str(scored) == settings.data.train and settings.task == "recognize":
         log.warning(f"{source.name} was trained on {where}, so these scores say little of new images.")
     draft = Draft(settings.as_tree())
     paths: dict[str, object] = {key: None for key, task in ROOT_KEYS.items() if task in (None, settings.task)}
-    paths["data.train"] = str(train) if val is not None else None
+    paths["data.train"] = str(train) if scored != train else None
     draft.override(
         {key: value for key, value in paths.items() if not any(is_inside(key, given) for given in source.given)}
     )
-    draft.override({"data.val": {"val": where}})
+    draft.override({"data.val": {"val": where}, "data.test": False})
     return replace(source, settings=draft.validated())

@@ -30,8 +30,9 @@ _COMPARISON = Path("comparison.html")
 class Headline:
     run: Path
     metric: str | None
-    """The one that picked the model. None without a model, or without validation."""
+    """The one that picked the model. None without a model, or without anything to score it on."""
     value: float | None
+    """The run's estimate, if it has one."""
     interval: tuple[float, float] | None
     """At 95 %."""
 

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from parfocal.deploy.labelling import Prediction
+from parfocal.engine.measurement import Estimate
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
@@ -19,7 +20,7 @@ class TrainResult:
     run: Path
     steps: int
     metrics: dict[str, float]
-    """Those of `model.safetensors` on the validation data. Further sets appear as `set/metric`."""
+    """Those of `model.safetensors` on the validation data, which picked it. Further sets appear as `set/metric`."""
     skipped: list[str]
     """Images that could not be read."""
     status: str
@@ -27,6 +28,12 @@ class TrainResult:
     best_step: int
     weights: str
     """Whether `model.safetensors` holds the `raw` weights, the `ema` or the `teacher`."""
+    estimate: Estimate | None = field(default=None, kw_only=True)
+    """What to expect on new data. None if no image is left that could tell."""
+    no_estimate: str = field(default="", kw_only=True)
+    """Why there is none."""
+    test: dict[str, float] | None = field(default=None, kw_only=True)
+    """The metrics on the test split, if the run has one and has finished."""
     exports: list["ExportResult"] = field(default_factory=list, kw_only=True)
     """Those that the recipe's `export` asks for."""
     report: Path | None = field(default=None, kw_only=True)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, overload
 
+from parfocal.api.cross_validation import cross_validate
 from parfocal.api.exporting import export
 from parfocal.api.providing import AnySource, recipe_from
 from parfocal.api.reporting import report_if_wanted
@@ -11,7 +12,9 @@ from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.core.errors import DivergedError
 from parfocal.core.files import user_path
 from parfocal.deploy.rehearsing import PlannedExports
+from parfocal.deploy.testing import with_test_scores
 from parfocal.engine.assembly import assemble
+from parfocal.engine.record import RunRecord
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.training import TrainingJob
 from parfocal.execution.devices import find_device
@@ -19,7 +22,7 @@ from parfocal.execution.launching import run_job
 from parfocal.execution.team import Team, is_main_process
 from parfocal.models.counting import count_macs, count_parameters
 from parfocal.recipe.draft import Overrides
-from parfocal.recipe.loading import Source, run_of, source_name
+from parfocal.recipe.loading import Source, load_recipe, run_of, source_name
 from parfocal.recipe.schema import Recipe
 
 RUNS = Path("runs")
@@ -81,6 +84,7 @@ def train(
     except DivergedError:
         report_if_wanted(folder, recipe.execution.device, trust_code=True)
         raise
+    record = _concluded(record, job)
     assert record.model is not None
     model = record.model
     exports = [
@@ -96,9 +100,27 @@ def train(
         record.status,
         model.step,
         model.weights,
+        estimate=record.estimate,
+        no_estimate=record.no_estimate,
+        test=record.current_test.metrics if record.current_test else None,
         exports=exports,
         report=report,
     )
+
+
+def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
+    """With what needs the finished model: the test scores, and the runs of the folds."""
+    evaluate, estimate = job.requested.evaluate, record.estimate
+    if is_main_process():
+        job.folder.amend(record := with_test_scores(record, job.folder, job.requested.execution))
+    if evaluate.folds and not evaluate.fold and record.status == "finished":
+        estimate = cross_validate(record, job.folder, trust_code=job.trust_code)
+    elif estimate is None and (tested := record.current_test) and (measured := tested.measurement):
+        metric = load_recipe(job.folder.recipe, trust_code=True).evaluate.metric
+        estimate = measured.estimate(metric, f"{measured.samples:,} test images")
+    if estimate is not None and is_main_process():
+        job.folder.amend(record := record.model_copy(update={"estimate": estimate, "no_estimate": ""}))
+    return record
 
 
 def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRunResult:
@@ -114,6 +136,8 @@ def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRu
         macs=count_macs(network, assembly.description.preprocessing.shape),
         classes=len(assembly.classes),
         class_names=list(assembly.classes[:_MOST_CLASS_NAMES]),
-        samples={"train": len(splits.train)} | {name: len(images) for name, images in splits.val.items()},
+        samples={"train": len(splits.train)}
+        | ({name: len(images) for name, images in splits.val.items()} or {"val": 0})
+        | {"test": len(splits.test or ())},
         layout=str(assembly.layout(team)),
     )

@@ -22,12 +22,16 @@ def audit(result: CheckResult) -> str:
     )
     findings = {
         "Unreadable": [f"{one.path}: {one.cause}" for one in result.unreadable],
-        "In both training and validation": list(map(_copies, result.shared)),
+        "In both training and validation or test": list(map(_copies, result.shared)),
         "Under two labels": list(map(_copies, conflicts)),
         "Repeated within a split": list(map(_copies, result.duplicates)),
-        "Alike, perhaps resized or compressed again": list(map(_copies, similar)),
+        "Alike: bursts, frames or altered copies": list(map(_copies, similar)),
+        "Not scored, as they belong with images of an earlier split": result.left_out,
     }
     parts = [_splits(result.splits), _classes(result.splits), "\n".join(_findings(findings))]
+    if result.groups < result.splits["train"].samples:
+        reasons = " and by ".join([*result.grouped_by, *["likeness"] * bool(similar or result.duplicates)])
+        parts.append(f"The training images form {result.groups:,} groups, which no split parts, by {reasons}.")
     return "\n\n".join(filter(None, [*parts, result.refusal and f"Training would stop: {result.refusal}"]))
 
 

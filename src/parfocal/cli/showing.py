@@ -33,9 +33,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def training(result: results.TrainResult) -> str:
     lines = [
+        *_expectation(result),
         f"{result.status.capitalize()} after {result.steps:,} updates.",
         f"{result.run / 'model.safetensors'} holds the {result.weights} weights of update {result.best_step:,}"
-        + (f": {_metrics(result.metrics)}" if result.metrics else "."),
+        + (f". On validation: {_metrics(result.metrics)}" if result.metrics else "."),
     ]
     lines += map(export, result.exports)
     if result.report:
@@ -43,6 +44,18 @@ def training(result: results.TrainResult) -> str:
     if result.status == "stopped":
         lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} train.stop_at=null --resume")
     return "\n".join(lines)
+
+
+def _expectation(result: results.TrainResult) -> list[str]:
+    lines = [f"No estimate for new data: {result.no_estimate}."] if result.no_estimate else []
+    if (one := result.estimate) is not None:
+        lines.append(
+            f"Expect {one.metric} {one.value:.1%} on new data (95% interval: {one.low:.1%} to {one.high:.1%})."
+        )
+        lines.append(f"  From {one.method}.")
+    if result.test is not None:
+        lines.append(f"On the test split, scored once: {_metrics(result.test)}")
+    return lines
 
 
 def demo(result: results.DemoResult) -> str:

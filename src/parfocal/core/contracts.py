@@ -117,6 +117,19 @@ class Scores:
     samples: int
     loss: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    outcomes: "Outcomes | None" = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Scores image by image, from which a run tells how far they can be believed."""
+
+    indices: Tensor
+    """Of the images that were scored."""
+    merits: Tensor
+    """How right the model is about each, from 0 to 1."""
+    rescore: Callable[[Tensor], Scores]
+    """From a flag for each of them to the scores of those that have it."""
 
 
 class Images(Protocol):
@@ -180,6 +193,12 @@ class Task(ABC):
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
         """Work on `network` before update 0, and say whether there was any. Never called on a resume."""
         return False
+
+    def cross_validate(
+        self, runner_for: Callable[[nn.Module], Runner], held_out: Images | None
+    ) -> tuple[Scores, Tensor] | None:
+        """After `prepare`, if that is cheap to repeat: its scores on images left out in turn, and each one's group."""
+        return None
 
     def adjust(self, network: nn.Module, step: int) -> None:
         """Before each update: set what schedules decide about `network`, which is the trained one or a copy."""

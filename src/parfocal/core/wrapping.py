@@ -48,6 +48,13 @@ class WrappedTask(Task):
         self.centers = self.inner.centers
         return worked
 
+    def cross_validate(
+        self, runner_for: Callable[[nn.Module], Runner], held_out: Images | None
+    ) -> tuple[Scores, Tensor] | None:
+        """A task that scores or starts in its own way is not what `inner` would cross-validate."""
+        is_alike = all(getattr(type(self), name) is getattr(WrappedTask, name) for name in ("evaluate", "prepare"))
+        return self.inner.cross_validate(runner_for, held_out) if is_alike else None
+
     def adjust(self, network: nn.Module, step: int) -> None:
         self.inner.adjust(network, step)
 

@@ -11,16 +11,14 @@ import numpy.typing as npt
 from parfocal.core.errors import first_line
 from parfocal.core.parallel import on_all_cores
 from parfocal.core.progress import Progress
-from parfocal.data import likeness
+from parfocal.data.components import components, links_of_equals
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decoding import decode
 
 Place = tuple[int, int]
 """The number of a set, and that of an image in it."""
 
-_FACTS = np.dtype(
-    [("width", np.int32), ("height", np.int32), ("digest", "S16"), ("thumbnail", np.uint8, likeness.SIDE**2)]
-)
+_FACTS = np.dtype([("width", np.int32), ("height", np.int32), ("digest", "S16")])
 _IMAGES_AT_ONCE = 64
 
 
@@ -39,22 +37,25 @@ class Audit:
 
     def copies(self) -> Iterator[list[Place]]:
         """Groups of images with the same pixels, in the order of their first."""
-        readable = np.flatnonzero(self.facts["width"])
-        _, group, counts = np.unique(self.facts["digest"][readable], return_inverse=True, return_counts=True)
-        groups: dict[int, list[int]] = {}
-        for key, position in np.stack([group, readable], 1)[counts[group] > 1].tolist():
-            groups.setdefault(key, []).append(position)
-        return map(self._places, groups.values())
+        same = links_of_equals(self.facts["digest"], np.flatnonzero(self.facts["width"]))
+        return map(self._places, _members(components(len(self.facts), same)))
 
-    def near_copies(self) -> Iterator[list[Place]]:
-        """Groups of images that look the same, and do not all have the same pixels."""
-        for group in likeness.alike(self.facts["thumbnail"]):
-            if len(set(self.facts["digest"][group])) > 1:
-                yield self._places(group)
+    def near_copies(self, links: Indices) -> Iterator[list[Place]]:
+        """The groups that these links make, unless all of one have the same pixels."""
+        groups = _members(components(len(self.facts), links))
+        return (self._places(group) for group in groups if len(set(self.facts["digest"][group])) > 1)
 
     def _places(self, positions: list[int]) -> list[Place]:
         sets = self.starts.searchsorted(positions, "right") - 1
         return list(zip(sets.tolist(), (positions - self.starts[sets]).tolist(), strict=True))
+
+
+def _members(groups: Indices) -> list[list[int]]:
+    """Of each group with several."""
+    members: dict[int, list[int]] = {}
+    for position in np.flatnonzero(np.bincount(groups)[groups] > 1).tolist():
+        members.setdefault(int(groups[position]), []).append(position)
+    return list(members.values())
 
 
 def audit(sets: Sequence[Dataset]) -> Audit:
@@ -81,9 +82,8 @@ def _examine(sets: Sequence[Dataset], first: Place) -> tuple[npt.NDArray[np.void
                 picture = decode(image, channels=3)
                 digest = hashlib.sha256(str(picture.size).encode())
                 digest.update(picture.tobytes())
-                small = likeness.thumbnail(picture)
         except Exception as error:  # Pillow's decoders raise many kinds
             causes[number, index] = getattr(error, "strerror", None) or first_line(error)
         else:
-            facts[index - start] = (*picture.size, digest.digest()[:16], small)
+            facts[index - start] = (*picture.size, digest.digest()[:16])
     return facts, causes

@@ -35,13 +35,12 @@ def with_caches(splits: Splits, recipe: Recipe, preprocessing: Preprocessing) ->
         return splits
     sides = preprocessing.for_training(recipe.augment).resize_to if asked is True else (asked, asked)
     for_training = preprocessing.model_copy(update={"resize": "shortest", "resize_to": sides})
-    division = (recipe.data.val, recipe.seed) if isinstance(recipe.data.val, float) else None
     caches = []
 
     def cached(images: Dataset, role: str, sizing: Preprocessing, scaled_decode: bool) -> Dataset:
         if not isinstance(images.store, OnDisk):
             return images
-        key = (str(Path(images.origin).resolve()), role, division)
+        key = (str(Path(images.origin).resolve()), role, hashlib.sha256(images.rows.tobytes()).hexdigest())
         caches.append(store := Cached(images.store, np.unique(images.rows), key, sizing, scaled_decode))
         return replace(images, store=store)
 

@@ -1,7 +1,7 @@
 """A labelled set of images, held in arrays so that forked loader workers share it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from PIL import Image
 from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.data.class_names import sorted_classes
 from parfocal.data.label_sets import LabelSets
-from parfocal.data.stores import Store
+from parfocal.data.stores import Files, Packed, Store
 
 Indices = npt.NDArray[np.int64]
 
@@ -32,6 +32,23 @@ class Numbers(Sequence[str]):
 
 
 @dataclass(frozen=True)
+class Column:
+    """A text for each row. Each distinct one is kept once."""
+
+    values: Sequence[str]
+    codes: Indices
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> Self:
+        numbers: dict[str, int] = {}
+        codes = np.fromiter((numbers.setdefault(text, len(numbers)) for text in texts), np.int64)
+        return cls(list(numbers), codes)
+
+    def subset(self, rows: Indices) -> Self:
+        return replace(self, codes=self.codes[rows])
+
+
+@dataclass(frozen=True)
 class Dataset:
     origin: str
     """What to call it in a message."""
@@ -44,6 +61,10 @@ class Dataset:
     label_sets: LabelSets | None = field(default=None, kw_only=True)
     """Where a sample has any number of labels."""
     samples_per_image: int = field(default=1, kw_only=True)
+    columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)
+    """A table's other columns, by their titles, with a value for each place in the store."""
+    groups: Indices | None = field(default=None, kw_only=True)
+    """A number for each sample, shared by those that belong together. None if each stands alone."""
 
     @classmethod
     def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:
@@ -62,6 +83,15 @@ class Dataset:
 
     def name(self, index: int) -> str:
         return self.store.name(self.rows[index])
+
+    def paths(self) -> Iterator[str] | None:
+        """From the data's own root, with forward slashes. None for images that only have numbers."""
+        store = self.store
+        paths = store.paths if isinstance(store, Files) else store.names if isinstance(store, Packed) else None
+        return None if paths is None else (paths[row].replace("\\", "/") for row in self.rows.tolist())
+
+    def group_numbers(self) -> Indices:
+        return np.arange(len(self)) if self.groups is None else self.groups
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
@@ -83,7 +113,8 @@ class Dataset:
 
     def subset(self, indices: Indices) -> Self:
         sets = None if self.label_sets is None else self.label_sets.subset(indices)
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices], label_sets=sets)
+        groups = None if self.groups is None else self.groups[indices]
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], label_sets=sets, groups=groups)
 
     def relabelled(self, classes: Sequence[str], owner: str) -> Self:
         """The same samples, numbered as in `classes`. Labels are matched by name, so a missing class shifts none."""

@@ -25,11 +25,14 @@ SETTLING_SECONDS = 2.0
 Watch = Callable[[str | Path], None]
 
 
-def cached_index(key: object, build: Callable[[Watch], tuple[int, NamedArrays]]) -> NamedArrays:
+def cached_index(
+    key: object, build: Callable[[Watch], tuple[int, NamedArrays]], fewest: int | None = None
+) -> NamedArrays:
     """The arrays that `build` returns after its count of samples, from the cache if they are still right.
 
     `build` calls its argument with each file and folder that it depends on, before reading it. `key` holds all else
     that it depends on, with paths resolved. Of several processes, one builds and the others wait for it.
+    `fewest` takes the place of `FEWEST_CACHED`.
     """
     path = cache_entry(f"index-{INDEX_VERSION}", key).with_suffix(".npz")
     if (arrays := _current(path)) is not None:
@@ -47,7 +50,7 @@ def cached_index(key: object, build: Callable[[Watch], tuple[int, NamedArrays]])
         count, arrays = build(watch)
         seen = np.array(list(watched.values()), np.int64).reshape(-1, 3)
         is_settling = (seen[:, 1:] > started - SETTLING_SECONDS * 1e9) & (seen[:, 1:] <= time.time_ns())
-        if count >= FEWEST_CACHED and not is_settling.any():
+        if count >= (fewest or FEWEST_CACHED) and not is_settling.any():
             _save(path, {**arrays, **Texts.of(watched).as_arrays("watched"), "watched.stamps": seen})
         return arrays
 

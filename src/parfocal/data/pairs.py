@@ -1,7 +1,7 @@
 """Pairs of images that are of one identity or of two, and drawing them from labelled images."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -32,6 +32,13 @@ class PairedImages(Dataset):
             kind = "two identities" if flags.any() else "one identity" if len(flags) else "images"
             raise BadInputError(f"{images.origin} has no pair of {kind}, and verification needs both kinds.")
         return cls(**vars(images), pairs=np.asarray(pairs, np.int64), same=flags)
+
+    def subset(self, indices: Indices) -> Self:
+        """With the pairs that lie within it."""
+        places = np.full(len(self), -1)
+        places[indices] = np.arange(len(indices))
+        is_whole = (places[self.pairs] >= 0).all(1)
+        return replace(super().subset(indices), pairs=places[self.pairs[is_whole]], same=self.same[is_whole])
 
     def fingerprint(self) -> str:
         pairs = self.pairs.astype("<i8").tobytes() + self.same.tobytes()

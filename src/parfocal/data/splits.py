@@ -1,21 +1,31 @@
-"""The training set and the validation sets of a recipe."""
+"""The training, validation and test sets of a recipe."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from parfocal.core.errors import BadInputError
-from parfocal.core.messages import log
+from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.messages import log, quiet
 from parfocal.core.seeding import numpy_random
 from parfocal.data.class_names import warn_of_lookalikes
 from parfocal.data.dataset import Dataset, Indices, Numbers
-from parfocal.data.sources import find_splits, has_labels, open_dataset
+from parfocal.data.dividing import divide
+from parfocal.data.division import TEST, TRAIN, VAL, Division, Precedent
+from parfocal.data.pairs import draw_pairs
+from parfocal.data.readability import check_readable
+from parfocal.data.sources import find_splits, find_test, has_labels, open_dataset
+from parfocal.data.sources.grids import GRID_SUFFIXES
+from parfocal.data.sources.lists import may_be_divided
+from parfocal.data.sources.split_column import roles_in, rows_for
 from parfocal.data.sources.synthetic import synthetic_dataset
 from parfocal.recipe.data import SYNTHETIC, Data
+from parfocal.recipe.schema import Recipe
 
+Divider = Callable[[Dataset, Mapping[str, Dataset], Recipe, Precedent, str], Division]
 DEFAULT_HOLD_OUT = {"classify": 0.1, "recognize": 0.1, "dino": 0.0}
 
 
@@ -28,54 +38,161 @@ class Splits:
     """What the validation sets of these names are searched in."""
     fill_caches: Sequence[Callable[[], None]] = ()
     """To call before training reads the images. A dry run or a plan does not."""
+    test: Dataset | None = None
+    division: Division | None = None
+    """None for a run of version 1."""
+
+    @classmethod
+    def of(cls, train: Dataset, given: Mapping[str, Dataset], division: Division) -> Self:
+        sets = {name: part.of(given.get(name, train)) for name, part in division.parts.items()}
+        val = {name.removeprefix(VAL): images for name, images in sets.items() if name.startswith(VAL)}
+        return cls(sets[TRAIN], val, test=sets.get(TEST), division=division)
+
+    def leak(self, name: str) -> str:
+        """Why the scores of the set with this recipe key say nothing of new images. Empty if they do."""
+        return "" if self.division is None else self.division.leaks.get(name, "")
 
 
-def locate_splits(data: Data, task: str = "classify") -> dict[str, Any]:
-    """`data.train` and `data.val`, with the splits found inside the folder that the user named."""
+@dataclass
+class Reader:
+    """Opens each source once. A table with a split column gives only its rows for the role."""
+
+    data: Data
+    size: tuple[int, int]
+    precedent: Precedent
+    how: Mapping[str, Any] = field(default_factory=dict)
+    """More arguments of `open_split`."""
+    _opened: dict[str, Dataset] = field(default_factory=dict)
+
+    def training(self, **how: Any) -> Dataset:
+        return self.rows(str(self.data.train), "train", **how)
+
+    def validation(self) -> dict[str, Dataset]:
+        return {name: self.rows(str(path), "val", "test") for name, path in validation_paths(self.data).items()}
+
+    def test(self) -> Dataset | None:
+        where = self.data.test
+        return (
+            self.rows(str(scored_path(where, "test")), "test") if isinstance(where, str) and where != "auto" else None
+        )
+
+    def rows(self, where: str, *roles: str, **how: Any) -> Dataset:
+        if (images := self._opened.get(where)) is None or images.classes == ("",):
+            images = self._opened[where] = open_split(where, self.data, self.size, **self.how, **how)
+        return images if self.precedent.is_seeded else rows_for(images, *roles)
+
+
+def locate_splits(recipe: Recipe, *, is_seeded: bool = False) -> dict[str, Any]:
+    """`data.train`, `data.val` and `data.test`, with the splits found inside the folder or table that is named.
+
+    A run that `is_seeded` knows of no split column and no test split.
+    """
+    data, task = recipe.data, recipe.task
     if data.train is None:
         raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")
-    train, val = (SYNTHETIC, None) if data.train == SYNTHETIC else find_splits(Path(data.train))
-    if data.val != "auto":
-        return {"train": str(train), "val": data.val}
-    if task == "dino" and val is not None and not has_labels(val, data):
+    train, val = (Path(SYNTHETIC), None) if data.train == SYNTHETIC else find_splits(Path(data.train))
+    test = find_test(Path(data.train)) if data.test == "auto" and train != Path(data.train) else None
+    if "auto" in (data.val, data.test) and not is_seeded and (roles := _roles_in_table(train, data)):
+        val, test = (found or (train if role in roles else None) for role, found in (("val", val), ("test", test)))
+    located = {"train": data.train if data.train == SYNTHETIC else str(train), "val": data.val, "test": data.test}
+    if data.val == "auto":
+        located["val"] = _own_validation(recipe, train, val)
+    if data.test == "auto":
+        # Someone who validates on the test split has no other.
+        is_taken = test != train and str(test) in data.model_copy(update=located).places
+        is_usable = test and not (is_taken or is_seeded) and (test == train or _can_be_scored(test, data, task))
+        located["test"] = str(test) if is_usable else False
+    return located
+
+
+def _own_validation(recipe: Recipe, train: Path, val: Path | None) -> str | float | dict[str, str]:
+    if recipe.task == "dino" and val is not None and not has_labels(val, recipe.data):
         log.info(f"{val} has no class folders or labels, so there is no k-NN accuracy.")
         val = None
-    if task == "recognize" and Path(train).suffix == ".rec" and (pickles := sorted(Path(train).parent.glob("*.bin"))):
-        return {"train": str(train), "val": {path.stem: str(path) for path in pickles}}
-    return {"train": str(train), "val": DEFAULT_HOLD_OUT[task] if val is None else str(val)}
+    if recipe.task == "recognize" and train.suffix == ".rec" and (pickles := sorted(train.parent.glob("*.bin"))):
+        return {path.stem: str(path) for path in pickles}
+    return str(val) if val is not None else 0.0 if recipe.evaluate.folds else DEFAULT_HOLD_OUT[recipe.task]
 
 
-def open_splits(data: Data, seed: int, size: tuple[int, int]) -> Splits:
+def _roles_in_table(path: Path, data: Data) -> set[str]:
+    if not (path.is_file() and path.suffix.lower() in GRID_SUFFIXES and may_be_divided(path, data)):
+        return set()
+    with quiet():  # it is read again
+        return roles_in(open_split(str(path), data, (0, 0), needs_labels=False))
+
+
+def _can_be_scored(test: Path, data: Data, task: str) -> bool:
+    """A test split that nobody asked for must not stop a run."""
+    try:
+        with quiet():
+            images = open_split(str(test), data, (0, 0))
+            check_readable(images)
+            if task == "recognize":
+                draw_pairs(images, 2, 0)
+    except BadInputError as error:
+        log.info(f"The test split is not scored. {error}")
+        return False
+    return task != "dino" or len(images.classes) > 1
+
+
+def open_splits(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Splits:
     """Open data whose splits have been located."""
-    train = open_split(str(data.train), data, size)
-    if isinstance(data.val, float):
-        return hold_out(train, data.val, seed)
-    if data.multi_label == "auto":
-        data = data.model_copy(update={"multi_label": train.label_sets is not None})
-    opened = {name: named_as(train.classes, images) for name, images in open_validation(data, size).items()}
-    return Splits(train, {name: val.relabelled(train.classes, "the training data") for name, val in opened.items()})
+    reader = Reader(recipe.data, size, precedent)
+    train = reader.training()
+    if recipe.data.multi_label == "auto":
+        reader.data = recipe.data.model_copy(update={"multi_label": train.label_sets is not None})
+    given = {
+        VAL + name: named_as(train.classes, images).relabelled(train.classes, "the training data")
+        for name, images in reader.validation().items()
+    }
+    test = reader.test()
+    return divided(train, given | ({} if test is None else of_known_classes(train.classes, test)), recipe, precedent)
 
 
-def hold_out(images: Dataset, fraction: float, seed: int) -> Splits:
-    """At least one image of each class is held out, and at least one is kept."""
+def divided(
+    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, by: Divider = divide
+) -> Splits:
+    """As the precedent has it, or else anew."""
+    fraction = recipe.data.val if isinstance(recipe.data.val, float) else 0.0
+    if precedent.is_seeded:
+        val = {name.removeprefix(VAL): images for name, images in given.items() if name != TEST}
+        return _seeded_hold_out(train, fraction, recipe.seed) if fraction else Splits(train, val)
+    sources = {name: images.fingerprint() for name, images in {TRAIN: train, **given}.items()}
+    request, division = json.dumps([fraction, recipe.data.group, sources]), precedent.division
+    if division is None or division.request != request:
+        division = by(train, given, recipe, precedent, request)
+    return Splits.of(train, given, division)
+
+
+def _seeded_hold_out(images: Dataset, fraction: float, seed: int) -> Splits:
     rank, counts = rank_within_class(images.labels, seed, "hold-out"), np.bincount(images.labels)
-    held = rank < np.clip(np.rint(counts * fraction), fraction > 0, counts - 1)[images.labels]
-    if fraction and not held.any():
-        log.warning("Each class has one image, so none can be held out, and there is no validation.")
+    held = rank < np.clip(np.rint(counts * fraction), 1, counts - 1)[images.labels]
     return Splits(
         images.subset(np.flatnonzero(~held)), {"val": images.subset(np.flatnonzero(held))} if held.any() else {}
     )
 
 
-def open_validation(data: Data, size: tuple[int, int]) -> dict[str, Dataset]:
-    return {name: open_split(str(path), data, size) for name, path in validation_paths(data).items()}
+def of_known_classes(classes: Sequence[str], test: Dataset) -> dict[str, Dataset]:
+    test, known = named_as(classes, test), set(classes)
+    is_unknown, sets = np.array([name not in known for name in test.classes]), test.all_labels()
+    kept = np.flatnonzero(np.bincount(sets.owners, is_unknown[sets.members], len(test)) == 0)
+    if len(kept) < len(test):
+        names = some_of([repr(test.classes[label]) for label in np.flatnonzero(is_unknown).tolist()])
+        log.warning(f"{len(test) - len(kept):,} images of {test.origin} are not scored: training has no class {names}.")
+    return {TEST: test.subset(kept).relabelled(classes, "the training data")} if len(kept) and sets.members.size else {}
 
 
 def validation_paths(data: Data) -> dict[str, Path]:
-    """The sets that `data.val` names by path. A folder with splits inside stands for its validation split."""
-    named = data.val if isinstance(data.val, dict) else {"val": str(data.val)}
-    found = {name: find_splits(Path(where)) for name, where in named.items()}
-    return {name: val or train for name, (train, val) in found.items()}
+    """The sets that `data.val` names by path."""
+    named = {} if isinstance(data.val, float) else data.val if isinstance(data.val, dict) else {"val": data.val}
+    return {name: scored_path(where, "val") for name, where in named.items()}
+
+
+def scored_path(where: str, role: str) -> Path:
+    """A folder with splits inside stands for its validation split, or for its test split."""
+    train, val = find_splits(Path(where))
+    test = find_test(Path(where)) if train != Path(where) else None
+    return (test or val if role == "test" else val or test) or train
 
 
 def sampled(sets: dict[str, Dataset], most: float | None, seed: int) -> dict[str, Dataset]:

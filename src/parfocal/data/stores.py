@@ -51,19 +51,19 @@ class Files:
     """Image files, by their paths from one root."""
 
     def __init__(self, root: Path, paths: Iterable[str]) -> None:
-        self._root, self._paths = root, Texts.of(paths)
+        self.root, self.paths = root, Texts.of(paths)
 
     def name(self, index: int) -> str:
-        return str(self._root / self._paths[index])
+        return str(self.root / self.paths[index])
 
     def open(self, index: int) -> Image.Image:
         return open_image(self.name(index))
 
     def identity(self) -> bytes:
-        return self._paths.data
+        return self.paths.data
 
     def files(self) -> Iterable[Path]:
-        return (self._root / path for path in self._paths)
+        return (self.root / path for path in self.paths)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
-from parfocal.data.identities import open_identity_splits
-from parfocal.data.splits import hold_out, locate_splits, open_split, validation_paths
+from parfocal.data.splits import locate_splits, open_split, validation_paths
+from parfocal.data.training_split import training_split
 from parfocal.deploy.onnx_model import OnnxModel
 from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.running import model_runner
@@ -25,20 +25,15 @@ def with_located_data(source: ModelSource) -> ModelSource:
     settings = source.settings
     if settings.data.train is None:
         raise BadInputError(f"Calibration needs images, and {source.name} has none. Add data.train=FOLDER.")
-    return replace(source, settings=settings.changed(data=locate_splits(settings.data, settings.task)))
+    return replace(
+        source, settings=settings.changed(data=locate_splits(settings, is_seeded=source.precedent.is_seeded))
+    )
 
 
 def calibration_pool(source: ModelSource) -> tuple[Dataset, Dataset | None]:
     """The training images, and those that `data.val` holds out of them. Neither needs labels."""
-    settings, size = source.settings, source.description.preprocessing.size
-    images = open_split(str(settings.data.train), settings.data, size, needs_labels=False)
-    if not isinstance(settings.data.val, float) or not settings.data.val:
-        return images, None
-    if settings.task == "recognize" and len(images.classes) > 1:
-        splits = open_identity_splits(settings, size)
-    else:
-        splits = hold_out(images, settings.data.val, settings.seed)
-    return splits.train, splits.val.get("val")
+    splits = training_split(source.settings, source.description.preprocessing.size, source.precedent)
+    return splits.train, splits.val.get("val") if isinstance(source.settings.data.val, float) else None
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
+from parfocal.data.division import Precedent
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.deploy.onnx_model import OnnxModel
+from parfocal.engine.lineage import precedent_of
 from parfocal.engine.resolving import resolve_preprocessing
 from parfocal.engine.run_folder import RunFolder
 from parfocal.engine.trained import load_trained, trained_on_disk, trained_on_hub
@@ -54,6 +56,11 @@ class ModelSource:
     @property
     def is_onnx(self) -> bool:
         return self.file.suffix.lower() == ".onnx"
+
+    @property
+    def precedent(self) -> Precedent:
+        """How its run divided the images."""
+        return precedent_of(self.run)
 
     @property
     def flip_test(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from parfocal.core.callables import import_callable
 from parfocal.core.contracts import CENTERS, Batch, Task
 from parfocal.core.errors import BadInputError, first_line
-from parfocal.core.messages import log
+from parfocal.data.division import Precedent
 from parfocal.data.loading import Loader
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.readability import check_readable
@@ -18,6 +18,7 @@ from parfocal.engine.builders.common import Built, Request
 from parfocal.engine.builders.dino import build_dino
 from parfocal.engine.builders.quantized import range_scales, with_quantization
 from parfocal.engine.builders.recognize import build_recognition
+from parfocal.engine.lineage import seen_by_sources
 from parfocal.engine.resolving import resolve_inputs
 from parfocal.execution.devices import choose_precision, device_memory
 from parfocal.execution.layout import Layout, Machine, arrange
@@ -61,18 +62,19 @@ def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True,
 
     With a `team`, its main process measures on the training images what is left to them, and all take its answer.
     """
+    resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code)
     assembly = assemble_resolved(
-        *resolve_inputs(recipe, trust_code=trust_code),
+        resolved,
+        pretrained,
+        precedent=Precedent(seen=seen_by_sources(resolved)),
         download=download,
         trust_code=trust_code,
         asked=recipe,
         team=team,
     )
-    train, val = assembly.splits.train, list(assembly.splits.val.values())
-    for images in (train, *val):
+    splits = assembly.splits
+    for images in filter(None, (splits.train, *splits.val.values(), splits.test)):
         check_readable(images)
-    if assembly.description.classes and val and val[0].fingerprint() == train.fingerprint():
-        log.warning("data.val is the training data, so its scores say nothing of new images.")
     return assembly
 
 
@@ -80,6 +82,7 @@ def assemble_resolved(
     recipe: Recipe,
     pretrained: Pretrained | None = None,
     *,
+    precedent: Precedent | None = None,
     download: bool = True,
     device: torch.device | None = None,
     trust_code: bool = False,
@@ -88,7 +91,9 @@ def assemble_resolved(
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
     preprocessing = Preprocessing.from_recipe(recipe.data)
-    request = Request(recipe, preprocessing, pretrained, download, device, trust_code, asked, team)
+    request = Request(
+        recipe, preprocessing, pretrained, download, device, trust_code, asked, team, precedent or Precedent()
+    )
     built = with_quantization(_BUILDERS[recipe.task](request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))

@@ -1,4 +1,4 @@
-"""`images.jsonl.gz`: the images that a run began with. It is read only to say how the data has changed since.
+"""`images.jsonl.gz`: the images that a run began with. It tells how the data has changed since, and what it saw.
 
 After a line with the version, each source has a line with its class sizes, and then lines of names and labels.
 """
@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _MOST_LISTED = 1_500_000
 """Naming an image takes microseconds, so of a larger source only the class sizes are kept."""
 _IMAGES_PER_LINE = 10_000
 _EXAMPLES = 3
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, BadInputError)
 
 Labelled = dict[str, str]
 """The label of each image, by its name."""
@@ -54,7 +56,7 @@ def changes_since(path: Path, splits: Splits) -> list[str]:
         with gzip.open(path, "rt") as file:
             read_versioned_json(file.readline(), path, INVENTORY_VERSION)
             before = _sources(map(json.loads, file))
-    except (OSError, EOFError, ValueError, zlib.error, BadInputError):
+    except _DAMAGE:
         return []
     return [
         f"in {name}, {change}"
@@ -62,6 +64,19 @@ def changes_since(path: Path, splits: Splits) -> list[str]:
         if name in before
         for change in _changes(before[name], now)
     ]
+
+
+def listed_images(path: Path, count: int) -> Labelled:
+    """The first `count`, which are the training images. None if the inventory is lost, or has only class sizes."""
+    try:
+        with gzip.open(path, "rt") as file:
+            read_versioned_json(file.readline(), path, INVENTORY_VERSION)
+            lines = takewhile(lambda line: "source" not in line, map(json.loads, islice(file, 1, None)))
+            return dict(
+                islice((pair for line in lines for pair in zip(line["names"], line["labels"], strict=True)), count)
+            )
+    except _DAMAGE:
+        return {}
 
 
 def _lines(splits: Splits) -> Iterator[dict[str, Any]]:

@@ -12,13 +12,16 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.files import read_text, read_versioned_json, write_json
 from parfocal.core.processes import usable_cores
 from parfocal.data.dataset import Dataset
+from parfocal.data.division import TEST, TRAIN, VAL
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits
+from parfocal.engine.measurement import Estimate, Measurement
 from parfocal.execution.devices import device_name
 from parfocal.execution.team import Team
 from parfocal.version import __version__
 
-RUN_VERSION = 1
+RUN_VERSION = 2
+"""A run of version 1 has no `splits.npz`: its seed drew its hold-out. It stays at that version when it is resumed."""
 Status = Literal["running", "interrupted", "failed", "stopped", "finished"]
 
 
@@ -35,6 +38,16 @@ class Deployed(BaseModel):
     threshold: float | None = None
 
 
+class Tested(BaseModel):
+    """The scores of some weights on the test split."""
+
+    step: int
+    weights: str
+    metrics: dict[str, float]
+    measurement: Measurement | None
+    """Of the run's metric. None if the test images repeat those that made the model."""
+
+
 class SplitRecord(BaseModel):
     samples: int
     fingerprint: str
@@ -46,6 +59,10 @@ class RunRecord(BaseModel):
     steps: int = 0
     total_steps: int
     model: Deployed | None = None
+    estimate: Estimate | None = None
+    no_estimate: str = ""
+    """Why there is none."""
+    test: Tested | None = None
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     data: dict[str, SplitRecord]
@@ -55,6 +72,12 @@ class RunRecord(BaseModel):
     environment: dict[str, Any]
     requested: dict[str, Any]
     """The recipe before its `auto`s were resolved, so that a resume can tell the same request from another."""
+
+    @property
+    def current_test(self) -> Tested | None:
+        """A run that went on may have another model by now."""
+        model, test = self.model, self.test
+        return test if model and test and (test.step, test.weights) == (model.step, model.weights) else None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -68,7 +91,8 @@ class RunRecord(BaseModel):
 
 
 def named_sets(splits: Splits) -> dict[str, Dataset]:
-    named = {"data.train": splits.train} | {f"data.val.{name}": images for name, images in splits.val.items()}
+    named = {TRAIN: splits.train} | {VAL + name: images for name, images in splits.val.items()}
+    named |= {} if splits.test is None else {TEST: splits.test}
     return named | {f"the gallery of {name}": images for name, images in splits.galleries.items()}
 
 

@@ -30,9 +30,7 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
     refuse_unread_keys(recipe)
     model, pretrained = _resolve_model(recipe.model, recipe.task, trust_code)
     defaults = data_defaults(input_config(model["name"])) | (pretrained.data if pretrained else {})
-    data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(
-        recipe.data, recipe.task
-    )
+    data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe)
     if recipe.task != "classify":
         data |= autos(recipe.data, multi_label=False)
     if recipe.task == "dino":  # without labels, nothing can show that a crop is harmless

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
+from parfocal.data.division import Precedent
 from parfocal.data.splits import locate_splits
 from parfocal.engine.assembly import Assembly, assemble_resolved
 from parfocal.engine.builders.distilled import check_same_teacher
 from parfocal.engine.checkpoints import Checkpoint, newest_checkpoint
 from parfocal.engine.inventory import changes_since
+from parfocal.engine.lineage import precedent_of, seen_by_sources
 from parfocal.engine.record import RunRecord, describe_splits
 from parfocal.engine.resolving import FRAMING_KEYS
 from parfocal.engine.run_folder import RunFolder
@@ -93,7 +95,9 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
             raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
     tree, train = requested.as_tree(), requested.train
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
-    before = stored.recipe
+    before, precedent = stored.recipe, precedent_of(stored.folder)
+    if precedent.division is None and not precedent.is_seeded:
+        precedent = Precedent(seen=seen_by_sources(before))
     moved = {
         "dino": {"knn": before.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}},
         "recognize": {
@@ -103,12 +107,12 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
         data=requested.data.model_dump(include={"workers", "root", "max_unreadable"})
-        | locate_splits(requested.data, requested.task),
+        | locate_splits(requested, is_seeded=precedent.is_seeded),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
         **{task: keys for task, keys in moved.items() if task == requested.task},
     )
     check_same_teacher(recipe, stored.record.teacher)
-    assembly = assemble_resolved(recipe, trust_code=trust_code)
+    assembly = assemble_resolved(recipe, precedent=precedent, trust_code=trust_code)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
     _check_length(assembly, stored.record)

@@ -4,11 +4,13 @@ import time
 from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from parfocal.core.contracts import Batch, Scores
 from parfocal.core.errors import BadInputError, DivergedError, ParfocalError, some_of
 from parfocal.core.files import copy_file
 from parfocal.core.messages import log
+from parfocal.data.division import VAL
 from parfocal.data.readability import check_unreadable
 from parfocal.engine.assembly import Assembly
 from parfocal.engine.cadence import Cadence
@@ -16,6 +18,8 @@ from parfocal.engine.center_files import load_centers
 from parfocal.engine.checkpoint_writer import CheckpointWriter
 from parfocal.engine.checkpoints import Checkpoint
 from parfocal.engine.earlier_exports import retire_exports
+from parfocal.engine.estimate import Evidence
+from parfocal.engine.measurement import Estimate, Measurement
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.pace import Pace
 from parfocal.engine.record import RunRecord, Status
@@ -40,6 +44,7 @@ class Run:
         folder: RunFolder,
         record: RunRecord,
         metrics_log: MetricsLog | None,
+        head: Measurement | None = None,
     ) -> None:
         self._assembly, self._executor, self._feed, self._folder = assembly, executor, feed, folder
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
@@ -48,7 +53,7 @@ class Run:
         self._replaced: set[str] = set()
         self._ends_as_before = False
         self.saved_at: int | None = None
-        self._standing, self._pace = Standing(), Pace(self.team)
+        self._standing, self._pace = Standing(evidence=Evidence(head=head)), Pace(self.team)
         self._centers = executor.centers.table if executor.centers else None
         self._checkpoints = CheckpointWriter(folder, self.team, assembly.recipe.checkpoint.keep)
 
@@ -110,8 +115,15 @@ class Run:
         """Score each candidate, and deploy the best if it beats all before it."""
         task = self._assembly.task
         with self._pace.paused():
-            candidates = [candidate(self.step, name, task.metric, self._scores(name)) for name in task.candidates]
-            if best := self._standing.consider(candidates, self._recipe.train.early_stopping):
+            scores = [self._scores(name) for name in task.candidates]
+            candidates = [
+                candidate(self.step, *pair, task.metric) for pair in zip(task.candidates, scores, strict=True)
+            ]
+            best = self._standing.consider(candidates, self._recipe.train.early_stopping)
+            for name, images in islice(self._assembly.splits.val.items(), 1):
+                for one, own in zip(candidates, scores, strict=True):
+                    self._standing.evidence.observe(own[name], task.metric, images, step=self.step, is_best=one is best)
+            if best:
                 tensors = state.network_tensors(self._executor, best.weights)
                 weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
                 self._checkpoints.wait()
@@ -192,5 +204,17 @@ class Run:
 
     def _write_record(self, status: Status) -> None:
         self.record.status, self.record.steps, self.record.model = status, self.step, self._standing.best
+        self.record.estimate, self.record.no_estimate = self._estimate()
         if self.team.is_main:
             self.record.write(self._folder.record)
+
+    def _estimate(self) -> tuple[Estimate | None, str]:
+        """Or why there is none."""
+        splits, best = self._assembly.splits, self._standing.best
+        if self._recipe.evaluate.folds and not self._recipe.evaluate.fold:
+            return None, "the folds have not all been trained"
+        if leak := splits.leak(VAL + next(iter(splits.val), "")):
+            return None, leak
+        source = "held-out images" if isinstance(self._recipe.data.val, float) else "validation images"
+        estimate = self._standing.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
+        return estimate, "" if estimate or splits.val else "the run has no validation data"

@@ -60,6 +60,13 @@ class RunFolder:
     def diff(self) -> Path:
         return self.path / "git.diff"
 
+    @property
+    def division(self) -> Path:
+        return self.path / "splits.npz"
+
+    def fold(self, number: int) -> Path:
+        return self.path / "folds" / str(number)
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
 
@@ -90,7 +97,8 @@ class RunFolder:
                 raise BadInputError(f"{self.path} already holds a run. Add --resume to go on, or name another with -o.")
             self.read_record()
         if not is_run(self.path):
-            ours = (self.recipe, self.weights, self.metrics, self.checkpoints, self.tensorboard, self.inventory)
+            ours = [self.recipe, self.weights, self.metrics, self.checkpoints, self.tensorboard, self.inventory]
+            ours.append(self.division)
             if taken := [path.name for path in (*ours, self.diff) if path.exists()]:
                 raise BadInputError(
                     f"{self.path} is not a whole run, and starting one would overwrite its {some_of(taken)}. "
@@ -124,6 +132,12 @@ class RunFolder:
                         raise BadInputError(f"Another process {refusal}") from error
                     log.warning(f"{self.path} cannot be locked ({error.strerror}), so start no second run in it.")
             yield
+
+    def amend(self, record: RunRecord) -> None:
+        """Add to the record what was found after training."""
+        if record != self.read_record():
+            with self.locked():
+                record.write(self.record)
 
     def write_start(self, record: RunRecord, recipe: Recipe) -> None:
         """In the order that a kill cannot spoil: the record marks a folder as ours, but must not outgrow the recipe."""

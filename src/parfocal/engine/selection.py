@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pydantic import BaseModel, Field
 
 from parfocal.core.contracts import Scores
+from parfocal.engine.estimate import Evidence
 from parfocal.engine.record import Deployed
 from parfocal.recipe.schema import EarlyStopping
 
@@ -20,6 +21,7 @@ class Standing(BaseModel):
     mark: float | None = None
     """The metric at its last gain that counted."""
     without_gain: int = 0
+    evidence: Evidence = Field(default_factory=Evidence)
 
     def consider(self, candidates: list[Deployed], stopping: EarlyStopping) -> Deployed | None:
         """Take in one evaluation, and return the candidate that becomes the best, if one does."""
@@ -42,7 +44,7 @@ class Standing(BaseModel):
         return stopping.patience is not None and self.without_gain >= stopping.patience
 
 
-def candidate(step: int, weights: str, metric: str, scores: Mapping[str, Scores]) -> Deployed:
+def candidate(step: int, weights: str, scores: Mapping[str, Scores], metric: str) -> Deployed:
     if not scores:
         return Deployed(step=step, weights=weights)
     first = next(iter(scores.values()))

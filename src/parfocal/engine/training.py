@@ -10,6 +10,7 @@ from parfocal.core.errors import RunFailedError, some_of
 from parfocal.core.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.augmentation import Augmentation
+from parfocal.data.division import HELD_OUT
 from parfocal.data.loading import Loader
 from parfocal.engine.agreement import check_same_job, check_shared_folder
 from parfocal.engine.assembly import Assembly, assemble
@@ -19,6 +20,7 @@ from parfocal.engine.checkpoint_writer import clear_after
 from parfocal.engine.earlier_exports import retire_exports
 from parfocal.engine.inventory import write_inventory
 from parfocal.engine.loop import run_loop
+from parfocal.engine.measurement import Measurement
 from parfocal.engine.metrics_log import MetricsLog
 from parfocal.engine.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.engine.resuming import StoredRun, assemble_continuation, check_restart, find_stored_run
@@ -85,10 +87,10 @@ class TrainingJob:
             preprocessing, data = assembly.description.preprocessing, assembly.recipe.data
             loader = Loader.for_device(data.workers, team.device, team.host_size)
             feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable)
-            was_prepared = stored is None and _prepare(assembly, feed, team)
+            was_prepared, head = _prepare(assembly, feed, team) if stored is None else (False, None)
             world = World(team, layout)
             executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
-            run = Run(assembly, executor, feed, self.folder, record, metrics_log)
+            run = Run(assembly, executor, feed, self.folder, record, metrics_log, head)
             try:
                 if stored is not None:
                     run.restore(stored.checkpoint)
@@ -132,6 +134,8 @@ class TrainingJob:
         self.folder.write_start(record, assembly.recipe)
         if stored is None:
             write_inventory(self.folder.inventory, assembly.splits)
+        if (division := assembly.splits.division) is not None and (stored is None or not self.folder.division.exists()):
+            division.write(self.folder.division)
         if assembly.recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
             write_text(self.folder.diff, changes)
 
@@ -149,8 +153,11 @@ class TrainingJob:
         )
 
 
-def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
-    """The task's work before update 0, on the whole network in fp32, with the images shared among all processes."""
+def _prepare(assembly: Assembly, feed: Feed, team: Team) -> tuple[bool, Measurement | None]:
+    """The task's work before update 0, on the whole network in fp32, with the images shared among all processes.
+
+    Returns whether there was any, and what cross-validating it gave.
+    """
     unaugmented = Augmentation(Augment(crop="center", flip=0), feed.preprocessing, assembly.recipe.data.scaled_decode)
     feed = replace(feed, transform=unaugmented)
 
@@ -158,18 +165,31 @@ def _prepare(assembly: Assembly, feed: Feed, team: Team) -> bool:
         choose_memory_format(network, fast=assembly.recipe.execution.fast_paths)
         return BatchRunner.of_whole(network, feed, team)
 
+    head = None
     if worked := assembly.task.prepare(runner_for):
+        head = _cross_validated(assembly, runner_for)
         for weight in assembly.task.network.cpu().parameters():
             weight.data = weight.data.contiguous()
     if assembly.needs_calibration:
         assembly.task.network.load_state_dict(team.from_main(lambda: calibrated_state(assembly, team.device)))
-    return worked or assembly.needs_calibration
+    return worked or assembly.needs_calibration, head
+
+
+def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], BatchRunner]) -> Measurement | None:
+    """Not where the user's own validation images say what new data is, or the features know the labels already."""
+    recipe, splits = assembly.recipe, assembly.splits
+    is_fresh = splits.division is not None and splits.division.is_fresh and not splits.leak(HELD_OUT)
+    if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
+        return None
+    found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
+    return found and Measurement.of(found[0], assembly.task.metric, found[1].numpy())
 
 
 def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun | None) -> None:
     recipe, splits = assembly.recipe, assembly.splits
     validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
     held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
+    test = "" if splits.test is None else f", and {len(splits.test):,} for a test at the end"
     classes = (
         f"{len(assembly.classes):,} {'identities' if assembly.task.centers else 'classes'}, "
         if assembly.classes
@@ -178,7 +198,7 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
         f"{assembly.survey.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
-        f"{len(splits.train):,} training and {validation} validation images{held_out}.\n"
+        f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
         f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
     )
     if stored is not None:

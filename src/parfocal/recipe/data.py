@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 
 from parfocal.recipe.fields import (
     Auto,
@@ -49,7 +49,13 @@ class Data(Section):
     `synthetic`."""
     val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
     """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
-    `auto` is the validation split found with the training split, else 0.1, or 0 for DINO."""
+    `auto` is the validation split found with the training split, else 0.1, or 0 for DINO and with `evaluate.folds`."""
+    test: bool | Text = "auto"
+    """Images that are scored once, at the end, and choose nothing. `auto` is the data's own test split, if it has
+    labels. `false` is none."""
+    group: bool | Text = "auto"
+    """What no split may part, beside copies and near-duplicates: a table's column, `folder`, or a regular expression
+    whose match in the path names the group. `auto` takes what the data shows. `false` parts anything."""
     root: Text | None = None
     """The folder that the paths in lists and tables start from. Default: the file's own folder."""
     table: Table = Table()
@@ -88,8 +94,15 @@ class Data(Section):
     """Loader processes for each training process. It never changes the result."""
     synthetic: Synthetic = Synthetic()
 
+    @field_validator("test", "group", mode="wrap")
+    @classmethod
+    def _from_other_spellings(cls, value: Any, usual: ValidatorFunctionWrapHandler) -> Any:
+        """0 is none, as in `val`, and another number is a column's."""
+        value = usual(False if value in (None, 0) else str(value) if type(value) is int else value)
+        return "auto" if value is True else value
+
     @property
     def places(self) -> list[str]:
-        """What `train` and `val` name."""
-        named = [self.train, *(self.val.values() if isinstance(self.val, dict) else [self.val])]
+        """What `train`, `val` and `test` name."""
+        named = [self.train, self.test, *(self.val.values() if isinstance(self.val, dict) else [self.val])]
         return [place for place in named if isinstance(place, str)]

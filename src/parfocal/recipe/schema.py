@@ -117,6 +117,17 @@ class Evaluate(Section):
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
     """The metric that picks the best weights: a top-k accuracy or `mean_recall`, or any of the task's own."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Cross-validate: train once more for each of so many grouped, stratified folds, without it, and score on it.
+    That gives the estimate, and the run's own model learns from all images."""
+    fold: Count | None = None
+    """Be the run that leaves out this one of the folds, from 1. `folds` sets it for the runs that it starts."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.fold or 0) > (self.folds or 0):
+            raise ValueError(f"fold is {self.fold}, so `folds` must be at least that")
+        return self
 
 
 class Checkpoint(Section):

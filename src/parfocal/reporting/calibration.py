@@ -4,10 +4,11 @@ import numpy as np
 import numpy.typing as npt
 from markupsafe import Markup
 
+from parfocal.core.intervals import wilson
 from parfocal.reporting.axes import Axis
 from parfocal.reporting.charts import Line, chart, histogram
 from parfocal.reporting.markup import grid, joined, tile, tiles
-from parfocal.reporting.statistics import CALIBRATION_BINS, Floats, Reliability, wilson
+from parfocal.reporting.statistics import CALIBRATION_BINS, Floats, Reliability
 
 _SCORES = Axis("score", "share", includes=[0, 1])
 

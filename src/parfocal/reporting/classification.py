@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from markupsafe import Markup
 
+from parfocal.core.intervals import wilson
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.reporting.calibration import calibration_charts
 from parfocal.reporting.confusion import confusion_matrix
@@ -14,7 +15,7 @@ from parfocal.reporting.history import History
 from parfocal.reporting.markup import bar, joined, long_table, note, tag
 from parfocal.reporting.pictures import captioned
 from parfocal.reporting.probing import Probe, UnavailableError
-from parfocal.reporting.statistics import Floats, wilson
+from parfocal.reporting.statistics import Floats
 
 MOST_MISTAKES = 18
 NO_OUTPUTS = "The model gives no finite output for any validation image that can be read."

@@ -9,7 +9,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from parfocal.core.errors import BadInputError
-from parfocal.reporting.estimates import Estimate, estimates, metric_name, points
+from parfocal.reporting.estimates import Figure, estimates, metric_name, points
 from parfocal.reporting.history import History
 from parfocal.reporting.markup import Content, bar, joined, note, swatch, table, tag, warning
 from parfocal.reporting.overview import progress, throughput
@@ -71,7 +71,7 @@ def quantized_files(runs: Sequence[History]) -> Markup:
     return table(("File", "Profile", "Float → quantized", "Agreement", "Size", "Latency"), rows)
 
 
-def _by_metric(metric: str, runs: Sequence[History], scores: Sequence[dict[str, Estimate]]) -> Iterator[Markup]:
+def _by_metric(metric: str, runs: Sequence[History], scores: Sequence[dict[str, Figure]]) -> Iterator[Markup]:
     having = [(colour, runs[colour], own[metric]) for colour, own in enumerate(scores) if metric in own]
     _, first, base = having[0]
     rows: list[list[Content]] = []
@@ -90,7 +90,7 @@ def _scored_alike(one: History, other: History) -> bool:
     return first == second
 
 
-def _difference(one: Estimate, base: Estimate) -> str:
+def _difference(one: Figure, base: Figure) -> str:
     if one.interval is None or base.interval is None:
         return points(one.value - base.value)
     low, high = of_difference(one.value, one.interval, base.value, base.interval)

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from parfocal.core.intervals import Interval, wilson
 from parfocal.reporting.history import History
-from parfocal.reporting.statistics import Interval, over_classes, over_folds, wilson
+from parfocal.reporting.statistics import over_classes, over_folds
 
 _NAMES = {
     "mean_recall": "Mean recall",
@@ -19,7 +20,7 @@ _OVER_CLASSES = ("mean_recall", "map", "mean_f1")
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Figure:
     value: float
     interval: Interval | None = None
     basis: str = ""
@@ -49,11 +50,15 @@ def points(difference: float, digits: int = 1) -> str:
     return f"{100 * difference:+z.{digits}f}".replace("-", "−")
 
 
-def estimates(run: History) -> dict[str, Estimate]:
-    """Those of `model.safetensors`, the one that picked it first."""
+def estimates(run: History) -> dict[str, Figure]:
+    """Those of `model.safetensors`. The first is the run's estimate, or else the one that picked it."""
     metrics = run.record.model.metrics if run.record.model else {}
     keys = sorted(metrics, key=lambda key: key != run.metric)
-    return {key: _estimate(run, key, metrics[key]) for key in keys if not _is_trivial(run, key)}
+    figures = {key: _estimate(run, key, metrics[key]) for key in keys if not _is_trivial(run, key)}
+    if (own := run.record.estimate) is None:
+        return figures
+    leading = {run.metric: Figure(own.value, (own.low, own.high), own.method)}
+    return leading | figures | leading
 
 
 def _is_trivial(run: History, key: str) -> bool:
@@ -62,16 +67,16 @@ def _is_trivial(run: History, key: str) -> bool:
     return key != run.metric and found is not None and int(found[1]) >= len(run.record.classes) > 0
 
 
-def _estimate(run: History, key: str, value: float) -> Estimate:
+def _estimate(run: History, key: str, value: float) -> Figure:
     assert run.record.model is not None
     data, _, metric = key.rpartition("/")
     entry = run.evaluation_of_model(data or run.validation_sets[0])
     sizes = [] if data else [figures["samples"] for figures in run.record.model.per_class.values()]
     if "pairs" in entry and metric != "rank1":
         interval = over_folds(value, entry["deviation"], entry["pairs"]) if metric == "verification_accuracy" else None
-        return Estimate(value, interval, f"{entry['pairs']:,} pairs")
+        return Figure(value, interval, f"{entry['pairs']:,} pairs")
     if not (images := entry.get("samples") or (0 if run.is_multi_label else int(sum(sizes)))):
-        return Estimate(value)
+        return Figure(value)
     interval = None
     if re.fullmatch(r"(knn_)?top\d+", metric):
         interval = wilson(value, images)
@@ -79,4 +84,6 @@ def _estimate(run: History, key: str, value: float) -> Estimate:
         interval = over_classes(value, sizes)
     elif sizes and metric == "micro_f1":
         interval = wilson(value, sum(sizes))
-    return Estimate(value, interval, f"{images:,} images")
+    if run.record.version > 1:  # these know nothing of groups, or of the picking
+        interval = None
+    return Figure(value, interval, f"{images:,} validation images")

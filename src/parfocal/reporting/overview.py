@@ -7,7 +7,7 @@ import numpy as np
 from markupsafe import Markup
 
 from parfocal.core.errors import some_of
-from parfocal.reporting.estimates import estimates, metric_name
+from parfocal.reporting.estimates import estimates, metric_name, percent_range
 from parfocal.reporting.history import History
 from parfocal.reporting.markup import joined, note, table, tile, tiles, warning
 
@@ -70,6 +70,8 @@ def _warnings(run: History) -> Iterator[Markup]:
     record = run.record
     if record.status in _ENDINGS:
         yield warning(_ENDINGS[record.status])
+    if record.no_estimate and record.model and record.model.metrics:
+        yield warning(f"These scores are no estimate for new data: {record.no_estimate}.")
     if skipped := sum(count for _, count in run.trained("skipped_updates") if math.isfinite(count)):
         yield warning(f"Updates that were not finite, and were skipped: {skipped:,.0f}.")
     if record.skipped:
@@ -77,18 +79,22 @@ def _warnings(run: History) -> Iterator[Markup]:
 
 
 def _metric_tiles(run: History) -> Iterator[Markup]:
-    for key, one in estimates(run).items():
-        if key != run.metric:
-            yield tile(metric_name(key), f"{one.value:.1%}", one.range)
-            continue
-        before = [entry["metrics"].get(key) for entry in run.evaluations[:1] if entry["step"] == 0]
+    figures, record = estimates(run), run.record
+    if (main := figures.pop(run.metric, None)) is not None:
+        name = metric_name(run.metric) + (" to expect on new data" if record.estimate else "")
         yield tile(
-            metric_name(key),
-            f"{one.value:.1%}",
-            one.range and f"95% confidence interval: {one.range}",
-            "; ".join([*filter(None, [one.basis]), *(f"{value:.1%} at update 0" for value in before if value)]),
-            is_main=True,
+            name, f"{main.value:.1%}", main.range and f"95% confidence interval: {main.range}", main.basis, is_main=True
         )
+    if (test := record.current_test) is not None and run.metric in test.metrics:
+        measured = test.measurement
+        details = (percent_range(measured.interval), f"{measured.samples:,} images, scored once") if measured else ()
+        yield tile(metric_name(f"the test split/{run.metric}"), f"{test.metrics[run.metric]:.1%}", *details)
+    if record.estimate and record.model and run.metric in record.model.metrics:
+        before = [entry["metrics"].get(run.metric) for entry in run.evaluations[:1] if entry["step"] == 0]
+        at_start = (f"{value:.1%} at update 0" for value in before if value)
+        yield tile(metric_name(f"validation/{run.metric}"), f"{record.model.metrics[run.metric]:.1%}", *at_start)
+    for key, one in figures.items():
+        yield tile(metric_name(key), f"{one.value:.1%}", one.range or one.basis)
 
 
 def _about_model(run: History) -> str:
@@ -96,7 +102,7 @@ def _about_model(run: History) -> str:
         return "The run has no model."
     weights = f"The model has the {_WEIGHTS.get(model.weights, model.weights)} weights of update {model.step:,}"
     if model.chosen_by is None:
-        return f"{weights}. The run has no validation data, so it has no scores."
+        return f"{weights}. The run has no validation data, so nothing picked them."
     if (count := sum(entry["data"] == run.validation_sets[0] for entry in run.evaluations)) < 2:
         return f"{weights}."
-    return f"{weights}, the best of {count:,} evaluations on these same images, which flatters its score a little."
+    return f"{weights}, the best of {count:,} evaluations, which flatters its scores on the validation images."

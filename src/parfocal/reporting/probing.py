@@ -17,11 +17,12 @@ from parfocal.core.messages import quiet
 from parfocal.core.patterns import is_inside
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.identities import open_identity_splits
-from parfocal.data.splits import hold_out, locate_splits, open_split, sampled
+from parfocal.data.splits import locate_splits, sampled
+from parfocal.data.training_split import training_split
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.running import model_runner
 from parfocal.deploy.scoring import scoring_of
+from parfocal.engine.lineage import precedent_of
 from parfocal.execution.inference import BatchRunner
 from parfocal.execution.team import Team
 from parfocal.models.memory_format import to_channels_last
@@ -115,13 +116,10 @@ class Probe:
     @cached_property
     def training_images(self) -> Dataset:
         recipe, size = self.recipe, self.run.record.preprocessing.size
-        held_out = recipe.data.val if isinstance(recipe.data.val, float) else 0.0
+        precedent = precedent_of(self.run.folder)
         with _needing_data():
-            recipe = recipe.changed(data={"train": locate_splits(recipe.data, recipe.task)["train"], "val": held_out})
-            if recipe.task == "recognize":
-                return open_identity_splits(recipe, size).train
-            images = open_split(str(recipe.data.train), recipe.data, size, needs_labels=recipe.task != "dino")
-            return hold_out(images, held_out, recipe.seed).train
+            recipe = recipe.changed(data=locate_splits(recipe, is_seeded=precedent.is_seeded))
+            return training_split(recipe, size, precedent).train
 
     @cached_property
     def validation_images(self) -> Dataset:

@@ -3,28 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Self
 
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.core.intervals import Interval, wilson
 from parfocal.tasks.recognize.verification import FOLDS
 
-Interval = tuple[float, float]
 Floats = npt.NDArray[np.float64]
 
 CALIBRATION_BINS = 15
-_NORMAL = NormalDist().inv_cdf(0.975)
 _STUDENT = 2.2621571628
-"""The same quantile of Student's t, for the nine degrees of freedom of the folds."""
-
-
-def wilson(share: float, trials: float) -> Interval:
-    """Unlike the usual ± 1.96 standard errors, it holds for few trials, and at 0 and 100 %."""
-    pull = _NORMAL**2 / trials
-    centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max(0.0, min(share, (centre - reach) / (1 + pull))), min(1.0, max(share, (centre + reach) / (1 + pull)))
+"""The 97.5 % quantile of Student's t, for the nine degrees of freedom of the folds."""
 
 
 def over_classes(mean: float, sizes: Sequence[float]) -> Interval:

@@ -10,7 +10,7 @@ from parfocal.data.sources import cifar, folders, idx, lists, objects, recordio,
 from parfocal.data.sources.shards import is_shard_pattern
 from parfocal.recipe.data import Data
 
-__all__ = ["find_splits", "has_labels", "is_shard_pattern", "open_dataset"]
+__all__ = ["find_splits", "find_test", "has_labels", "is_shard_pattern", "open_dataset"]
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
@@ -21,6 +21,16 @@ def find_splits(path: Path) -> tuple[Path, Path | None]:
             if found is not None:
                 return found
     return path, None
+
+
+def find_test(path: Path) -> Path | None:
+    """The test split that comes with the training split in this folder, with or without labels."""
+    if not path.is_dir():
+        return None
+    records = path / "test.rec"
+    return (
+        lists.find_test(path) or shards.find_test(path) or (records if records.is_file() else folders.find_test(path))
+    )
 
 
 def has_labels(path: Path, data: Data | None = None) -> bool:

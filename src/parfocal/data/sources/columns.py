@@ -16,10 +16,10 @@ _LABEL_NAMES = (
     re.compile(r"tags?|identity|person(id)?|species|breed|diagnosis|y"),
 )
 """The second kind counts only where there is none of the first."""
-_SPLIT_NAME = re.compile(r"split|set|subset|dataset|partition|usage|fold|isvalid")
 _OTHER_NAME = re.compile(
     r"|unnamed\d+|index|row|width|height|size|bytes|date|time|timestamp|notes?|comments?|remarks?|caption"
-    rf"|description|url|source|author|licen[cs]e|score|confidence|md5|sha\d+|hash|{_SPLIT_NAME.pattern}"
+    r"|description|url|source|author|licen[cs]e|score|confidence|md5|sha\d+|hash"
+    r"|split|set|subset|dataset|partition|usage|fold|isvalid"
 )
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
@@ -79,11 +79,6 @@ class Columns:
         return (
             len(columns) > 1 and all(cell_at(self.header, column) for column in columns) and not self._no_flags(columns)
         )
-
-    def split_column(self) -> int | None:
-        """One that seems to divide the rows into training and other images."""
-        named = (place for place, name in enumerate(self.header) if _SPLIT_NAME.fullmatch(column_key(name)))
-        return next((place for place in named if any(value.lower() == "train" for value in self.values(place))), None)
 
     def labels(self, named: tuple[str | int, ...], *, multi_label: bool) -> list[int]:
         if named:

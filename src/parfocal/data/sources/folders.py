@@ -20,7 +20,8 @@ from parfocal.data.texts import NamedArrays, Texts
 
 TRAINING_NAMES = ("train", "training", "images_background")
 VALIDATION_NAMES = ("val", "valid", "validation", "images_evaluation")
-SPLIT_NAMES = (*TRAINING_NAMES, *VALIDATION_NAMES, "test", "testing")
+TEST_NAMES = ("test", "testing")
+SPLIT_NAMES = (*TRAINING_NAMES, *VALIDATION_NAMES, *TEST_NAMES)
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
 
 
@@ -42,6 +43,10 @@ def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
             "are left out. If it is a class, rename it."
         )
     return train, val
+
+
+def find_test(folder: Path) -> Path | None:
+    return next((folder / name for name in subfolders(folder) if name.lower() in TEST_NAMES), None)
 
 
 def subfolders(folder: Path) -> list[str]:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.columns import label_merit
+from parfocal.data.sources.folders import TEST_NAMES
 from parfocal.data.sources.grids import TABLE_SUFFIXES, open_grid
 from parfocal.data.sources.image_paths import END_OF_PATH, ImageFinder, unquoted
+from parfocal.data.sources.split_column import may_have_splits
 from parfocal.data.sources.tables import read_table
 from parfocal.recipe.data import Data
 
@@ -27,6 +29,18 @@ def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
         listed if (listed := folder / "meta" / f"{name}.txt").is_file() else folder / name for name in _SPLITS
     )
     return train, val if val.exists() else None
+
+
+def find_test(folder: Path) -> Path | None:
+    listed = folder / "meta" / "test.txt"
+    return listed if listed.is_file() else _table_called(folder, *TEST_NAMES)
+
+
+def may_be_divided(path: Path, data: Data) -> bool:
+    """Whether a table may have a split column."""
+    finder = ImageFinder(Path(data.root) if data.root else usual_root(path))
+    with open_grid(path, partial(_cut_line, finder), partial(label_merit, finder), data.table.sheet) as grid:
+        return may_have_splits(grid)
 
 
 def usual_root(path: Path) -> Path:

@@ -10,12 +10,13 @@ import numpy as np
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.class_names import is_number, label_outside, sorted_classes
-from parfocal.data.dataset import Dataset, Indices, Numbers
+from parfocal.data.dataset import Column, Dataset, Indices, Numbers
 from parfocal.data.label_sets import LabelSets
 from parfocal.data.sources import label_cells
 from parfocal.data.sources.columns import Columns, LabelError
 from parfocal.data.sources.grids import ITEM, Grid, cell_at, is_remark
 from parfocal.data.sources.image_paths import ImageFinder
+from parfocal.data.sources.split_column import find_roles
 from parfocal.data.stores import Files
 from parfocal.recipe.data import Data
 
@@ -35,6 +36,18 @@ class _Entries:
     cells: dict[str, int] = field(default_factory=dict)
     lines: list[int] = field(default_factory=list)
     """Where each of `cells` first stands."""
+    others: dict[str, Column] = field(default_factory=dict)
+
+    def without(self, cell: int) -> "_Entries":
+        codes = np.frombuffer(self.codes, np.int64)
+        rows, cells = np.flatnonzero(codes != cell), [text for text, code in self.cells.items() if code != cell]
+        return _Entries(
+            [self.paths[row] for row in rows],
+            array("q", (codes - (codes > cell))[rows].tobytes()),
+            {text: code for code, text in enumerate(cells)},
+            self.lines[:cell] + self.lines[cell + 1 :],
+            {title: column.subset(rows) for title, column in self.others.items()},
+        )
 
 
 def read_table(grid: Grid, finder: ImageFinder, data: Data, class_count: int | None, *, needs_labels: bool) -> Dataset:
@@ -42,23 +55,19 @@ def read_table(grid: Grid, finder: ImageFinder, data: Data, class_count: int | N
     columns = Columns.find(grid, finder, data.table.image_column)
     try:
         chosen = columns.labels(data.table.label_column, multi_label=data.multi_label is True)
-        entries = _read_entries(grid, columns, finder, _label_cell(columns, chosen, data))
+        entries = _read_entries(grid, columns, finder, _label_cell(columns, chosen, data), chosen)
         images = _labelled(grid, finder, entries, data, class_count, is_plain_list=grid.is_list and not columns.header)
     except LabelError as error:
         if needs_labels:
             raise
-        paths = _read_entries(grid, columns, finder, lambda *_: "").paths
+        entries = _read_entries(grid, columns, finder, lambda *_: "", [])
         if columns.width > 1:
             log.info(f"The images are read without labels. {error}")
-        return Dataset(grid.origin, Files(finder.root, paths), np.arange(len(paths)), np.zeros(len(paths), int), ("",))
+        rows, store = np.arange(len(entries.paths)), Files(finder.root, entries.paths)
+        return Dataset(grid.origin, store, rows, np.zeros_like(rows), ("",), columns=entries.others)
     if columns.width > 2 and not data.table.label_column:
         titles = some_of([columns.title(column) for column in chosen])
         log.info(f"{grid.origin}: the images are in {columns.title(columns.image)}, and the labels in {titles}.")
-    if (split := columns.split_column()) is not None and split not in chosen:
-        log.warning(
-            f"All rows of {grid.origin} are used, whatever {columns.title(split)} says. "
-            "Save each split as a table of its own, and name them in data.train and data.val."
-        )
     return images
 
 
@@ -96,8 +105,11 @@ def _label_cell(columns: Columns, chosen: list[int], data: Data) -> _LabelCell:
     return flagged if columns.hold_flags(chosen) else listed
 
 
-def _read_entries(grid: Grid, columns: Columns, finder: ImageFinder, label_cell: _LabelCell) -> _Entries:
+def _read_entries(
+    grid: Grid, columns: Columns, finder: ImageFinder, label_cell: _LabelCell, labels: list[int]
+) -> _Entries:
     entries, image, first_line = _Entries(), columns.image, columns.head[0][0]
+    others = {at: (dict[str, int](), array("q")) for at in range(columns.width) if at not in (image, *labels)}
     for number, cells in grid.rows():
         if number < first_line:
             continue
@@ -116,8 +128,13 @@ def _read_entries(grid: Grid, columns: Columns, finder: ImageFinder, label_cell:
             entries.lines.append(number)
         entries.paths.append(found[0])
         entries.codes.append(code)
+        for column, (values, codes) in others.items():
+            codes.append(values.setdefault(cell_at(cells, column), len(values)))
     if not entries.paths:
         raise BadInputError(f"{grid.origin} lists no images.")
+    for column, (values, codes) in others.items():
+        title = cell_at(columns.header, column) or str(column + 1)
+        entries.others.setdefault(title, Column(list(values), np.frombuffer(codes, np.int64)))
     return entries
 
 
@@ -137,6 +154,9 @@ def _labelled(
     names = label_cells.positions_of_ones(names) or names
     if is_multi_label is None:
         is_multi_label = separator is not None or any(len(part) > 1 for part in names)
+    if not is_multi_label and [] in names and _are_for_test(entries, blank := names.index([])):
+        log.info(f"The test rows of {origin} that have no label are left out.")
+        return _labelled(grid, finder, entries.without(blank), data, class_count, is_plain_list=is_plain_list)
     for line, part in zip(entries.lines, names, strict=True):
         _check_labels(f"{origin}:{line}", part, class_count, is_multi_label=is_multi_label)
     if not (classes := sorted_classes(name for part in names for name in part)):
@@ -152,11 +172,20 @@ def _labelled(
                 "If all the labels hold, set data.multi_label=true."
             )
         all_classes = Numbers(class_count) if class_count else classes
-        return Dataset(origin, Files(finder.root, paths), np.arange(len(paths)), by_row.members, all_classes)
+        store = Files(finder.root, paths)
+        return Dataset(origin, store, np.arange(len(paths)), by_row.members, all_classes, columns=entries.others)
     kept, owners = np.unique(first_rows, return_inverse=True)
     sets = LabelSets.of_pairs(owners[by_row.owners], by_row.members, len(kept))
     store = Files(finder.root, (paths[row] for row in kept.tolist()))
-    return Dataset(origin, store, np.arange(len(kept)), sets.rarest(), classes, label_sets=sets)
+    others = {title: column.subset(kept) for title, column in entries.others.items()}
+    return Dataset(origin, store, np.arange(len(kept)), sets.rarest(), classes, label_sets=sets, columns=others)
+
+
+def _are_for_test(entries: _Entries, cell: int) -> bool:
+    if (found := find_roles(entries.others)) is None:
+        return False
+    codes = found[1].codes[np.frombuffer(entries.codes, np.int64) == cell]
+    return all(found[1].values[code] == "test" for code in np.unique(codes))
 
 
 def _check_labels(place: str, names: list[str], class_count: int | None, *, is_multi_label: bool) -> None:

@@ -28,7 +28,7 @@ from parfocal.tasks.classify.task import Classification, activation_of
 
 def build_classification(request: Request) -> Built:
     recipe = request.recipe
-    splits = open_splits(recipe.data, recipe.seed, request.preprocessing.size)
+    splits = open_splits(recipe, request.preprocessing.size, request.precedent)
     classes, model = tuple(splits.train.classes), recipe.model
     if len(classes) < 2:
         raise BadInputError(

@@ -11,6 +11,7 @@ from torch import nn
 
 from parfocal.core.contracts import Task
 from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.data.division import Precedent
 from parfocal.data.preprocessing import Preprocessing
 from parfocal.data.splits import Splits
 from parfocal.data.stream import Transform
@@ -43,6 +44,7 @@ class Request:
     """A new run's recipe before it was resolved: what is `auto` in it may yet be decided from the training images."""
     team: Team | None = None
     """The processes that decide so together. Without them nothing is measured."""
+    precedent: Precedent = field(default_factory=Precedent)
 
     @property
     def origin(self) -> object:

@@ -1,5 +1,7 @@
 """Building a DINO task."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.caching import with_caches
 from parfocal.data.dataset import Dataset
+from parfocal.data.dividing import divide, undivided
+from parfocal.data.division import TEST, VAL, Division, Precedent
 from parfocal.data.multi_crop import MultiCrop
 from parfocal.data.preprocessing import Preprocessing
-from parfocal.data.splits import Splits, hold_out, open_split, open_validation
+from parfocal.data.splits import Reader, Splits, divided
 from parfocal.data.stores import Files
 from parfocal.engine.builders.common import Built, Request, clock_of
 from parfocal.engine.resolving import autos
@@ -38,7 +42,7 @@ def build_dino(request: Request) -> Built:
     recipe, preprocessing = request.recipe, request.preprocessing
     if recipe.quantization is not None:
         raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
-    splits, scorings = open_knn_splits(recipe, preprocessing.size)
+    splits, scorings = open_knn_splits(recipe, preprocessing.size, request.precedent)
     splits = with_caches(splits, recipe, preprocessing)
     network, deployed_args = _backbone(request)
     local_size = _local_size(recipe, network, preprocessing.size)
@@ -63,44 +67,54 @@ def build_dino(request: Request) -> Built:
     )
     clock = clock_of(recipe.train, len(splits.train))
     transform = MultiCrop(recipe.dino.views, recipe.augment, preprocessing, local_size, recipe.data.scaled_decode)
-    by_set = {id(splits.val[name]): scoring for name, scoring in scorings.items()}
+    by_set = {id(images): scorings[name] for name, images in splits.val.items()}
     task = SelfDistillation(recipe, network, preprocessing, local_size, clock, by_set)
     return Built(recipe, splits, description, transform, task, clock)
 
 
-def open_knn_splits(recipe: Recipe, size: tuple[int, int]) -> tuple[Splits, dict[str, FeatureScoring]]:
+def open_knn_splits(
+    recipe: Recipe, size: tuple[int, int], precedent: Precedent
+) -> tuple[Splits, dict[str, FeatureScoring]]:
     """The training images, whose labels if any serve only as the gallery, and the scoring of each validation set."""
-    data = recipe.data
+    data, reader = recipe.data, Reader(recipe.data, size, precedent)
     # A finished model may be scored without any.
-    train = (
-        open_split(data.train, data, size, needs_labels=False)
-        if data.train
-        else Dataset.from_names("", Files(Path(), ()), ())
-    )
+    train = reader.training(needs_labels=False) if data.train else Dataset.from_names("", Files(Path(), ()), ())
     if isinstance(data.val, float) and data.val and len(train.classes) < 2:
         raise BadInputError(
             f"data.val asks for k-NN accuracy, which needs labels, and {train.origin} has no class folders. "
             "Name labelled images in data.val, or set data.val=0."
         )
-    splits = (
-        hold_out(train, data.val, recipe.seed)
-        if isinstance(data.val, float)
-        else Splits(train, open_validation(data, size))
-    )
-    if recipe.dino.knn.gallery and not splits.val:
+    given = {VAL + name: images for name, images in reader.validation().items()}
+    given |= {} if (test := reader.test()) is None else {TEST: test}
+    # Without labels, training on an image tells nothing of its class.
+    is_gallery = len(train.classes) > 1 and recipe.dino.knn.gallery is None and bool(given or data.val)
+    can_leak = is_gallery or (isinstance(data.val, float) and data.val > 0)
+    splits = divided(train, given, recipe, precedent, _divide if can_leak else undivided)
+    if recipe.dino.knn.gallery and not splits.val and splits.test is None:
         raise BadInputError("dino.knn.gallery needs labelled images to search it for. Name them in data.val.")
     if splits.val and data.multi_label is True:
         raise BadInputError("k-NN accuracy needs one label for each image. Set data.multi_label=false, or data.val=0.")
-    val, scorings = {}, {}
-    for name, images in splits.val.items():
+    scored, scorings = {}, {}
+    for name, images in (splits.val | ({} if splits.test is None else {TEST: splits.test})).items():
         gallery = choose_gallery(recipe.dino.knn, splits.train, images, recipe.seed, data)
-        val[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
-        if len(val[name].classes) < 2:
+        scored[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
+        if len(scored[name].classes) < 2:
             raise BadInputError(f"k-NN accuracy needs two classes or more, and {images.origin} has one.")
         log.info(f"k-NN matches each image of {name} with {'the others' if gallery is None else gallery.origin}.")
-        scorings[name] = FeatureScoring(recipe.dino.knn, gallery, len(val[name].classes))
+        scorings[name] = FeatureScoring(recipe.dino.knn, gallery, len(scored[name].classes))
     galleries = {name: scoring.gallery for name, scoring in scorings.items() if scoring.gallery is not None}
-    return Splits(splits.train, val, galleries), scorings
+    test = scored.pop(TEST, None)
+    return replace(splits, val=scored, test=test, galleries=galleries), scorings
+
+
+def _divide(
+    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, request: str
+) -> Division:
+    """Validating on the training images is sound here, as the gallery never holds the queries."""
+    own = {name for name, images in given.items() if images.fingerprint() == train.fingerprint()}
+    division = divide(train, {name: given[name] for name in given if name not in own}, recipe, precedent, request)
+    whole = undivided(train, given, recipe, precedent, request)
+    return replace(division, parts=dict(whole.parts) | dict(division.parts))
 
 
 def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:

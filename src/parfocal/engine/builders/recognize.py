@@ -28,7 +28,7 @@ _USUAL_EMBEDDING = 512
 
 
 def build_recognition(request: Request) -> Built:
-    splits = open_identity_splits(request.recipe, request.preprocessing.size)
+    splits = open_identity_splits(request.recipe, request.preprocessing.size, request.precedent)
     _check_validation(request.recipe, splits)
     request = with_framing(request, splits.train)
     recipe, preprocessing = request.recipe, request.preprocessing

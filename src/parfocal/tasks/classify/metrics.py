@@ -1,4 +1,4 @@
-"""Scoring a classifier from counts that add up over batches and processes."""
+"""Scoring a classifier from a few numbers for each image, gathered over batches and processes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parfocal.core.contracts import Images, Runner, Scores
+from parfocal.core.contracts import Images, Outcomes, Runner, Scores
 from parfocal.core.errors import BadInputError
 
 
@@ -31,31 +31,34 @@ class ClassifierScoring:
     activation: str
 
     def __call__(self, runner: Runner, images: Images, title: str) -> Scores:
-        sums: Counter[str] = Counter()
-        confusion: Counter[tuple[int, int]] = Counter()
-        for logits, batch in runner.outputs(images, title):
-            ranks = label_ranks(logits, batch.labels)
-            sums.update({name: int((ranks < k).sum()) for name, k in metric_names(self.top_k).items()})
-            sums.update({"loss": self._plain_loss(logits.double(), batch.labels)})
-            predicted = logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
-            confusion.update(zip(batch.labels.tolist(), predicted.tolist(), strict=True))
-        total_sums: Counter[str] = Counter()
-        total_confusion: Counter[tuple[int, int]] = Counter()
-        for their_sums, their_confusion in runner.gather((sums, confusion)):
-            total_sums.update(their_sums)
-            total_confusion.update(their_confusion)
-        return self._scores(total_sums, total_confusion, len(images))
+        own = [self._rows(logits, batch.labels, batch.indices) for logits, batch in runner.outputs(images, title)]
+        if not (parts := [part for theirs in runner.gather([torch.cat(own)] if own else []) for part in theirs]):
+            raise BadInputError(f"None of the {len(images):,} images to evaluate could be read.")
+        rows = torch.cat(parts)
+        return self._scores(rows[rows[:, 0].argsort()])
 
-    def _plain_loss(self, logits: Tensor, labels: Tensor) -> float:
+    def of_logits(self, logits: Tensor, truth: Tensor, indices: Tensor) -> Scores:
+        """`truth` is (images, classes), with a flag for each label."""
+        return self._scores(self._rows(logits, truth.byte().argmax(1), indices))
+
+    def _rows(self, logits: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
+        """For each image: its index, label, prediction, the rank of its label, and its loss."""
+        predicted = logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
+        columns = indices, labels, predicted, label_ranks(logits, labels), self._plain_loss(logits.double(), labels)
+        return torch.stack([column.double() for column in columns], 1)
+
+    def _plain_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Without smoothing or weights, so that it means the same for every model."""
         if self.activation == "softmax":
-            return float(functional.cross_entropy(logits, labels, reduction="sum"))
+            return functional.cross_entropy(logits, labels, reduction="none")
         targets = functional.one_hot(labels, logits.shape[1]).double()
-        return float(functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum"))
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
-    def _scores(self, sums: Counter[str], confusion: Counter[tuple[int, int]], offered: int) -> Scores:
-        if not (samples := confusion.total()):
-            raise BadInputError(f"None of the {offered:,} images to evaluate could be read.")
+    def _scores(self, rows: Tensor) -> Scores:
+        if not (samples := len(rows)):
+            raise BadInputError("There is no image to score.")
+        indices, labels, predictions, ranks = rows[:, :4].long().T
+        confusion = Counter(zip(labels.tolist(), predictions.tolist(), strict=True))
         actual: Counter[int] = Counter()
         predicted: Counter[int] = Counter()
         for (label, prediction), count in confusion.items():
@@ -70,6 +73,7 @@ class ClassifierScoring:
             }
             for label in sorted(actual)
         }
-        metrics = {name: sums[name] / samples for name in metric_names(self.top_k)}
+        metrics = {name: int((ranks < k).sum()) / samples for name, k in metric_names(self.top_k).items()}
         metrics["mean_recall"] = sum(figures["recall"] for figures in per_class.values()) / len(per_class)
-        return Scores(metrics, samples, sums["loss"] / samples, {"per_class": per_class})
+        outcomes = Outcomes(indices, (ranks == 0).double(), lambda flags: self._scores(rows[flags]))
+        return Scores(metrics, samples, float(rows[:, 4].mean()), {"per_class": per_class}, outcomes)

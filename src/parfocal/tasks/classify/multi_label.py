@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parfocal.core.contracts import Batch, Images, Loss, Runner, Scores
+from parfocal.core.contracts import Batch, Images, Loss, Outcomes, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset
 from parfocal.data.preprocessing import Preprocessing
@@ -35,6 +35,12 @@ class MultiLabelScoring:
         assert isinstance(images, Dataset)
         indices, logits = indexed_features(runner, images, title)
         truth = torch.from_numpy(images.all_labels().subset(indices.numpy()).flags(len(self.classes)))
+        if not truth.any():
+            raise BadInputError(f"None of the images of {images.origin} that are scored has a label. Score more.")
+        return self.of_logits(logits, truth, indices)
+
+    def of_logits(self, logits: Tensor, truth: Tensor, indices: Tensor) -> Scores:
+        """`truth` is (images, classes), with a flag for each label."""
         per_class, loss, all_hits, all_labels = {}, 0.0, 0, 0
         for name, scores, is_true in zip(self.classes, logits.T, truth.T, strict=True):
             actual, predicted, hits = (int(flags.sum()) for flags in (is_true, scores > 0, is_true & (scores > 0)))
@@ -49,12 +55,15 @@ class MultiLabelScoring:
                     "f1": 2 * hits / (actual + predicted),
                 }
         if not per_class:
-            raise BadInputError(f"None of the images of {images.origin} that are scored has a label. Score more.")
+            raise BadInputError("There is no label to score.")
         metrics = {
             metric: sum(figures[figure] for figures in per_class.values()) / len(per_class)
             for metric, figure in (("map", "average_precision"), ("mean_f1", "f1"))
         }
-        return Scores(metrics | {"micro_f1": 2 * all_hits / all_labels}, len(indices), loss, {"per_class": per_class})
+        merits = ((logits > 0) == truth).double().mean(1)
+        outcomes = Outcomes(indices, merits, lambda flags: self.of_logits(logits[flags], truth[flags], indices[flags]))
+        metrics["micro_f1"] = 2 * all_hits / all_labels
+        return Scores(metrics, len(indices), loss, {"per_class": per_class}, outcomes)
 
 
 class MultiLabelClassification(Classification):
@@ -72,8 +81,8 @@ class MultiLabelClassification(Classification):
         targets = [self._flags(indices, logits) * share for indices, share in self._shares(batch, rows)]
         return Loss(self._loss(logits, torch.stack(targets).sum(0)).sum())
 
-    def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
-        return MultiLabelScoring(self._train.classes)(runner, images, title)
+    def _scoring(self) -> MultiLabelScoring:
+        return MultiLabelScoring(self._train.classes)
 
     def _known_metrics(self) -> list[str]:
         return ["map", "mean_f1", "micro_f1"]

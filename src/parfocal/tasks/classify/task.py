@@ -1,7 +1,7 @@
 """The classification task."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,20 @@ from parfocal.tasks.averaging import averaged_weights
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
 from parfocal.tasks.classify.mixing import Mixer
-from parfocal.tasks.features import indexed_features
-from parfocal.tasks.linear_head import fit_linear_head
+from parfocal.tasks.linear_head import Embedded, fit_linear_head, out_of_fold_logits
+
+_MOST_FOR_FOLDS = 3000
+"""With more training images, a hold-out is large enough to speak for itself."""
 
 
 def activation_of(recipe: Recipe) -> str:
     is_binary = recipe.data.multi_label is True or all(term.name == "sigmoid" for term in recipe.classify.loss)
     return "sigmoid" if is_binary else "softmax"
+
+
+class _Scoring(Protocol):
+    def __call__(self, runner: Runner, images: Images, title: str) -> Scores: ...
+    def of_logits(self, logits: Tensor, truth: Tensor, indices: Tensor) -> Scores: ...
 
 
 class Classification(Task):
@@ -37,6 +44,7 @@ class Classification(Task):
         )
         norm_batch: int = decided(recipe.train.norm_batch)
         self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch_size, norm_batch, preprocessing.size)
+        self._for_folds: Embedded | None = None
 
         self.network = network
         self.followers = averaged_weights(recipe.ema)
@@ -70,8 +78,7 @@ class Classification(Task):
         return Loss(self._loss(logits, targets).sum(), accuracies)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
-        scoring = ClassifierScoring(self._train.classes, self._recipe.evaluate.top_k, activation_of(self._recipe))
-        return scoring(runner, images, title)
+        return self._scoring()(runner, images, title)
 
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
         settings, classes = self._recipe.classify, len(self._train.classes)
@@ -83,7 +90,9 @@ class Classification(Task):
         # With no update to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
-            weight, bias = self.fitted_head(runner, "fitting the head", with_bias=has_bias)
+            embedded = self._embedded(runner, "fitting the head")
+        weight, bias = self._fit(embedded, runner, with_bias=has_bias)
+        self._for_folds = embedded if len(embedded.labels) <= _MOST_FOR_FOLDS else None
         rebase_norms(self.network, runner.gather(moments))
         with torch.no_grad():
             for head in heads:
@@ -92,15 +101,37 @@ class Classification(Task):
                     head.bias.copy_(bias)
         return True
 
+    def cross_validate(
+        self, runner_for: Callable[[nn.Module], Runner], held_out: Images | None
+    ) -> tuple[Scores, Tensor] | None:
+        embedded, self._for_folds, classes = self._for_folds, None, len(self._train.classes)
+        if embedded is None:
+            return None
+        runner = runner_for(Embeddings(self.network, classes))
+        if isinstance(held_out, Dataset):
+            embedded = embedded.joined(Embedded.of(runner, held_out, "cross-validating the head"))
+        with_bias = next(iter(head_modules(self.network, classes).values())).bias is not None
+        indices, logits = runner.gather(
+            out_of_fold_logits(embedded, self._loss, self._recipe.seed, with_bias=with_bias)
+        )[0]
+        if not embedded.truth[indices].any():
+            return None
+        return self._scoring().of_logits(logits, embedded.truth[indices], indices), torch.from_numpy(embedded.groups)
+
     def fitted_head(self, runner: Runner, title: str, *, with_bias: bool = True) -> tuple[Tensor, Tensor]:
         """The weight and bias that turn the runner's outputs into this task's classes."""
-        seed, classes = self._recipe.seed, len(self._train.classes)
-        sample = stratified_sample(self._train, self._recipe.classify.fit_head_samples, seed)
-        indices, features = indexed_features(runner, sample, title)
-        sample = sample.subset(indices.numpy())
-        labels, targets = torch.from_numpy(sample.labels), torch.from_numpy(sample.all_labels().flags(classes))
-        fitted = fit_linear_head(features, labels, classes, self._loss, seed, with_bias=with_bias, targets=targets)
-        return runner.gather(fitted)[0]  # one process's answer for all, as hosts may round differently
+        return self._fit(self._embedded(runner, title), runner, with_bias=with_bias)
+
+    def _embedded(self, runner: Runner, title: str) -> Embedded:
+        sample = stratified_sample(self._train, self._recipe.classify.fit_head_samples, self._recipe.seed)
+        return Embedded.of(runner, sample, title)
+
+    def _fit(self, embedded: Embedded, runner: Runner, *, with_bias: bool) -> tuple[Tensor, Tensor]:
+        # One process's answer for all, as hosts may round differently.
+        return runner.gather(fit_linear_head(embedded, self._loss, self._recipe.seed, with_bias=with_bias))[0]
+
+    def _scoring(self) -> _Scoring:
+        return ClassifierScoring(self._train.classes, self._recipe.evaluate.top_k, activation_of(self._recipe))
 
     def _known_metrics(self) -> list[str]:
         return [*metric_names(self._recipe.evaluate.top_k), "mean_recall"]

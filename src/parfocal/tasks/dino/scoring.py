@@ -19,7 +19,7 @@ from parfocal.data.splits import stratified_sample
 from parfocal.recipe.data import Data
 from parfocal.recipe.dino import Knn
 from parfocal.tasks.features import all_features
-from parfocal.tasks.linear_head import fit_linear_head
+from parfocal.tasks.linear_head import Embedded, fit_linear_head
 
 _GALLERY_AT_ONCE = 8192
 _QUERIES_AT_ONCE = 256
@@ -85,7 +85,10 @@ class FeatureScoring:
         if self.probe_seed is None:
             return None
         loss = partial(functional.cross_entropy, reduction="none")
-        return fit_linear_head(features, labels, self.classes, loss, self.probe_seed, with_bias=True)
+        images = Embedded(
+            features, functional.one_hot(labels, self.classes) > 0, labels.numpy(), np.arange(len(labels))
+        )
+        return fit_linear_head(images, loss, self.probe_seed, with_bias=True)
 
 
 def _hits(scores: Tensor, labels: Tensor) -> int:

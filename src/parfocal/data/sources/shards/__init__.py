@@ -18,12 +18,12 @@ from parfocal.data.index_cache import Watch, cached_index
 from parfocal.data.sources.folders import SPLIT_NAMES, folder_class, named_in_groups
 from parfocal.data.sources.idx import read_names
 from parfocal.data.sources.shards import parquet, tars
-from parfocal.data.sources.shards.finding import find_splits, is_shard_pattern, shards_at
+from parfocal.data.sources.shards.finding import find_splits, find_test, is_shard_pattern, shards_at
 from parfocal.data.sources.shards.listing import LABEL_NAMES, Fields, Listing
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
-__all__ = ["Fields", "find_splits", "is_shard_pattern", "read_shards", "shards_at"]
+__all__ = ["Fields", "find_splits", "find_test", "is_shard_pattern", "read_shards", "shards_at"]
 
 _BYTES_WORTH_WORKERS = 64 << 20
 

@@ -38,11 +38,20 @@ def is_shard_pattern(path: Path) -> bool:
 
 def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
     """Shards that are named after their splits, here or in the subfolder where Hugging Face keeps them."""
+    place, names = _shards_under(folder)
+    return _named_splits(place, names) if names else None
+
+
+def find_test(folder: Path) -> Path | None:
+    place, names = _shards_under(folder)
+    test = [name for name in names if (found := _UP_TO_SPLIT.match(name)) and found[1].lower() in folders.TEST_NAMES]
+    return _pattern_of(place, test) if test else None
+
+
+def _shards_under(folder: Path) -> tuple[Path, list[str]]:
     inner = folders.subfolders(folder)
-    for place in (folder, *(folder / name for name in inner if name == "data" or len(inner) == 1)):
-        if names := _shards_in(place):
-            return _named_splits(place, names)
-    return None
+    places = (folder, *(folder / name for name in inner if name == "data" or len(inner) == 1))
+    return next(((place, names) for place in places if (names := _shards_in(place))), (folder, []))
 
 
 def _named_splits(folder: Path, names: list[str]) -> tuple[Path, Path | None]:

@@ -1,0 +1,46 @@
+"""`evaluate.folds`: one more run for each fold, inside the run's folder."""
+
+from typing import Any
+
+from parfocal.core.messages import log
+from parfocal.deploy.testing import with_test_scores
+from parfocal.engine.measurement import Estimate, Measurement
+from parfocal.engine.record import RunRecord
+from parfocal.engine.run_folder import RunFolder
+from parfocal.engine.training import TrainingJob
+from parfocal.execution.launching import run_job
+from parfocal.execution.team import is_main_process
+from parfocal.recipe.loading import load_recipe
+from parfocal.recipe.schema import Recipe
+
+
+def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) -> Estimate | None:
+    """Folds that are done are only read, and one that was stopped goes on."""
+    resolved = load_recipe(folder.recipe, trust_code=True)
+    count, measurements = resolved.evaluate.folds or 0, []
+    for number in range(1, count + 1):
+        fold, recipe = RunFolder(folder.fold(number)), _recipe_of(number, record, resolved)
+        log.info(f"Fold {number} of {count}:")
+        job = TrainingJob(recipe, fold, resume=True, trust_code=trust_code)
+        done = run_job(job, recipe.execution, job.check)
+        if is_main_process():
+            fold.amend(done := with_test_scores(done, fold, recipe.execution))
+            measurements.append(done.current_test and done.current_test.measurement)
+    if not (measured := [one for one in measurements if one]) or len(measured) < count:
+        return None
+    pooled = Measurement.pooled(measured)
+    method = f"{count}-fold cross-validation of the whole run on {pooled.samples:,} images"
+    return pooled.estimate(resolved.evaluate.metric, method)
+
+
+def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
+    """From what was first asked, so that each fold measures its own choices without the images that score it."""
+    now: dict[str, Any] = resolved.as_tree()
+    return Recipe.model_validate(record.requested).changed(
+        data={key: now["data"][key] for key in ("train", "val", "root", "workers", "max_unreadable")} | {"test": False},
+        train={key: now["train"][key] for key in ("epochs", "steps")} | {"stop_at": None},
+        evaluate={"fold": number},
+        execution=now["execution"],
+        checkpoint=now["checkpoint"] | {"keep": 1},
+        log={"mlflow": False, "wandb": False, "git_diff": False},
+    )

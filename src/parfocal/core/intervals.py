@@ -1,0 +1,41 @@
+"""95 % confidence intervals for a share, of samples that may come in groups."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+import numpy.typing as npt
+
+Interval = tuple[float, float]
+NORMAL = NormalDist().inv_cdf(0.975)
+
+
+def wilson(share: float, trials: float) -> Interval:
+    """Unlike the usual ± 1.96 standard errors, it holds for few trials, and at 0 and 100 %."""
+    pull = NORMAL**2 / trials
+    centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return max(0.0, min(share, (centre - reach) / (1 + pull))), min(1.0, max(share, (centre + reach) / (1 + pull)))
+
+
+def effective_samples(groups: npt.NDArray[np.int64], merits: npt.NDArray[np.float64] | None = None) -> float:
+    """How many independent samples would make the mean of `merits` as certain.
+
+    It follows from the variance between groups. Where that cannot be told, each group counts as one sample would.
+    """
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    count, kinds = len(groups), len(sizes)
+    fewest = float(count**2 / np.square(sizes).sum())
+    if merits is None or kinds in (1, count) or not np.ptp(merits):
+        return fewest
+    between = np.square(np.bincount(group, merits - merits.mean())).sum() / count**2 * kinds / (kinds - 1)
+    measured = min(count, merits.var(ddof=1) / max(between, 1e-300))
+    # Few groups measure their own variance poorly, which Korn and Graubard allow for in this way.
+    return max(fewest, float(measured) * (_student(count - 1) / _student(kinds - 1)) ** 2)
+
+
+def _student(freedom: int) -> float:
+    """The same quantile of Student's t, by Fisher's series, which is within 1 % from two degrees of freedom."""
+    z = NORMAL
+    terms = [z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384]
+    terms.append((79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160)
+    return sum(term / freedom**power for power, term in enumerate(terms))
