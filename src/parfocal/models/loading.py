@@ -1,6 +1,7 @@
 """Filling a network from named tensors, which may have another head, input size or number of channels."""
 
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -16,11 +17,22 @@ from parfocal.models.description import QUANTIZERS
 from parfocal.models.foreign_layouts import in_our_layout
 from parfocal.models.transformers_layout import in_timm_layout
 
+_NUMBER = re.compile(r"\d+")
+
 
 def load_weights(
-    network: nn.Module, stored: Mapping[str, Tensor], heads: Collection[str], origin: object, *, keep_head: bool
+    network: nn.Module,
+    stored: Mapping[str, Tensor],
+    heads: Collection[str],
+    origin: object,
+    *,
+    keep_head: bool,
+    is_guessed: bool = False,
 ) -> bool:
-    """Fill the whole backbone, or fail. Returns whether the head was filled too, which needs its shapes to fit."""
+    """Fill the whole backbone, or fail. Returns whether the head was filled too, which needs its shapes to fit.
+
+    A network that nobody has named `is_guessed`, and must not take only some blocks of a deeper one.
+    """
     wanted = network.state_dict()
     head = {name for name in wanted if any(is_inside(name, module) for module in heads)}
     backbone = [name for name in wanted if name not in head and not name.endswith("num_batches_tracked")]
@@ -46,6 +58,12 @@ def load_weights(
     keep_head = keep_head and not unfilled(tensors, head)
     network.load_state_dict({n: t for n, t in tensors.items() if n in wanted and (keep_head or n not in head)}, False)
     if unused := [name for name in tensors if name not in wanted and not any(is_inside(name, h) for h in heads)]:
+        kinds = {_NUMBER.sub("N", name) for name in backbone}
+        if is_guessed and (deeper := [name for name in unused if _NUMBER.sub("N", name) in kinds]):
+            raise BadInputError(
+                f"The weights {origin} are of a deeper network than the default one, which has no place for "
+                f"{some_of(deeper, 3)}. Name their network in model.name."
+            )
         log.warning(f"The network has no place for these weights of {origin}: {some_of(unused, 3)}.")
     return keep_head
 

@@ -38,7 +38,7 @@ def _is_plain(value: Any) -> bool:
 def _code(module: nn.Module) -> Iterator[object]:
     """Of its own methods, replaced ones and hooks. A notebook may define two classes of one name."""
     classes = () if is_unchanged(module) else type(module).__mro__[:-2]
-    owners = (vars(module), module._forward_pre_hooks, module._forward_hooks, *map(vars, classes))
+    owners: tuple[Any, ...] = (vars(module), module._forward_pre_hooks, module._forward_hooks, *map(vars, classes))
     for function in (value for owner in owners for value in owner.values() if callable(value)):
         if (code := getattr(function, "__code__", None)) is None:
             yield getattr(function, "__name__", type(function).__name__)

@@ -65,7 +65,8 @@ class Request:
     def load_into(self, network: nn.Module, heads: Collection[str], *, keep_head: bool) -> bool:
         assert self.pretrained is not None
         tensors = read_tensors(self.pretrained.fetch(), self.recipe.model.prefix)
-        return load_weights(network, tensors, heads, self.origin, keep_head=keep_head)
+        is_guessed = self.asked is not None and self.asked.model.name == "auto" and self.pretrained.network is None
+        return load_weights(network, tensors, heads, self.origin, keep_head=keep_head, is_guessed=is_guessed)
 
 
 @dataclass(frozen=True)
