@@ -27,12 +27,15 @@ SMALL = {
     "export.opset": None,
     "log.report": False,
 }
+FOUR_BITS = {"profile": "power-of-two", "weight_bits": 4}
+JACINTOS = {"freeze_norms": "jacinto", "freeze_ranges": "jacinto"}
 SCHEMES = {
     "Float": None,
     "`power-of-two`": {"profile": "power-of-two"},
     "`portable`, 4-bit weights": {"weight_bits": 4},
-    "`power-of-two`, 4-bit weights": {"profile": "power-of-two", "weight_bits": 4},
-    "The same, `granularity=depthwise`": {"profile": "power-of-two", "weight_bits": 4, "granularity": "depthwise"},
+    "`power-of-two`, 4-bit weights": FOUR_BITS,
+    "The same, `granularity=tensor`, Jacinto's freezing": FOUR_BITS | {"granularity": "tensor", "training": JACINTOS},
+    "The same, `granularity=depthwise`": FOUR_BITS | {"granularity": "depthwise", "training": JACINTOS},
 }
 
 

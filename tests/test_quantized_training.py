@@ -45,21 +45,6 @@ def test_from_a_float_run_to_a_file_that_scores_alike(run, photos, messages):
     assert load_file(floated.run / "model.safetensors").keys() == load_file(run.run / "model.safetensors").keys()
 
 
-@pytest.mark.parametrize(
-    ("network", "keys", "is_warned"),
-    [
-        ("test_efficientnet", {"weight_bits": 4}, True),
-        ("test_efficientnet", {"weight_bits": 4, "granularity": "depthwise"}, False),
-        ("test_efficientnet", {}, False),
-        ("cnn_mini", {"weight_bits": 4}, False),
-    ],
-)
-def test_few_bits_under_one_scale_bring_a_warning_for_depthwise_layers(messages, network, keys, is_warned):
-    model = {"model.name": network, "model.pretrained": False, "data.size": 32}
-    parfocal.train("synthetic", model | {"quantization": {"profile": "power-of-two"} | keys}, dry_run=True)
-    assert any("granularity=depthwise" in message for message in messages) == is_warned
-
-
 def test_it_learns_from_scratch(photos):
     settings = TINY_CNN | AWARE | {"train.epochs": 8, "optimizer.lr": 0.02, "quantization.weight_bits": 3}
     assert parfocal.train(photos, settings).metrics["top1"] > 0.9

@@ -85,6 +85,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
         for key, value in flat_keys(requested)
         if not _is_among(key, NEUTRAL_KEYS + _CHECKED_BY_EFFECT) and value not in (resolved[key], first_request[key])
+        if (first_request[key], value) != ("auto", "jacinto")  # which an earlier release imported as `auto`
     ]
     if changes:
         raise BadInputError(

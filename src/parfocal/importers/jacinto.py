@@ -211,6 +211,7 @@ def _quantization(config: Table, phase: str, recipe: Translation) -> None:
         ranges="histogram" if config.get("histogram_range", True) else "minmax",
         bias_limit=config.choice("constrain_bias", {0: "none", 1: "saturate", 2: "rescale"}, 1),
     )
+    recipe.set("quantization.training", freeze_norms="jacinto", freeze_ranges="jacinto")
     corrects = config.get("bias_calibration", True) and phase != "validation"
     recipe.set("quantization.calibration", bias="auto" if corrects else False, bias_rate=config.get("lr_calib", 0.05))
     config.approximate(

@@ -24,6 +24,8 @@ Batches = Callable[[str], Iterable[Tensor]]
 
 _INVERTIBLE = 1e-6
 _FAINT = 1 / 32
+_ALL_NOISE = 3.0
+"""In dB. An output of zeros has 0."""
 _OUTLYING = 3.0
 """An output counts as if at most this many times as long as the median, or one wild image would make every choice."""
 
@@ -66,13 +68,14 @@ class Calibrator:
         self._says = [(longest / own).where(own > longest, 1) for own in lengths]
         self.fit_ranges()
         self._try(f"{self._method} ranges", True, lambda: True)
-        self._try("dead channels", asked.equalize, partial(self._rescale, shrink_idle_weights, below=0.0))
-        self._try("equalisation", asked.equalize, partial(self._rescale, equalize))
+        dead = partial(self._rescale, shrink_idle_weights, below=0.0)
+        self._try("dead channels", self._unless_blind(asked.equalize), dead)
+        self._try("equalisation", self._unless_blind(asked.equalize), partial(self._rescale, equalize))
         # Unlike those two, this changes the float network's function, so it must always earn its place.
         self._try(
             "faint channels", asked.equalize and "auto", partial(self._rescale, shrink_idle_weights, below=_FAINT)
         )
-        self._try("error-aware rounding", asked.rounding, self._round)
+        self._try("error-aware rounding", self._unless_blind(asked.rounding), self._round)
         for method in get_args(RangeMethod) if self._settings.ranges == "auto" else ():
             if method != self._method:
                 self._try(f"{method} ranges", "auto", partial(self._set_activation_ranges, method))
@@ -95,6 +98,14 @@ class Calibrator:
                 simulation.norms[layer.name].running_mean -= (quantizer.offset / factor).where(usable, 0)
                 quantizer.offset *= ~usable
 
+    @property
+    def _sqnr(self) -> float:
+        return [step.sqnr for step in self._steps if step.kept][-1]
+
+    def _unless_blind(self, asked: str | bool) -> str | bool:
+        """While the output is all noise no one step shows a gain, though several together restore it."""
+        return True if asked == "auto" and self._sqnr < _ALL_NOISE else asked
+
     def _try(self, name: str, asked: str | bool, change: Callable[[], bool]) -> None:
         if not asked:
             return
@@ -105,7 +116,7 @@ class Calibrator:
         fidelity = Fidelity(self._description)
         for images, expected, say in zip(self._held_out("judging"), self._expected, self._says, strict=True):
             fidelity.add(self._network(images) * say, expected * say)
-        kept = asked is True or fidelity.sqnr > [step.sqnr for step in self._steps if step.kept][-1]
+        kept = asked is True or fidelity.sqnr > self._sqnr
         self._steps.append(Step(name, fidelity.sqnr, kept))
         log.info(f"{name}: {fidelity.sqnr:.1f} dB{'' if kept else ', so it is undone'}")
         if not kept:

@@ -87,12 +87,14 @@ def _evening(link: _Link, simulation: Simulation, sizes: Mapping[str, Tensor], p
     def is_per_tensor(layer: Layer) -> bool:
         return simulation.layer(layer).trim.shape[1] == 1
 
-    giving = _shares(peaks)
+    giving, room = _shares(peaks), torch.full_like(peaks, torch.inf)
     if link.producer is not None and is_per_tensor(link.producer):
-        giving = (giving * _shares(sizes[link.producer.name].amax(1))).sqrt()
+        of_weights = _shares(sizes[link.producer.name].amax(1))
+        giving, room = (giving * of_weights).sqrt(), 1 / of_weights
     consumer = link.consumer
     if consumer.is_depthwise and not is_per_tensor(consumer):
-        return 1 / giving
+        # Nothing pulls back here. Sweep after sweep, a faint channel would grow until all other weights round to zero.
+        return (1 / giving).minimum(room).where(peaks > 0, 1)
     taking = sizes[consumer.name]
     factors = (_shares(taking.unflatten(0, (consumer.operation.groups, -1)).amax(1).flatten()) / giving).sqrt()
     return factors / factors.median()

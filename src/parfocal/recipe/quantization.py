@@ -31,10 +31,12 @@ class Calibration(Section):
 
 
 class Training(Section):
-    freeze_norms: Auto | Duration = "auto"
-    """When BatchNorm statistics stop moving. `auto` is after half the epochs less one, and at least 3."""
-    freeze_ranges: Auto | Duration = "auto"
-    """When the ranges stop moving. `auto` is after half the epochs and one more, and at least 5."""
+    freeze_norms: Literal["auto", "jacinto"] | Duration = "auto"
+    """When BatchNorm statistics stop moving. `jacinto` is after half the epochs less one, and at least 3. So is
+    `auto`, but it is 0 for trained depthwise networks with under 6 bits, unless all scales are per channel."""
+    freeze_ranges: Literal["auto", "jacinto"] | Duration = "auto"
+    """When the ranges stop moving. `jacinto` is after half the epochs and one more, and at least 5. `auto` is that,
+    or 0 in the same case, unless they are learned."""
     range_momentum: Probability = 0.05
     """The share of the way that each update moves a range toward that of its batch."""
     range_lr: Positive | None = None
@@ -52,7 +54,7 @@ class Quantization(Section):
     """2 to 8, or 16."""
     granularity: Auto | Literal["tensor", "channel", "depthwise"] = "auto"
     """One weight scale per `tensor`, per `channel`, or per channel in `depthwise` layers only. `auto` is `tensor` for
-    `power-of-two`, else `channel`."""
+    `power-of-two`, else `channel`. In training a depthwise network with under 6 bits, `tensor` becomes `depthwise`."""
     ranges: Auto | RangeMethod = "auto"
     """`minmax`; a `histogram` less 0.01 % at each end; or `mse`, the least squared error. `auto` tries all."""
     bias_limit: Literal["none", "saturate", "rescale"] = "none"

@@ -9,3 +9,4 @@ quantization:
   ranges: histogram
   bias_limit: saturate
   calibration: {bias_rate: 0.05}
+  training: {freeze_norms: jacinto, freeze_ranges: jacinto}

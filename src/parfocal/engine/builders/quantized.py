@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
@@ -15,27 +15,30 @@ from parfocal.models.description import QUANTIZERS
 from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.weight_files import read_tensors
 from parfocal.optim.groups import Scales
-from parfocal.quant.simulation import Simulation, simulate, simulation_of
+from parfocal.quant.emitting import PER_CHANNEL_OPSET
+from parfocal.quant.simulation import simulate, simulation_of
+from parfocal.recipe.durations import Clock
 from parfocal.recipe.fields import decided
+from parfocal.recipe.quantization import Quantization, Training
+from parfocal.recipe.schema import Recipe
 from parfocal.tasks.quantized import QuantizationAware
 
 _ROUGH_SAMPLES = 8
-_FEW_BITS = 4
+_FEW_BITS = 5
 
 
 def with_quantization(built: Built, request: Request) -> Built:
     recipe, network = built.recipe, built.task.network
     if recipe.quantization is None:
         return built
-    half = built.clock.total // built.clock.epoch // 2
-    training = recipe.quantization.training
-    freezing = autos(training, freeze_norms=f"{max(3, half - 1)} epochs", freeze_ranges=f"{max(5, half + 1)} epochs")
-    recipe = recipe.changed(quantization={"training": training.model_dump() | freezing})
+    if request.asked is not None and _is_coarse(recipe.quantization, network):
+        recipe = _for_few_bits(recipe, recipe.quantization)
+    assert recipe.quantization is not None
+    recipe = _with_freezing(recipe, recipe.quantization.training, built.clock)
     assert recipe.quantization is not None
     if recipe.quantization.max_drop is not None:
         log.warning("quantization.max_drop acts only in `parfocal quantize`. Here, set quantization.keep_float.")
     simulation = simulate(network, recipe.quantization, request.preprocessing.shape)
-    _warn_of_coarse_depthwise_layers(simulation)
     built = replace(
         built,
         recipe=recipe,
@@ -77,14 +80,38 @@ def calibrated_state(built: Built, device: torch.device) -> dict[str, Tensor]:
     return dict(network.cpu().state_dict())
 
 
-def _warn_of_coarse_depthwise_layers(simulation: Simulation) -> None:
-    settings = simulation.settings
-    is_coarse = settings.scope == "tensor" and settings.bits_of_weights <= _FEW_BITS
-    if is_coarse and any(layer.is_depthwise for layer in simulation.plan.layers.values()):
+def _is_coarse(settings: Quantization, network: nn.Module) -> bool:
+    """Whether depthwise layers and their neighbours have few bits, and not all of them a scale per channel."""
+    convolutions = (module for module in network.modules() if isinstance(module, nn.Conv2d))
+    has_depthwise = any(1 < one.groups == one.in_channels for one in convolutions)
+    return has_depthwise and settings.bits_of_weights <= _FEW_BITS and settings.scope != "channel"
+
+
+def _for_few_bits(recipe: Recipe, settings: Quantization) -> Recipe:
+    """Moving statistics and ranges undo the calibration, as one wide channel sets the scale of all the others."""
+    takes_channels = (recipe.export.opset or PER_CHANNEL_OPSET) >= PER_CHANNEL_OPSET
+    chosen = autos(settings, granularity="depthwise" if takes_channels else "tensor")
+    freezing = {} if recipe.model.pretrained is False else autos(settings.training, freeze_norms=0, freeze_ranges=0)
+    if settings.training.range_lr is not None:  # the ranges are to be learned
+        freezing.pop("freeze_ranges", None)
+    if said := chosen | {f"training.{key}": value for key, value in freezing.items()}:
+        keys = ", ".join(f"quantization.{key}={value}" for key, value in said.items())
+        log.info(f"For depthwise layers with {settings.bits_of_weights}-bit weights: {keys}.")
+    recipe = recipe.changed(quantization=chosen | {"training": settings.training.model_dump() | freezing})
+    if recipe.quantization and recipe.quantization.scope == "tensor" and recipe.quantization.training.freeze_norms != 0:
         log.warning(
             f"With {settings.bits_of_weights}-bit weights and one scale for a whole depthwise layer, training can "
-            "collapse when BatchNorm freezes. Set quantization.granularity=depthwise if your device allows it."
+            "collapse while BatchNorm's statistics move. Set quantization.granularity=depthwise if your device allows "
+            "it, and from trained weights, quantization.training.freeze_norms=0 and freeze_ranges=0."
         )
+    return recipe
+
+
+def _with_freezing(recipe: Recipe, training: Training, clock: Clock) -> Recipe:
+    half = clock.total // clock.epoch // 2
+    jacintos = {"freeze_norms": f"{max(3, half - 1)} epochs", "freeze_ranges": f"{max(5, half + 1)} epochs"}
+    times = {key: time for key, time in jacintos.items() if getattr(training, key) in ("auto", "jacinto")}
+    return recipe.changed(quantization={"training": training.model_dump() | times})
 
 
 def _images(built: Built, device: torch.device) -> CalibrationImages:
