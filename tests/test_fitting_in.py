@@ -75,7 +75,13 @@ def test_a_missing_extra_names_its_command(photos, monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    "settings", [TINY_RESNET | {"data.crop_fraction": 0.8}, TINY_VIT, TINY_DINO], ids=["resnet", "vit", "dino"]
+    "settings",
+    [
+        TINY_RESNET | {"data.crop_fraction": 0.8},
+        TINY_VIT | {"data.channel_order": "bgr", "data.mean": [0.2, 0.5, 0.7]},
+        TINY_DINO,
+    ],
+    ids=["resnet", "vit", "dino"],
 )
 def test_timm_loads_a_model_folder_with_its_preprocessing(photos, command, settings):
     parfocal.train(photos, settings | {"train.steps": 1}, output="run")
@@ -89,6 +95,7 @@ def test_timm_loads_a_model_folder_with_its_preprocessing(photos, command, setti
     else:
         scores = dict(zip(model.pretrained_cfg["label_names"], output.softmax(0).tolist(), strict=True))
         assert scores == pytest.approx(parfocal.predict("v1.2", photo, top=3).predictions[0].top, abs=1e-5)
+        assert scores == pytest.approx(parfocal.predict("run", photo, top=3).predictions[0].top, abs=1e-5)
 
 
 def test_the_card_names_the_first_weights_and_their_licence_and_no_path(run, photos, tmp_path):

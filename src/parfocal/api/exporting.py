@@ -23,7 +23,8 @@ def export(
     An `output` that is a folder, ends in a slash or has no extension gets a model folder, which timm loads.
     A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
-    source = find_model(run, overrides, trust_code=trust_code)
+    source = find_model(run, overrides, trust_code=trust_code, also_used=["export.opset"])
+    opset = source.settings.export.opset if opset is None else opset
     path = source.export_path(output, ".onnx")
     is_folder = os.fspath(output or "").endswith(("/", os.sep)) or not path.suffix or path.is_dir()
     if is_folder:

@@ -18,7 +18,7 @@ from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.objects import dataset_of
 from parfocal.deploy.arrays import as_batch, is_pixels
-from parfocal.deploy.gallery import GalleryJob, open_gallery
+from parfocal.deploy.gallery import GalleryJob, GallerySearch, open_gallery
 from parfocal.deploy.labelling import EmbeddingJob, LabellingJob
 from parfocal.deploy.opening import ModelSource, find_model
 from parfocal.deploy.prediction_table import write_predictions
@@ -50,7 +50,7 @@ def predict(
     An image in memory is Pillow's, an HWC array or a CHW tensor: one, several, or a batch.
     A multi-label model gives each image all the classes whose score is above `threshold`, by default 0.5.
     With `gallery`, a folder of known identities, the label is the identity with the nearest image. It is None unless
-    their cosine is above `threshold`, by default the one saved with a recognition model.
+    their cosine is above `threshold`, which by default is set for searching that gallery.
     `output` gets the predictions as `.csv`.
     A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
@@ -61,12 +61,14 @@ def predict(
     target = _target(output, ".csv", "the predictions", items, overwrite)
     dataset = _images(items, source)
     job = _labelling_job(source, dataset, top, gallery, threshold)
-    predictions, skipped = run_job(job, execution_of(source), lambda _: None)
+    predictions, skipped, search = run_job(job, execution_of(source), lambda _: None)
+    if search is not None and is_main_process():
+        log.info(_expectation(search))
     _report_skipped(skipped, len(predictions))
     if target is not None and is_main_process():
         with target.staged() as trial:
             write_predictions(trial, predictions, top, multi_label=gallery is None and source.description.multi_label)
-    return PredictResult(predictions, skipped, target and target.path)
+    return PredictResult(predictions, skipped, target and target.path, search)
 
 
 def embed(
@@ -108,16 +110,27 @@ def _labelling_job(
         )
     if gallery is not None:
         known = open_gallery(user_path(gallery), source.settings.recognize.identity_depth)
-        if threshold is None and described.recognition is not None:
-            threshold = described.recognition.threshold
-        if threshold is None:
-            log.warning(f"{source.name} has no threshold, so every image gets a name. Set one with --threshold.")
         return GalleryJob(source, images, known, top, threshold)
     if not described.classes:
         raise BadInputError(
             f"{source.name} has no classes to predict. Give it known images with --gallery, or use `parfocal embed`."
         )
     return LabellingJob(source, images, top, 0.5 if threshold is None and described.multi_label else threshold)
+
+
+def _expectation(search: GallerySearch) -> str:
+    strangers, enrolled = search.strangers_named, search.enrolled_named
+    rates = {
+        "strangers' photos named": "unknown, with one identity" if strangers is None else f"{strangers:.1%}",
+        "enrolled identities' photos named rightly": (
+            "unknown, as none has two different photos" if enrolled is None else f"{enrolled:.1%}"
+        ),
+    }
+    return (
+        f"A name needs a cosine above {search.threshold:.3f}. "
+        f"Estimated from the gallery (identities: {search.identities:,}, images: {search.images:,}):"
+        + "".join(f"\n  {title}: {rate}" for title, rate in rates.items())
+    )
 
 
 def _target(output: PathLike | None, suffix: str, what: str, items: Any, overwrite: bool) -> Output | None:

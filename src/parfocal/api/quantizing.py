@@ -31,7 +31,8 @@ def quantize(
     The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
     A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
-    source = find_model(run, named(overrides), trust_code=trust_code, also_used=["quantization"])
+    source = find_model(run, named(overrides), trust_code=trust_code, also_used=["quantization", "export.opset"])
+    opset = source.settings.export.opset if opset is None else opset
     path, settings = source.export_path(output, ".int8.onnx"), _settings(source)
     if path.suffix.lower() != ".onnx":
         raise BadInputError(f"Cannot write a quantized model to {path}: name a file that ends in .onnx.")

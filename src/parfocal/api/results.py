@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.deploy.gallery import GallerySearch
 from parfocal.deploy.labelling import Prediction
 from parfocal.engine.measurement import Estimate
 
@@ -71,6 +72,7 @@ class PredictResult:
     skipped: list[str]
     path: Path | None = None
     """The CSV file, if one was asked for."""
+    gallery: GallerySearch | None = None
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def predict(
         typer.Option(
             "--threshold",
             metavar="SCORE",
-            help="What a label must exceed. Default: 0.5 for a multi-label model, and the model's own for --gallery.",
+            help="What a label must exceed. Default: 0.5 for a multi-label model, and one that suits the --gallery.",
         ),
     ] = None,
     output: Annotated[

@@ -15,8 +15,8 @@ from parfocal.deploy.opening import ModelSource
 from parfocal.deploy.running import model_runner
 from parfocal.execution.team import Team
 from parfocal.tasks.recognize.scoring import unit_embeddings
+from parfocal.tasks.recognize.searching import COSINES_AT_ONCE, SearchTrials
 
-_COSINES_AT_ONCE = 1 << 22
 _IMAGES_AT_ONCE = 16_384
 """Of these the embeddings are held, while those of their mirror images are computed."""
 
@@ -35,19 +35,32 @@ def open_gallery(folder: Path, depth: int | str) -> Dataset:
 
 
 @dataclass(frozen=True)
+class GallerySearch:
+    identities: int
+    images: int
+    threshold: float
+    strangers_named: float | None
+    """The estimated share of strangers' photos that get a name. None for a gallery of one identity."""
+    enrolled_named: float | None
+    """That of enrolled identities' photos that get the right one. None if no identity has two different photos."""
+
+
+@dataclass(frozen=True)
 class GalleryJob:
     source: ModelSource
     images: Dataset
     gallery: Dataset
     top: int
     threshold: float | None
+    """None sets it from the gallery."""
 
-    def __call__(self, team: Team) -> tuple[list[Prediction], list[str]]:
+    def __call__(self, team: Team) -> tuple[list[Prediction], list[str], GallerySearch]:
         runner, flip_test = model_runner(self.source, "embeddings", team, max_unreadable=1), self.source.flip_test
         rows, known = unit_embeddings(runner, self.gallery, "reading the gallery", flip_test=flip_test)
         labels, columns = torch.from_numpy(self.gallery.labels)[rows].unique(return_inverse=True)
         names, predictions = [self.gallery.classes[label] for label in labels.tolist()], []
-        at_once = max(1, _COSINES_AT_ONCE // len(known))
+        search = self._search(SearchTrials.of(known, columns), len(known))
+        at_once = max(1, COSINES_AT_ONCE // len(known))
         for part in np.array_split(np.arange(len(self.images)), -(-len(self.images) // _IMAGES_AT_ONCE)):
             indices, queries = unit_embeddings(
                 runner, images := self.images.subset(part), "reading", flip_test=flip_test
@@ -58,5 +71,15 @@ class GalleryJob:
                 nearest = (values.tolist() for values in by_identity.topk(min(self.top, len(names))))
                 for index, cosines, places in zip(some_indices.tolist(), *nearest, strict=True):
                     top = {names[place]: cosine for place, cosine in zip(places, cosines, strict=True)}
-                    predictions.append(Prediction.of(images.name(index), top, self.threshold))
-        return predictions, runner.skipped()
+                    predictions.append(Prediction.of(images.name(index), top, search.threshold))
+        return predictions, runner.skipped(), search
+
+    def _search(self, trials: SearchTrials, images: int) -> GallerySearch:
+        recognition, threshold = self.source.description.recognition, self.threshold
+        if threshold is None and (threshold := trials.threshold(recognition and recognition.threshold)) is None:
+            raise BadInputError(
+                f"--gallery: {self.gallery.origin} holds one photo and {self.source.name} has no threshold, so nothing "
+                "tells a match from a stranger. Add photos, or set --threshold."
+            )
+        rates = trials.strangers_named(threshold), trials.enrolled_named(threshold)
+        return GallerySearch(trials.identities, images, threshold, *rates)

@@ -40,7 +40,7 @@ class LabellingJob:
     threshold: float | None
     """Given, every class above it is a label."""
 
-    def __call__(self, team: Team) -> tuple[list[Prediction], list[str]]:
+    def __call__(self, team: Team) -> tuple[list[Prediction], list[str], None]:
         runner = model_runner(self.source, "logits", team, max_unreadable=1)
         own = [
             (index, self._prediction(index, labels, scores))
@@ -48,7 +48,7 @@ class LabellingJob:
             for index, (labels, scores) in zip(batch.indices.tolist(), self._ranked(logits), strict=True)
         ]
         everyones = sorted((entry for theirs in team.gather(own) for entry in theirs), key=itemgetter(0))
-        return [prediction for _, prediction in everyones], runner.skipped()
+        return [prediction for _, prediction in everyones], runner.skipped(), None
 
     def _ranked(self, logits: Tensor) -> Iterator[tuple[list[int], list[float]]]:
         scores = logits.softmax(1) if self.source.description.activation == "softmax" else logits.sigmoid()

@@ -10,6 +10,7 @@ from parfocal.core.errors import ParfocalError
 from parfocal.core.messages import one_cell
 from parfocal.deploy.opening import ModelSource
 from parfocal.models.building import timm_config
+from parfocal.models.description import Description
 from parfocal.models.pretrained import is_hub_name
 from parfocal.models.weight_files import download_from_hub
 from parfocal.recipe.loading import is_run, load_recipe
@@ -54,7 +55,7 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
         else "It was trained from random weights.",
         "The terms of the training images apply too. This card grants no licence of its own.",
         "## Use",
-        _usage(described.network, for_timm=for_timm),
+        _usage(described, for_timm=for_timm),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -104,11 +105,13 @@ def _origin(role: str, where: str | bool, network: str) -> tuple[str, str, str]:
     return role, where, stated[1] if stated else _UNKNOWN
 
 
-def _usage(network: str, *, for_timm: bool) -> str:
+def _usage(described: Description, *, for_timm: bool) -> str:
     onnx = "`model.onnx` holds its classes and preprocessing as JSON, under the metadata key `parfocal`."
     if not for_timm:
         return onnx
-    is_ours = timm.models.model_entrypoint(network.partition(".")[0]).__module__.startswith("parfocal.")
+    if described.preprocessing.channel_order == "bgr":
+        onnx += " It takes BGR, as above. The weights for timm take RGB."
+    is_ours = timm.models.model_entrypoint(described.network.partition(".")[0]).__module__.startswith("parfocal.")
     registering = "import parfocal.models.building  # makes this network known to timm\n" * is_ours
     return f"""```python
 {registering}import timm

@@ -1,10 +1,13 @@
 """A model as a folder to share: its weights, an ONNX file, timm's `config.json`, and a card."""
 
+import copy
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from parfocal.core.callables import names_code
@@ -44,6 +47,8 @@ def export_folder(source: ModelSource, target: Output, opset: int) -> float:
         log.warning(f"timm cannot load this folder, as {obstacle}. Parfocal can, and the ONNX file works alone.")
     with target.staged() as trial:
         error = write_verified(network, description, trial, opset)
+        if not obstacle and _takes_bgr(description):
+            description = _turn_to_rgb(network, description)
         write_weights(trial.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), description)
         if not obstacle:
             trial.with_name(CONFIG).write_text(json.dumps(_timm_config(description), indent=2) + "\n")
@@ -60,8 +65,33 @@ def _obstacle_for_timm(description: Description) -> str | None:
         return "the model is quantized"
     if description.recognition and description.recognition.embedding_layer:
         return "the network ends in an added embedding layer"
+    if _takes_bgr(description) and not _first_convolutions(description):
+        return "the model takes BGR, and timm's transforms give RGB"
     changed = [key for key in description.network_args if key in ADAPTERS]
     return f"model.args.{changed[0]} is not timm's" if changed else None
+
+
+def _takes_bgr(description: Description) -> bool:
+    return description.preprocessing.channel_order == "bgr" and description.preprocessing.channels == 3
+
+
+def _first_convolutions(description: Description) -> Sequence[str]:
+    own = timm_config(description.network)
+    names = (own and own.first_conv) or ()
+    return [names] if isinstance(names, str) else names
+
+
+@torch.no_grad()
+def _turn_to_rgb(network: nn.Module, description: Description) -> Description:
+    """In place, as timm's transforms give RGB. It is the same function of an image."""
+    before = copy.deepcopy(network)
+    for name in _first_convolutions(description):
+        weight = network.get_parameter(f"network.{name}.weight")
+        weight.copy_(weight.flip(1))
+    verify_export(lambda images: network(images.flip(1)), before, description)
+    steps = description.preprocessing
+    steps = steps.model_copy(update={"channel_order": "rgb", "mean": steps.mean[::-1], "std": steps.std[::-1]})
+    return description.model_copy(update={"preprocessing": steps})
 
 
 def _timm_config(description: Description) -> dict[str, Any]:
@@ -70,8 +100,6 @@ def _timm_config(description: Description) -> dict[str, Any]:
     args: dict[str, Any] = {**description.network_args, "in_chans": steps.channels}
     if own.fixed_input_size or "img_size" in args:
         args["img_size"] = list(steps.size)
-    if steps.channel_order == "bgr":
-        log.warning("timm's transforms give RGB, and this model takes BGR. Reverse the channels yourself.")
     return {
         "architecture": description.network.partition(".")[0],
         "num_classes": len(description.classes),

@@ -1,0 +1,78 @@
+"""The threshold for searching a gallery, and what to expect of it, from the gallery's own images.
+
+Without the other images of its identity, an image is a stranger. With them, it is a new photo of someone enrolled.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Cosines = npt.NDArray[np.float64]
+
+COSINES_AT_ONCE = 1 << 22
+_MOST_PROBES = 2000
+_STRANGERS_TURNED_AWAY = 0.975
+"""Half of the 5 % that may be named is left for the estimate's own error."""
+_OWN_QUANTILE = 0.1
+_COPY = 0.01
+"""Of the usual distance between two images: below it they are one photo, which says nothing of a new one."""
+_ROUNDING = 1e-6
+_FEW_IDENTITIES = 10
+
+
+@dataclass(frozen=True)
+class SearchTrials:
+    identities: int
+    strangers: Cosines
+    """Of each probe with the nearest image of another identity."""
+    enrolled: Cosines
+    """With the nearest other image of its own, where it has one."""
+    is_nearest: npt.NDArray[np.bool_]
+    """Whether that beats every other identity."""
+
+    @classmethod
+    def of(cls, embeddings: Tensor, labels: Tensor) -> Self:
+        """From embeddings of length 1. The work grows linearly with their number."""
+        count = len(embeddings)
+        probes = torch.from_numpy(np.linspace(0, count - 1, min(count, _MOST_PROBES)).round()).long()
+        spread = 1 - float(embeddings.mean(0, dtype=torch.float64).square().sum())
+        others, owns = [], []
+        for rows in probes.split(max(1, COSINES_AT_ONCE // count)):
+            cosines, is_own = embeddings[rows] @ embeddings.T, labels[rows, None] == labels
+            cosines.scatter_(1, rows[:, None], -torch.inf)
+            cosines.masked_fill_(cosines > 1 - _COPY * spread - _ROUNDING, -torch.inf)
+            others.append(cosines.masked_fill(is_own, -torch.inf).amax(1))
+            owns.append(cosines.masked_fill(~is_own, -torch.inf).amax(1))
+        other, own = (torch.cat(parts).double().numpy() for parts in (others, owns))
+        has_own = np.isfinite(own)
+        return cls(len(labels.unique()), other[np.isfinite(other)], own[has_own], (own > other)[has_own])
+
+    def threshold(self, for_pairs: float | None) -> float | None:
+        """`for_pairs` is the model's threshold for one comparison. None if there is nothing to go by."""
+        bounds = [] if for_pairs is None or self.identities >= _FEW_IDENTITIES else [for_pairs]
+        if len(self.strangers):
+            seen = np.quantile(self.strangers, _STRANGERS_TURNED_AWAY, method="higher")
+            # Few identities are unlikely to include a look-alike, and few probes miss the tail. The margin for both
+            # is on Fisher's scale, which has no ceiling.
+            margin = 0.5 / self.identities + 0.25 / np.sqrt(len(self.strangers))
+            bounds.append(float(np.tanh(np.arctanh(seen.clip(_ROUNDING - 1, 1 - _ROUNDING)) + margin)))
+        least = max(bounds, default=for_pairs)
+        if not len(self.enrolled):
+            return least
+        usual = float(np.quantile(self.enrolled, _OWN_QUANTILE))
+        # Training parts the identities that it saw further than strangers, so half of any room goes to safety.
+        return usual if least is None else max(least, (least + usual) / 2)
+
+    def strangers_named(self, threshold: float) -> float | None:
+        """A new stranger may take any rank among the probes, so few of them never give 0."""
+        return (
+            float(((self.strangers > threshold).sum() + 1) / (len(self.strangers) + 1)) if len(self.strangers) else None
+        )
+
+    def enrolled_named(self, threshold: float) -> float | None:
+        named = (self.enrolled > threshold) & self.is_nearest
+        return float(named.sum() / (len(named) + 1)) if len(named) else None
