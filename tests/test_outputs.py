@@ -48,6 +48,7 @@ def released(exported):
         *(("export RUN -o out/", name) for name in ("README.md", "config.json", "model.onnx", "model.safetensors")),
         ("quantize RUN -o out/a.onnx", "a.onnx"),
         ("quantize RUN -o out/a.onnx", "a.quantization.json"),
+        ("convert OLD -o out/a.yaml", "a.yaml"),
         ("report RUN -o out/a.html", "a.html"),
         ("demo -o out", "sample.png"),
         ("demo -o out", "model.int8.onnx"),
@@ -59,7 +60,9 @@ def test_a_users_file_is_refused_before_the_work(line, taken, command, run, phot
     monkeypatch.setattr(Output, "staged", None)
     Path("out").mkdir()
     Path("out", taken).write_text("mine")
-    code, _, errors = command(*({"RUN": run.run, "VAL": photos / "val"}.get(word, word) for word in line.split()))
+    Path("old.py").write_text("model = dict(type='ImageClassifier', backbone=dict(type='ResNet', depth=18))")
+    places = {"RUN": run.run, "VAL": photos / "val", "OLD": "old.py"}
+    code, _, errors = command(*(places.get(word, word) for word in line.split()))
     assert (code, contents("out")) == (2, {taken: b"mine"})
     assert f"{taken}, which Parfocal did not write" in errors
 

@@ -68,7 +68,7 @@ def predict(
     if target is not None and is_main_process():
         with target.staged() as trial:
             write_predictions(trial, predictions, top, multi_label=gallery is None and source.description.multi_label)
-    return PredictResult(predictions, skipped, target and target.path, search)
+    return PredictResult(predictions, skipped, target.path if target else None, search)
 
 
 def embed(
@@ -94,7 +94,7 @@ def embed(
     if target is not None and is_main_process():
         with target.staged() as trial, trial.open("wb") as file:
             np.savez(file, paths=np.array(paths), embeddings=embeddings)
-    return EmbedResult(target and target.path, len(paths), embeddings.shape[1], skipped, paths, embeddings)
+    return EmbedResult(target.path if target else None, len(paths), embeddings.shape[1], skipped, paths, embeddings)
 
 
 def _labelling_job(

@@ -76,7 +76,8 @@ class GalleryJob:
 
     def _search(self, trials: SearchTrials, images: int) -> GallerySearch:
         recognition, threshold = self.source.description.recognition, self.threshold
-        if threshold is None and (threshold := trials.threshold(recognition and recognition.threshold)) is None:
+        for_pairs = recognition.threshold if recognition else None
+        if threshold is None and (threshold := trials.threshold(for_pairs)) is None:
             raise BadInputError(
                 f"--gallery: {self.gallery.origin} holds one photo and {self.source.name} has no threshold, so nothing "
                 "tells a match from a stranger. Add photos, or set --threshold."
