@@ -25,6 +25,8 @@ Thumbnails = npt.NDArray[np.uint8]
 _FREQUENCIES = 13
 _CANDIDATES = 4
 _LEAST_SPECTRAL_COSINE = 0.4
+_ALWAYS_COMPARED = 4000
+"""So many of the best candidates are compared whatever their cosine, as that takes about a second."""
 _MOST_MISMATCH = 0.25
 """A mismatch is one less the correlation of two images' detail."""
 _MOST_FOR_COPIES = 0.005
@@ -55,7 +57,8 @@ def near_duplicates(thumbnails: Thumbnails, labels: Indices) -> Indices:
     rivals, usual = _nearest(spectra, labels if np.ptp(labels) else scenes)[0], np.full((2, count), np.nan)
     for _ in range(_ROUNDS):
         nearest, cosines = _nearest(spectra, scenes)
-        owners, ranks = np.nonzero((cosines >= _LEAST_SPECTRAL_COSINE) & searching[:, None])
+        least = min(_LEAST_SPECTRAL_COSINE, np.sort(cosines, None)[-_ALWAYS_COMPARED:][0])
+        owners, ranks = np.nonzero((cosines >= least) & (nearest >= 0) & searching[:, None])
         pairs = np.unique(np.sort(np.stack([owners, nearest[owners, ranks]], 1)), axis=0)
         plain, warped = 1 - _compared(pixels, pairs)
         is_close = warped <= _MOST_MISMATCH * (fill[pairs].min(1) / _FULL).clip(max=1) ** 2
@@ -96,7 +99,8 @@ def _spectra(pixels: Tensor) -> tuple[Tensor, npt.NDArray[np.float32]]:
         fill.append(energy.mean(1).square() / energy.square().mean(1).clamp_min(1e-12))
     whole = torch.cat(spectra)
     # Standardised, or what all images share would decide. A few images are no measure of that.
-    mean, spread = whole.mean(0) * (len(whole) > 4 * _CANDIDATES), whole.std(0) + 1e-3
+    mean, spread = whole.mean(0) * (len(whole) > 4 * _CANDIDATES), whole.std(0)
+    spread += spread.mean() / 2 + 1e-6
     return functional.normalize((whole - mean) / spread), torch.cat(fill).numpy()
 
 

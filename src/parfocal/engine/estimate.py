@@ -76,8 +76,9 @@ class Evidence(BaseModel):
             )
             luck /= sum(part.samples for part in self.picks)
         else:
-            # The last weights were not picked. Where they are far worse, luck still gave about one standard error.
-            luck = min(self.best.value - self.last.value, (self.best.value - self.best.interval[0]) / NORMAL)
+            # The last weights were not picked. Where they are far worse, luck gave no more than it can to a maximum.
+            error = (self.best.value - self.best.interval[0]) / NORMAL
+            luck = min(self.best.value - self.last.value, error * math.sqrt(2 * math.log(self.looks)))
         return self.best.model_copy(update={"value": max(0.0, self.best.value - max(0.0, luck))})
 
     def _fine_tuned(self, head: Measurement, validated: Measurement | None) -> tuple[float, float, float] | None:

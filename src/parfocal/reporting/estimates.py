@@ -77,13 +77,11 @@ def _estimate(run: History, key: str, value: float) -> Figure:
         return Figure(value, interval, f"{entry['pairs']:,} pairs")
     if not (images := entry.get("samples") or (0 if run.is_multi_label else int(sum(sizes)))):
         return Figure(value)
-    interval = None
+    interval, share = None, run.independence(data or run.validation_sets[0])
     if re.fullmatch(r"(knn_)?top\d+", metric):
-        interval = wilson(value, images)
+        interval = wilson(value, images * share)
     elif sizes and metric in _OVER_CLASSES:
-        interval = over_classes(value, sizes)
+        interval = over_classes(value, [size * share for size in sizes])
     elif sizes and metric == "micro_f1":
-        interval = wilson(value, sum(sizes))
-    if run.record.version > 1:  # these know nothing of groups, or of the picking
-        interval = None
+        interval = wilson(value, sum(sizes) * share)
     return Figure(value, interval, f"{images:,} validation images")

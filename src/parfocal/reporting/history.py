@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.intervals import effective_samples
+from parfocal.data.division import VAL
+from parfocal.engine.lineage import precedent_of
 from parfocal.engine.metrics_log import Entry, read_entries
 from parfocal.engine.record import RunRecord
 from parfocal.engine.run_folder import RunFolder
@@ -52,6 +55,12 @@ class History:
     def validation_sets(self) -> list[str]:
         """The first picks the model."""
         return [key.removeprefix("data.val.") for key in self.record.data if key.startswith("data.val.")]
+
+    def independence(self, data: str) -> float:
+        """What an image of this validation set is worth at the least, as those of a group may all fare alike."""
+        division = precedent_of(self.folder).division
+        groups = None if division is None else division.parts[VAL + data].groups
+        return 1.0 if groups is None else effective_samples(groups) / len(groups)
 
     def trained(self, figure: str) -> list[tuple[float, float]]:
         """The figure by update."""

@@ -94,7 +94,7 @@ def _metric_tiles(run: History) -> Iterator[Markup]:
         at_start = (f"{value:.1%} at update 0" for value in before if value)
         yield tile(metric_name(f"validation/{run.metric}"), f"{record.model.metrics[run.metric]:.1%}", *at_start)
     for key, one in figures.items():
-        yield tile(metric_name(key), f"{one.value:.1%}", one.range or one.basis)
+        yield tile(metric_name(key), f"{one.value:.1%}", one.range)
 
 
 def _about_model(run: History) -> str:
