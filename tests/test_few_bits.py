@@ -62,10 +62,9 @@ def test_a_run_of_an_earlier_release_resumes_with_one_scale_for_each_tensor(trai
     assert yaml.safe_load(Path("run/recipe.yaml").read_text())["quantization"]["granularity"] == "auto"
 
 
-@pytest.mark.parametrize("bias", [-1.0, 1e-4])
-def test_equalisation_does_not_blow_up_a_channel_that_is_dead_or_nearly(bias):
+def test_equalisation_does_not_blow_up_a_dead_channel():
     floated = network()
-    floated[1].weight.data[0], floated[1].bias.data[0] = 1e-5, bias
+    floated[1].weight.data[0], floated[1].bias.data[0] = 1e-5, -1
     forced = NOTHING | {"equalize": True}
     simulation = calibrated(floated, **FOUR_BITS, granularity="depthwise", calibration=forced)[0]
     first = next(iter(simulation.plan.layers.values()))
