@@ -152,6 +152,7 @@ class Counting(nn.Module):
         (nn.ReLU(), nn.Identity(), True),
         (nn.ReLU(), nn.ReLU(inplace=True), False),
         (nn.RReLU(), nn.Identity(), False),
+        (nn.AlphaDropout(), nn.Identity(), False),
         (Counting(), nn.Identity(), False),
     ],
 )

@@ -24,8 +24,9 @@ def trained_head(network: nn.Module, survey: Survey) -> nn.Module | None:
     name = next((head for head in survey.endings if all(is_inside(one, head) for one in moving)), None)
     if name is None or not moving or name not in survey.undrawn:
         return None
-    # Other code may keep state, or be changed by a task as training goes on.
-    is_known = all(is_stock(module) for one, module in network.named_modules() if not is_inside(one, name))
+    # Other code may keep state. RReLU draws only for negative values, which the survey may not have met.
+    backbone = (module for one, module in network.named_modules() if not is_inside(one, name))
+    is_known = all(is_stock(module) and not isinstance(module, nn.RReLU) for module in backbone)
     return network.get_submodule(name) if is_known else None
 
 
