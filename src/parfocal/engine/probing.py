@@ -73,7 +73,7 @@ class Sample:
         return readable, torch.cat(outputs, 1).double().nan_to_num(0, 0, 0) if outputs else torch.empty(0)
 
     def held_out_scores(self, features: Tensor, seed: int) -> Floats:
-        """(views, images, classes), by ridge regressions on the first view. None has seen an image that it scores."""
+        """(views, images, classes), by ridge regressions on the first view. None has seen the group that it scores."""
         features = features - features[0].mean(0)
         features /= features[0].square().sum(1).mean().sqrt().clamp_min(1e-12)
         products = features @ features[0].T + 1  # the constant stands for the bias
@@ -88,4 +88,5 @@ class Sample:
         return scores.numpy()
 
     def _folds(self, seed: int) -> Indices:
-        return rank_within_class(self.images.labels, seed, "probe folds") % _FOLDS
+        _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)
+        return rank_within_class(self.images.labels[first], seed, "probe folds")[group] % _FOLDS
