@@ -15,9 +15,9 @@ Cosines = npt.NDArray[np.float64]
 
 COSINES_AT_ONCE = 1 << 22
 _MOST_PROBES = 2000
-_STRANGERS_TURNED_AWAY = 0.975
-"""Half of the 5 % that may be named is left for the estimate's own error."""
-_OWN_QUANTILE = 0.1
+_STRANGERS_TURNED_AWAY = 0.96
+"""Of the 5 % that may be named, some is left for the estimate's own error."""
+_OWN_QUANTILE = 0.05
 _COPY = 0.01
 """Of the usual distance between two images: below it they are one photo, which says nothing of a new one."""
 _ROUNDING = 1e-6
