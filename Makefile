@@ -46,6 +46,8 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/whole_runs.py $(PHOTOS) --keep $(BENCH_RUN)
 	$(BIN)/python benchmarks/partial_fc.py
 	$(BIN)/python benchmarks/index.py
+	$(BIN)/python benchmarks/grouping.py
+	$(BIN)/python benchmarks/estimates.py $(PHOTOS)
 	$(BIN)/python benchmarks/quantization.py $(BENCH_RUN)
 
 format: $(INSTALLED)

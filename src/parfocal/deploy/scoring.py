@@ -163,7 +163,8 @@ def _unseen(source: ModelSource, precedent: Precedent, images: Dataset) -> Datas
         return kept
     if (seen := seen_by(run)) is None or (precedent.is_seeded and images.fingerprint() in _fingerprints(run)):
         return images
-    if (repeats := seen.among(images, digests_of(images))).all():
+    digests = digests_of(images) if len(seen.digests) else np.zeros(len(images), np.uint64)
+    if (repeats := seen.among(images, digests)).all():
         log.warning(f"{source.name} was trained on {images.origin}, so these scores say little of new images.")
     elif repeats.any():
         log.warning(f"{source.name} was trained on {repeats.sum():,} of these images, so it is scored without them.")

@@ -92,7 +92,7 @@ class Classification(Task):
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
             embedded = self._embedded(runner, "fitting the head")
         weight, bias = self._fit(embedded, runner, with_bias=has_bias)
-        self._for_folds = embedded if len(embedded.labels) <= _MOST_FOR_FOLDS else None
+        self._for_folds = embedded if len(self._train) <= _MOST_FOR_FOLDS else None
         rebase_norms(self.network, runner.gather(moments))
         with torch.no_grad():
             for head in heads:
