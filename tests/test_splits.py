@@ -97,6 +97,7 @@ def test_a_class_of_one_patient_is_trained_on_and_if_all_are_there_is_no_estimat
     splits = splits_of(write_table("image,patient,label", rows))
     assert (splits.train.class_counts()[2], splits.val["val"].class_counts().tolist()) == (4, [3, 3, 0])
     assert "No image of 'rare' can be held out" in messages[-1]
+    assert parfocal.train("labels.csv", NO_TRAINING, output="rare").estimate.method.endswith("says nothing of 'rare'")
     table = write_table("image,patient,label", [(f"i/{at}.png", at % 2, "ab"[at % 2]) for at in range(12)])
     result = parfocal.train(table, NO_TRAINING)
     assert (result.estimate, "top1" in result.metrics) == (None, True)

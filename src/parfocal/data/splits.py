@@ -48,6 +48,11 @@ class Splits:
         val = {name.removeprefix(VAL): images for name, images in sets.items() if name.startswith(VAL)}
         return cls(sets[TRAIN], val, test=sets.get(TEST), division=division)
 
+    def unscored_classes(self) -> list[str]:
+        """Those that are trained on, and that the first validation set lacks."""
+        is_lacking = (self.train.class_counts() > 0) & (next(iter(self.val.values())).class_counts() == 0)
+        return [repr(self.train.classes[label]) for label in np.flatnonzero(is_lacking).tolist()]
+
     def leak(self, name: str) -> str:
         """Why the scores of the set with this recipe key say nothing of new images. Empty if they do."""
         return "" if self.division is None else self.division.leaks.get(name, "")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -217,4 +218,6 @@ class Run:
             return None, leak
         source = "held-out images" if isinstance(self._recipe.data.val, float) else "validation images"
         estimate = self._standing.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
+        if estimate and splits.val and self._assembly.description.classes and (lacking := splits.unscored_classes()):
+            estimate = replace(estimate, method=f"{estimate.method}; it says nothing of {some_of(lacking)}")
         return estimate, "" if estimate or splits.val else "the run has no validation data"
