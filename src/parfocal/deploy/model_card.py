@@ -8,6 +8,7 @@ import timm
 
 from parfocal.core.errors import ParfocalError
 from parfocal.core.messages import one_cell
+from parfocal.data.division import TEST
 from parfocal.deploy.opening import ModelSource
 from parfocal.models.building import timm_config
 from parfocal.models.description import Description
@@ -65,9 +66,18 @@ def _training(source: ModelSource, recipe: Recipe | None) -> Iterator[tuple[str,
         return
     sizes = [split.samples for split in record.data.values()]
     yield "Training", f"{model.step:,} updates of {recipe.train.batch_size}, on {sizes[0]:,} images"
+    if (one := record.estimate) is not None:
+        interval = f"95% interval: {one.low:.1%} to {one.high:.1%}"
+        # What follows the method are class names, which would have to be escaped.
+        yield "On new data", f"{_code(one.metric)} {one.value:.1%} ({interval}), from {one.method.partition(';')[0]}"
+    if (test := record.current_test) is not None:
+        yield "Test", f"{_scores(test.metrics)}, on {record.data[TEST].samples:,} images, scored once"
     if model.metrics:
-        scores = ", ".join(f"{_code(name)} {value:.2%}" for name, value in model.metrics.items())
-        yield "Validation", f"{scores}, on {sizes[1]:,} images, which also picked these weights"
+        yield "Validation", f"{_scores(model.metrics)}, on {sizes[1]:,} images, which also picked these weights"
+
+
+def _scores(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{_code(name)} {value:.2%}" for name, value in metrics.items())
 
 
 def _origins(recipe: Recipe | None) -> Iterator[tuple[str, str, str]]:
