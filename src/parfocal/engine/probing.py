@@ -85,7 +85,7 @@ class Sample:
             # The fit without these images follows from the fit with them.
             without = weights - inverse[:, held] @ torch.linalg.solve(inverse[held][:, held], weights[held])
             scores[:, held] = products[:, held] @ without
-        return scores.numpy()
+        return np.asarray(scores.numpy())
 
     def _folds(self, seed: int) -> Indices:
         _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)

@@ -16,7 +16,8 @@ class Descriptor(nn.Module):
     """
 
     def forward(self, images: Tensor) -> Tensor:
-        images = functional.adaptive_avg_pool2d(images, [min(side, _LONGEST_SIDE) for side in images.shape[2:]])
+        height, width = (min(side, _LONGEST_SIDE) for side in images.shape[2:])
+        images = functional.adaptive_avg_pool2d(images, (height, width))
         grey = functional.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), "replicate")
         across, down = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2], grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
         angles = torch.arange(_DIRECTIONS, device=images.device).view(-1, 1, 1) * (2 * torch.pi / _DIRECTIONS)
