@@ -8,7 +8,7 @@ from parfocal.core.contracts import Batch
 from parfocal.recipe.classify import Classify
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring
-from parfocal.tasks.linear_head import fit_linear_head
+from parfocal.tasks.linear_head import Embedded, fit_linear_head
 
 from support import TINY_CNN, Bench
 
@@ -136,7 +136,8 @@ def test_the_fitted_head_comes_close_to_the_best_possible(with_bias):
     shift = 5.0 * with_bias
     features = (centres[labels] + torch.randn(3000, 12, generator=generator) + shift) * 40
     loss = lambda logits, targets: functional.cross_entropy(logits, targets, reduction="none")  # noqa: E731
-    weight, bias = fit_linear_head(features[:600], labels[:600], 4, loss, seed=0, with_bias=with_bias)
+    images = Embedded(features[:600], torch.eye(4)[labels[:600]] > 0, labels[:600].numpy(), np.arange(600))
+    weight, bias = fit_linear_head(images, loss, seed=0, with_bias=with_bias)
     ideal = functional.cross_entropy(-torch.cdist(features[600:] / 40 - shift, centres).square() / 2, labels[600:])
     assert functional.cross_entropy(functional.linear(features[600:], weight, bias), labels[600:]) < ideal + 0.1
     assert bool(bias.any()) == with_bias

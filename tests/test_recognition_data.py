@@ -87,7 +87,7 @@ def test_whole_identities_are_held_out_and_pairs_are_seeded():
 
 def test_an_identity_on_both_sides_is_pointed_out(messages):
     splits_of(write_people(Path("d"), ["Bob", "Cy"]), "data.val=v")
-    assert "also in the training data, by their names: Bob." in messages[0]
+    assert "also in the training data (Bob), so its scores say nothing of new ones" in messages[0]
 
 
 @pytest.mark.parametrize(

@@ -42,14 +42,14 @@ def test_a_class_may_be_called_train():
     assert splits_of("d").train.classes == ("bus", "train")
 
 
-def test_the_hold_out_is_stratified_seeded_and_apart_from_training():
+def test_the_hold_out_is_stratified_and_apart_from_training():
     write_photos(Path("d"), 20, classes=["big"])
     write_photos(Path("d"), 2, classes=["small"])
     write_photos(Path("d"), 1, classes=["lone"])
     first, again, other = (splits_of("d", "data.val=0.25", f"seed={seed}") for seed in (0, 0, 1))
     assert first.val["val"].class_counts().tolist() == [5, 0, 1]
     assert len({*labelled(first.train), *labelled(first.val["val"])}) == 23 == len(first.train) + len(first.val["val"])
-    assert labelled(first.val["val"]) == labelled(again.val["val"]) != labelled(other.val["val"])
+    assert labelled(first.val["val"]) == labelled(again.val["val"]) == labelled(other.val["val"])
     assert (len(splits_of("d", "data.val=0").train), splits_of("d", "data.val=0").val) == (23, {})
     assert stratified_sample(splits_of("d", "data.val=0").train, 12, seed=0).class_counts().tolist() == [10, 1, 1]
 

@@ -22,7 +22,7 @@ def audit(result: CheckResult) -> str:
     )
     findings = {
         "Unreadable": [f"{one.path}: {one.cause}" for one in result.unreadable],
-        "In both training and validation or test": list(map(_copies, result.shared)),
+        "In both training and validation" + " or test" * ("test" in result.splits): list(map(_copies, result.shared)),
         "Under two labels": list(map(_copies, conflicts)),
         "Repeated within a split": list(map(_copies, result.duplicates)),
         "Alike: bursts, frames or altered copies": list(map(_copies, similar)),

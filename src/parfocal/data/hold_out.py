@@ -12,7 +12,7 @@ Mask = npt.NDArray[np.bool_]
 Lots = npt.NDArray[np.float64]
 """Evenly spread from 0 to 1. The lowest are held out."""
 
-_EXACT_UP_TO = 4
+_EXACT_UP_TO = 5
 """A class that gives so few images gives exactly its share."""
 
 

@@ -137,9 +137,9 @@ def _compared(pixels: Tensor, pairs: Indices, orientations: slice = slice(8)) ->
 
 
 def _rival_mismatches(pixels: Tensor, images: Indices, rivals: Indices) -> npt.NDArray[np.float32]:
-    """(2, images): of the second best, as the best may be a copy under another label; and of its mirror image."""
+    """(2, images): of the third best, as others may be copies under another label; and of its mirror image."""
     mirrored = _compared(pixels, np.stack([images, images], 1), slice(1, 4))[1]
-    return 1 - np.stack([np.sort(_matches(pixels, images, rivals), 1)[:, -2], mirrored])
+    return 1 - np.stack([np.sort(_matches(pixels, images, rivals), 1)[:, -3], mirrored])
 
 
 def _matches(pixels: Tensor, images: Indices, others: Indices) -> npt.NDArray[np.float32]:
