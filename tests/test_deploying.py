@@ -135,7 +135,7 @@ def test_eval_never_passes_training_images_off_as_held_out():
     Path("d").rename("moved")
     assert parfocal.eval(run, overrides=["data.train=moved"]).samples == 9
     with pytest.raises(BadInputError, match="may have trained on them"):
-        parfocal.eval(run, overrides=["data.train=moved", "seed=1"])
+        parfocal.eval(run, overrides=["data.train=moved", "data.val=0.7"])
     Path("moved/blue/0.jpg").unlink()
     with pytest.raises(BadInputError, match="may have trained on them"):
         parfocal.eval(run, overrides=["data.train=moved"])

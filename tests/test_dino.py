@@ -195,7 +195,7 @@ def test_one_setting_leaves_the_tasks_other_defaults():
 def test_unlabelled_splits_train_without_knn_and_a_resume_needs_the_same_gallery(photos):
     for split in ("train", "val"):
         shutil.copytree(photos / split / "red", f"d/{split}")
-    assert parfocal.train("d", TINY_DINO, dry_run=True).samples == {"train": 12}
+    assert parfocal.train("d", TINY_DINO, dry_run=True).samples == {"train": 12, "val": 0, "test": 0}
     settings = TINY_DINO | {"train.steps": 0, "data.val": photos / "val", "dino.knn.gallery": "gallery"}
     shutil.copytree(photos / "train", "gallery")
     parfocal.train("d", settings)

@@ -186,7 +186,7 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(run):
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000040/state.json"])
 def test_a_later_format_is_refused(run, file):
     path = Path(shutil.copytree(run.run, "copy"), file)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(BadInputError, match="Upgrade Parfocal"):
         parfocal.train("copy", resume=True)
 

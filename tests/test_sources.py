@@ -225,7 +225,7 @@ def test_a_tiff_of_unknown_scale_is_not_guessed_at(values):
 
 def test_validating_on_the_training_data_is_pointed_out(photos, messages):
     parfocal.train(photos / "train", TINY_CNN | {"data.val": photos / "train"}, dry_run=True)
-    assert "data.val is the training data" in messages[0]
+    assert "all images of data.val repeat training images" in messages[0]
 
 
 def test_a_stray_word_among_numbered_labels_is_pointed_out(messages):

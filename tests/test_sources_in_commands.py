@@ -23,7 +23,11 @@ def table(name, rows):
 
 def test_a_pattern_of_shards_is_a_source_and_can_be_predicted(photos, run):
     pack(photos / "train", "shards/train-{}.tar")
-    assert parfocal.train("shards/train-{0..1}.tar", SHORT | {"data.val": 0}, dry_run=True).samples == {"train": 36}
+    assert parfocal.train("shards/train-{0..1}.tar", SHORT | {"data.val": 0}, dry_run=True).samples == {
+        "train": 36,
+        "val": 0,
+        "test": 0,
+    }
     listed = table("list.csv", [("image",), *((path,) for path in sorted(photos.glob("train/*/*")))])
     expected = [one.score for one in parfocal.predict(run.run, photos / "train").predictions]
     for images in ("shards/train-*.tar", listed):
@@ -43,7 +47,7 @@ def test_the_recipe_names_the_columns_of_shards(photos):
 def test_dino_finds_the_labels_of_validation_shards(photos):
     for split in ("train", "val"):
         pack(photos / split, f"set/{split}/part-{{}}.tar")
-    assert parfocal.train("set", TINY_DINO, dry_run=True).samples == {"train": 36, "val": 15}
+    assert parfocal.train("set", TINY_DINO, dry_run=True).samples == {"train": 36, "val": 15, "test": 0}
 
 
 def test_a_table_found_to_be_multi_label_is_read_alike_on_a_resume(photos):

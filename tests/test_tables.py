@@ -185,10 +185,9 @@ def test_labels_that_look_alike_are_reported(messages):
     assert "separate classes: 'Cat' / 'cat', 'sea lion' / 'sealion'." in messages[1]
 
 
-def test_a_column_of_splits_and_an_image_under_two_labels_are_pointed_out(messages):
+def test_an_image_under_two_labels_is_pointed_out(messages):
     assert len(read("t.csv", "path,label,split\n0.jpg,a,train\n0.jpg,b,test")) == 2
     assert "under more than one label: 0.jpg" in messages[0]
-    assert "whatever 'split' says" in messages[-1]
 
 
 def _filled(template, *cells):

@@ -57,6 +57,11 @@ def digests_of(images: Dataset) -> Digests:
     return _remembered([images], with_scenes=False)["digests"]
 
 
+def covers_all(repeats: npt.NDArray[np.bool_], digests: Digests) -> bool:
+    """Whether nothing would be left to score. Unreadable images are never found to be repeats."""
+    return bool(repeats.any() and repeats[digests > 0 if digests.any() else slice(None)].all())
+
+
 def _places(images: Dataset) -> Indices:
     """A number for where each image is kept, which holds within this process."""
     if not isinstance(store := images.store, Files):

@@ -8,7 +8,7 @@ import numpy as np
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.components import components, links_of_equals
-from parfocal.data.copies import MOST_DECODED, Copies, find_copies
+from parfocal.data.copies import MOST_DECODED, Copies, Digests, covers_all, find_copies
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.division import HELD_OUT, TEST, TRAIN, Division, Part, Precedent
 from parfocal.data.groups import Grouping, find_groupings
@@ -95,11 +95,10 @@ def divide(
         trained = trained & ~held
         parts |= {HELD_OUT: part(source, held, groups[0])} if held.any() else {}
         leaks |= {HELD_OUT: leak} if leak else {}
-    repeats = ties.repeats(sets, has_test=TEST in given)
-    for (name, images), own, is_seen, again in zip(given.items(), groups[1:], barred[1:], repeats, strict=True):
-        kept, leak = _without_repeats(name, images, again | np.isin(own, own[is_seen]), ties, precedent)
-        parts[name] = part(images.fingerprint(), kept, own)
-        leaks |= {name: leak} if leak else {}
+    for at, (name, again) in enumerate(zip(given, ties.repeats(sets, has_test=TEST in given), strict=True), 1):
+        repeats = again | np.isin(groups[at], groups[at][barred[at]])
+        kept, leaks[name] = _without_repeats(name, sets[at], repeats, digests[at], ties, precedent)
+        parts[name] = part(sets[at].fingerprint(), kept, groups[at])
     trained_on = np.concatenate([digests[0][trained], *(seen.digests for seen in precedent.seen)])
     parts = {TRAIN: part(source, trained, groups[0])} | parts
     return Division(parts, request, leaks, np.setdiff1d(trained_on, np.zeros(1, np.uint64)), not barred[0].any())
@@ -154,16 +153,18 @@ def _hold_out(
     return held, leak
 
 
-def _without_repeats(name: str, images: Dataset, repeats: Mask, ties: Ties, precedent: Precedent) -> tuple[Mask, str]:
+def _without_repeats(
+    name: str, images: Dataset, repeats: Mask, digests: Digests, ties: Ties, precedent: Precedent
+) -> tuple[Mask, str]:
     if not repeats.any():
         return ~repeats, ""
     key, others = name.replace(HELD_OUT, "data.val"), "training or validation" if name == TEST else "training"
     how = "".join(f" or share {grouping.title} with them" for grouping in ties.groupings)
     how += f", or {precedent.origins} was trained on them" if precedent.seen else ""
-    if repeats.all():
+    if covers_all(repeats, digests):
         leak = f"all images of {key} repeat {others} images{how}"
         log.warning(f"The scores of {images.origin} say nothing of new images: {leak}.")
-        return repeats, leak
+        return np.ones_like(repeats), leak
     examples = some_of([images.name(index) for index in np.flatnonzero(repeats)[:3]])
     log.warning(
         f"{repeats.sum():,} of the {len(images):,} images of {key} repeat {others} images{how}, so it is scored "

@@ -18,7 +18,6 @@ from parfocal.data.division import TEST, TRAIN, VAL, Division, Precedent
 from parfocal.data.pairs import draw_pairs
 from parfocal.data.readability import check_readable
 from parfocal.data.sources import find_splits, find_test, has_labels, open_dataset
-from parfocal.data.sources.grids import GRID_SUFFIXES
 from parfocal.data.sources.lists import may_be_divided
 from parfocal.data.sources.split_column import roles_in, rows_for
 from parfocal.data.sources.synthetic import synthetic_dataset
@@ -120,7 +119,7 @@ def _own_validation(recipe: Recipe, train: Path, val: Path | None) -> str | floa
 
 
 def _roles_in_table(path: Path, data: Data) -> set[str]:
-    if not (path.is_file() and path.suffix.lower() in GRID_SUFFIXES and may_be_divided(path, data)):
+    if not (path.is_file() and may_be_divided(path, data)):
         return set()
     with quiet():  # it is read again
         return roles_in(open_split(str(path), data, (0, 0), needs_labels=False))

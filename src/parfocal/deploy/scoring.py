@@ -8,7 +8,7 @@ import numpy as np
 from parfocal.core.contracts import Images, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.copies import digests_of
+from parfocal.data.copies import covers_all, digests_of
 from parfocal.data.dataset import Dataset
 from parfocal.data.division import TEST, VAL, Precedent
 from parfocal.data.identities import open_identity_splits, open_pairs
@@ -164,7 +164,7 @@ def _unseen(source: ModelSource, precedent: Precedent, images: Dataset) -> Datas
     if (seen := seen_by(run)) is None or (precedent.is_seeded and images.fingerprint() in _fingerprints(run)):
         return images
     digests = digests_of(images) if len(seen.digests) else np.zeros(len(images), np.uint64)
-    if (repeats := seen.among(images, digests)).all():
+    if covers_all(repeats := seen.among(images, digests), digests):
         log.warning(f"{source.name} was trained on {images.origin}, so these scores say little of new images.")
     elif repeats.any():
         log.warning(f"{source.name} was trained on {repeats.sum():,} of these images, so it is scored without them.")

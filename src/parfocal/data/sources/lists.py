@@ -8,7 +8,7 @@ from pathlib import Path
 from parfocal.data.dataset import Dataset
 from parfocal.data.sources.columns import label_merit
 from parfocal.data.sources.folders import TEST_NAMES
-from parfocal.data.sources.grids import TABLE_SUFFIXES, open_grid
+from parfocal.data.sources.grids import GRID_SUFFIXES, TABLE_SUFFIXES, open_grid
 from parfocal.data.sources.image_paths import END_OF_PATH, ImageFinder, unquoted
 from parfocal.data.sources.split_column import may_have_splits
 from parfocal.data.sources.tables import read_table
@@ -38,6 +38,8 @@ def find_test(folder: Path) -> Path | None:
 
 def may_be_divided(path: Path, data: Data) -> bool:
     """Whether a table may have a split column."""
+    if not path.suffix or path.suffix.lower() not in GRID_SUFFIXES:
+        return False
     finder = ImageFinder(Path(data.root) if data.root else usual_root(path))
     with open_grid(path, partial(_cut_line, finder), partial(label_merit, finder), data.table.sheet) as grid:
         return may_have_splits(grid)
