@@ -24,7 +24,7 @@ from support import TINY_CNN, TINY_RESNET, assert_identical, last_state, logged,
 def test_a_run_learns_and_records_itself(run):
     assert (run.steps, run.metrics["top1"], run.skipped) == (8 * 5, 1.0, [])
     record = json.loads((run.run / "run.json").read_text())
-    assert (record["version"], record["status"], record["classes"]) == (1, "finished", ["blue", "green", "red"])
+    assert (record["version"], record["status"], record["classes"]) == (2, "finished", ["blue", "green", "red"])
     assert record["model"]["metrics"] == run.metrics == parfocal.eval(run.run).metrics
     assert record["environment"]["packages"]["torch"].startswith(torch.__version__.partition("+")[0])
     updates = logged(run.run, "train")
@@ -64,7 +64,7 @@ def test_tensorboard_holds_what_the_log_does(photos):
 )
 def test_a_dry_run_counts_and_writes_nothing(photos, settings, steps):
     result = parfocal.train(photos, TINY_CNN | {f"train.{key}": value for key, value in settings.items()}, dry_run=True)
-    assert (result.steps, result.classes, result.samples) == (steps, 3, {"train": 36, "val": 15})
+    assert (result.steps, result.classes, result.samples) == (steps, 3, {"train": 36, "val": 15, "test": 0})
     assert list(Path().iterdir()) == []
 
 

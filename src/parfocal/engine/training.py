@@ -201,5 +201,9 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
         f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
         f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
     )
+    if unused := sorted(assembly.survey.unused):
+        log.warning(
+            f"These parameters are not trained, as the output for a blank image ignores them: {some_of(unused, 3)}."
+        )
     if stored is not None:
         log.info(f"Resuming from update {stored.checkpoint.step:,}.")
