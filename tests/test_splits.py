@@ -92,6 +92,12 @@ def test_columns_and_folders_that_are_no_groups_are_passed_over():
     assert (splits.train.groups, len(splits.val["val"])) == (None, 4)
 
 
+def test_people_as_classes_and_a_yes_or_no_called_lesion_are_no_groups():
+    write_scenes(f"d/subject{at % 3}/subject{at % 3}_{at}.png" for at in range(12))
+    table = write_table("image,lesion,label", [(f"{at}.png", "ny"[at % 3 > 0], "ab"[at % 2]) for at in range(12)])
+    assert [splits_of(source).train.groups for source in ("d", table)] == [None, None]
+
+
 def test_a_class_of_one_patient_is_trained_on_and_if_all_are_there_is_no_estimate(messages):
     rows = [(f"i/{p}-{v}.png", p, c) for p, c, v in PATIENTS[:24]] + [(f"i/x{v}.png", "X", "rare") for v in range(4)]
     splits = splits_of(write_table("image,patient,label", rows))

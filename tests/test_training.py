@@ -130,7 +130,7 @@ def test_checkpoints_are_kept_as_asked_and_hold_no_pickle(photos):
     result = parfocal.train(photos, TINY_CNN | {"train.steps": 11, "checkpoint": {"every": 2, "keep": 3}})
     assert sorted(path.name for path in result.run.glob("checkpoints/*")) == [f"step-{n:08d}" for n in (8, 10, 11)]
     suffixes = {path.suffix for path in result.run.rglob("*.*")}
-    assert suffixes == {".safetensors", ".json", ".jsonl", ".yaml", ".gz", ".spare", ""}
+    assert suffixes == {".safetensors", ".json", ".jsonl", ".yaml", ".gz", ".npz", ".spare", ""}
 
 
 def test_nothing_is_overwritten(run, photos):

@@ -19,6 +19,7 @@ _SUBJECT_COLUMN = re.compile(rf"({_SUBJECTS})s?(id|uid|no|nr|num|number|name|cod
 _SUBJECT_IN_PATH = re.compile(rf"(?<![a-z])((?:{_SUBJECTS})[-_ ]?\d+)", re.IGNORECASE)
 _GROUP_COLUMN = re.compile(r".*(id|no|nr|num|number)|group|case|study|slide|video|scene|series|sequence|session")
 _MISSING = frozenset({"", "-", "?", "-1", "na", "n/a", "nan", "none", "null", "unknown"})
+_FEW = 4
 _MANY = 10
 """With fewer values, a column or a level of folders is more likely a site, a sex or a part of a download."""
 
@@ -42,13 +43,17 @@ def find_groupings(sets: Sequence[Dataset], asked: str) -> list[Grouping]:
         return [_named(sets, asked)]
     train, found = sets[0], []
     for title in train.columns:
-        is_subject = bool(_SUBJECT_COLUMN.fullmatch(column_key(title)))
+        named = _SUBJECT_COLUMN.fullmatch(column_key(title))
+        # A bare `lesion` or `person` with a few values says whether there is one, or of what kind.
+        is_subject = bool(named and (named[2] or named[1] == "patient" or len(train.columns[title].values) > _FEW))
         grouping = _from_column(sets, title, is_certain=is_subject)
         found += [grouping] if is_subject or _looks_like_groups(grouping, title, train) else []
     if train.paths() is not None:
         found += filter(None, [_from_pattern(sets, _SUBJECT_IN_PATH, "the subject in their paths"), _subfolders(sets)])
     useful = [one for one in found if _repeats(one) and not _is_the_label(one, train)]
-    return [one for one in useful if one.is_certain] or useful
+    certain = [one for one in useful if one.is_certain]
+    is_enough = any(2 * len(_of_training(one, train)[0]) > len(train) for one in certain)
+    return certain + [one for one in useful if not (one.is_certain or is_enough)]
 
 
 def _named(sets: Sequence[Dataset], asked: str) -> Grouping:
@@ -145,8 +150,14 @@ def _repeats(grouping: Grouping) -> bool:
 def _is_the_label(grouping: Grouping, train: Dataset) -> bool:
     """Each class has one group, as when the classes are the people themselves."""
     groups, labels = _of_training(grouping, train)
-    is_one_each = len(np.unique(groups * len(train.classes) + labels)) <= len(np.unique(labels))
-    return is_one_each and (not grouping.is_certain or len(np.unique(labels)) >= _MANY)
+    pairs = np.unique(groups * len(train.classes) + labels).tolist()
+    if len(pairs) > len(np.unique(labels)):
+        return False
+    names = (divmod(pair, len(train.classes)) for pair in pairs)
+    is_named_alike = all(
+        column_key(grouping.column.values[one]) in column_key(train.classes[its]) for one, its in names
+    )
+    return is_named_alike or not grouping.is_certain or len(pairs) >= _MANY
 
 
 def _looks_like_groups(grouping: Grouping, title: str, train: Dataset) -> bool:

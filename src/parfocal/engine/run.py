@@ -69,6 +69,10 @@ class Run:
         self.step = self.saved_at = checkpoint.step
         self._standing = Standing.model_validate(checkpoint.values["standing"])
         self._feed.skipped.update(checkpoint.values["skipped"])
+        if (best := self._standing.best) and not self._standing.evidence.looks:
+            for images in islice(self._assembly.splits.val.values(), 1):  # a checkpoint of a run of version 1
+                scores = Scores(best.metrics, len(images), details={"per_class": best.per_class})
+                self._standing.evidence.observe(scores, str(best.chosen_by), images, step=best.step, is_best=True)
         self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.cadence.stop)
         if self.team.is_main and self._standing.best is not None:
             if self._standing.best != self.record.model and not self._ends_as_before:
@@ -220,4 +224,6 @@ class Run:
         estimate = self._standing.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
         if estimate and splits.val and self._assembly.description.classes and (lacking := splits.unscored_classes()):
             estimate = replace(estimate, method=f"{estimate.method}; it says nothing of {some_of(lacking)}")
+        if estimate and splits.division is None:
+            estimate = replace(estimate, method=f"{estimate.method}; an earlier release split them, ignoring groups")
         return estimate, "" if estimate or splits.val else "the run has no validation data"
