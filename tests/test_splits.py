@@ -191,12 +191,19 @@ def test_a_large_set_is_grouped_without_decoding():
         ("Phase", ["Training", " TRAIN", "dev", "Test "], (12, 6, 6)),
         ("set", ["train", "train", "train", "test"], (16, 2, 6)),
         ("is_valid", ["False", "False", "False", "True"], (18, 6, 0)),
+        ("split", ["train", "train", "train", "spare"], (16, 2, 0)),
         ("vehicle", ["train", "bus", "car", "bus"], (22, 2, 0)),
     ],
 )
 def test_a_split_column_is_honoured(title, roles, expected):
     table = write_table(f"image,label,{title}", [(f"{at}.png", "ab"[at // 12], roles[at % 4]) for at in range(24)])
     assert tuple(parfocal.train(table, NO_TRAINING, dry_run=True).samples.values()) == expected
+
+
+def test_a_split_column_without_training_rows_is_refused():
+    rows = [(f"{at}.png", "ab"[at % 2], ["trn", "val", "test"][at % 3]) for at in range(6)]
+    with pytest.raises(parfocal.BadInputError, match="says train in the column 'split'"):
+        splits_of(write_table("image,label,split", rows))
 
 
 def test_the_test_split_is_scored_once_at_the_end_and_chooses_nothing(photos, monkeypatch):

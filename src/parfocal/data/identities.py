@@ -32,7 +32,7 @@ def open_identity_splits(recipe: Recipe, size: tuple[int, int], precedent: Prece
         )
     given = {VAL + name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(data).items()}
     if data.test not in (False, "auto"):
-        given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test")
+        given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
     if precedent.is_seeded and isinstance(data.val, float) and data.val:
         splits = replace(Splits.of(train, {}, _divide(train, {}, recipe, precedent, "")), division=None)
     else:

@@ -77,7 +77,9 @@ class Reader:
     def test(self) -> Dataset | None:
         where = self.data.test
         return (
-            self.rows(str(scored_path(where, "test")), "test") if isinstance(where, str) and where != "auto" else None
+            self.rows(str(scored_path(where, "test")), "test", "val")
+            if isinstance(where, str) and where != "auto"
+            else None
         )
 
     def rows(self, where: str, *roles: str, **how: Any) -> Dataset:

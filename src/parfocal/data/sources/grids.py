@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -91,8 +92,8 @@ def cell_at(cells: list[str], column: int) -> str:
 
 
 def column_key(name: str) -> str:
-    """A column's name without what people vary: case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    """A column's name without what people vary: case, spaces, punctuation and width."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_remark(cells: list[str]) -> bool:

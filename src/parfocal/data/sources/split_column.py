@@ -14,7 +14,11 @@ from parfocal.data.sources.label_cells import flag_in
 
 _ROLE_OF = {
     name: role
-    for role, names in (("train", TRAINING_NAMES), ("val", (*VALIDATION_NAMES, "dev")), ("test", TEST_NAMES))
+    for role, names in (
+        ("train", TRAINING_NAMES),
+        ("val", (*VALIDATION_NAMES, "dev", "eval")),
+        ("test", (*TEST_NAMES, "holdout")),
+    )
     for name in names
 }
 _FLAG_COLUMNS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrain": ("test", "train")}
@@ -47,11 +51,13 @@ def roles_in(images: Dataset) -> set[str]:
 
 
 def rows_for(images: Dataset, *wanted: str) -> Dataset:
-    """The rows of the first of these roles that has any. All rows, if there is no such column or role."""
+    """The rows of the first of these roles that has any. All rows, if no column divides them."""
     present, found = roles_in(images), find_roles(images.columns)
-    if found is None or (role := next((role for role in wanted if role in present), None)) is None:
+    if found is None:
         return images
     title, column = found
+    if (role := next((role for role in wanted if role in present), None)) is None:
+        raise BadInputError(f"No row of {images.origin} says {wanted[0]} in the column {title!r}, which divides it.")
     roles = np.array(column.values)[column.codes[images.rows]]
     if role == "train":
         counts = ", ".join(f"{(roles == one).sum():,} {one}" for one in ("train", "val", "test") if one in present)
@@ -73,4 +79,5 @@ def _roles(title: str, column: Column) -> Column | None:
     else:
         roles = [_ROLE_OF.get(column_key(value), "") for value in column.values]
     # A column of vehicles has `train` too, but no other split.
-    return Column(roles, column.codes) if "train" in roles and len(set(roles) - {""}) > 1 else None
+    is_named = column_key(title) == "split" and "train" in roles and "" in roles
+    return Column(roles, column.codes) if is_named or len(set(roles) - {""}) > 1 else None
