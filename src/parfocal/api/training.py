@@ -91,7 +91,9 @@ def train(
         export(folder, output=path, opset=opset, overwrite=overwrite, trust_code=True)
         for path, opset in (planned.opsets.items() if is_main_process() else ())
     ]
-    report = report_if_wanted(folder, recipe.execution.device, trust_code=True, overwrite=overwrite)
+    report = None
+    if recipe.log.report:
+        report = report_if_wanted(folder, recipe.execution.device, trust_code=True, overwrite=overwrite)
     return TrainResult(
         folder,
         record.steps,

@@ -1,6 +1,7 @@
 """A recipe while it is put together from files and overrides, knowing where each value came from."""
 
 import copy
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -145,8 +146,13 @@ def _assign(tree: dict[str, Any], key: Key, value: Any) -> None:
         tree["train"].pop(_LENGTH_KEYS[key], None)
 
 
+@functools.cache
+def _default_tree() -> dict[str, Any]:
+    return Recipe().as_tree()
+
+
 def _default_list(key: Key) -> list[Any] | None:
-    node: Any = Recipe().as_tree()
+    node: Any = _default_tree()
     for name in key:
         node = node.get(name) if isinstance(node, dict) else None
     return node if isinstance(node, list) else None

@@ -192,9 +192,10 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
         # Another task's section would be lost in `as_tree`. Other unread keys wait for `refuse_unread_keys`.
-        for key, problem in unread_keys(self).items():
-            if key.partition(".")[0] in TASKS:
-                raise ValueError(problem)
+        if any(name != self.task and getattr(self, name) != Recipe.model_fields[name].default for name in TASKS):
+            for key, problem in unread_keys(self).items():
+                if key.partition(".")[0] in TASKS:
+                    raise ValueError(problem)
         if self.task == "recognize":
             if self.recognize.orientations == 8 and (
                 self.augment.flip not in (0, "auto") or self.augment.vertical_flip
