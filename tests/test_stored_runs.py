@@ -14,10 +14,9 @@ from support.faults import board_points
 from support.stored_runs import EXPECTED, embeddings_of, go_on, write_probes
 
 STORED = PROJECT / "tests/stored_runs"
-KINDS = ("classify", "recognize", "dino", "quantized")
 
 
-@pytest.fixture(params=[f"{one.name}/{kind}" for one in sorted(STORED.glob("[0-9]*")) for kind in KINDS])
+@pytest.fixture(params=[f"{run.parent.name}/{run.name}" for run in sorted(STORED.glob("[0-9]*/*/"))])
 def stored(request):
     """A copy of the run, what is expected of it, and the room for another CPU's rounding."""
     run = Path(shutil.copytree(STORED / request.param, "run"))

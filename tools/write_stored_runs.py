@@ -1,8 +1,9 @@
 """Write the small stopped runs that `tests/test_stored_runs.py` resumes, with what this release makes of them.
 
 Run it once for each release that changes a stored format, and leave the folders of earlier releases as they are.
+Name only the kinds whose files differ from those of the release before.
 
-    python tools/write_stored_runs.py tests/stored_runs/1
+    python tools/write_stored_runs.py tests/stored_runs/2 classify recognize
 """
 
 import json
@@ -25,6 +26,7 @@ _COMMON = {
     "evaluate.every": 4,
     "checkpoint.keep": 1,
     "log.every": 1,
+    "log.report": False,
     "execution.device": "cpu",
 }
 _ADAM = {"optimizer": {"name": "adamw", "lr": 0.02, "eps": 1e-4}}  # a smaller eps would amplify rounding
@@ -46,14 +48,14 @@ RUNS = {
 }
 
 
-def main(target: Path) -> None:
+def main(target: Path, kinds: list[str]) -> None:
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         probes = write_probes(Path(scratch, "probes"))
-        for name, settings in RUNS.items():
+        for name in kinds or RUNS:
             run = target / name
             with mock.patch("parfocal.engine.training.describe_environment", return_value={}):
-                parfocal.train("synthetic", _COMMON | settings, output=run)
+                parfocal.train("synthetic", _COMMON | RUNS[name], output=run)
             (run / ".lock").unlink()
             copy = Path(shutil.copytree(run, Path(scratch, name)))
             stored = embeddings_of(copy, probes)
@@ -61,4 +63,4 @@ def main(target: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])
