@@ -89,11 +89,12 @@ class Evidence(BaseModel):
         errors = max(1 - head.value, 1 / head.effective)
         gain, weight, prior = 0.0, 0.0, (_USUAL_CHANGE * errors) ** 2
         if validated is not None:
-            if self.first is None:
+            if self.first is None or self.best is None:
                 return None
-            gain, count = validated.value - self.first.value, validated.effective
-            noise = max(abs(gain), _DISAGREEMENT * errors, 1 / count) / count
-            if gain**2 > NORMAL**2 * noise:
+            # Shrinking the gain discounts its luck already. Taking that out first would count it twice.
+            gain, count = self.best.value - self.first.value, validated.effective
+            noise = max(gain, _DISAGREEMENT * errors, 1 / count) / count
+            if validated.value - self.first.value > NORMAL * math.sqrt(noise):
                 return None
             weight = prior / (prior + noise)
         value, doubt = min(1.0, max(0.0, head.value + weight * gain)), NORMAL * math.sqrt(prior * (1 - weight))
