@@ -63,13 +63,13 @@ def test_every_layout_is_aligned(processes, network):
 
 @pytest.mark.slow
 def test_groups_that_span_ranks_cuts_inside_blocks_and_frozen_stages():
+    # On other pixels, rounding tips a ReLU or a maximum here, and fp64 has to decide.
+    spanning = RESNET | {"train.norm_batch": 24, "augment.crop": "padded", "augment.flip": 0.5}
     assert_aligned(
         2,
         {
-            "BatchNorm over both ranks": RESNET | {"train.norm_batch": 24},
-            "the same, sharded and recomputed": RESNET
-            | {"train.norm_batch": 24}
-            | execution(shard=True, recompute=True),
+            "BatchNorm over both ranks": spanning,
+            "the same, sharded and recomputed": spanning | execution(shard=True, recompute=True),
             "mixup over both ranks": VIT | {"train.norm_batch": 8, "augment.mix_partner": "shuffled"},
             "a cut before an in-place ReLU": RESNET | execution(pipeline=["act1"]),
             "a cut that the residual crosses": VIT | execution(pipeline=["blocks.1.mlp"], recompute=["blocks"]),
