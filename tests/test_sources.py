@@ -44,8 +44,8 @@ def test_a_class_may_be_called_train():
 
 def test_the_hold_out_is_stratified_and_apart_from_training():
     write_photos(Path("d"), 20, classes=["big"])
-    write_photos(Path("d"), 2, classes=["small"])
-    write_photos(Path("d"), 1, classes=["lone"])
+    write_photos(Path("d"), 2, seed=1, classes=["small"])
+    write_photos(Path("d"), 1, seed=2, classes=["lone"])
     first, again, other = (splits_of("d", "data.val=0.25", f"seed={seed}") for seed in (0, 0, 1))
     assert first.val["val"].class_counts().tolist() == [5, 0, 1]
     assert len({*labelled(first.train), *labelled(first.val["val"])}) == 23 == len(first.train) + len(first.val["val"])
@@ -205,7 +205,7 @@ def test_a_split_may_be_called_training_and_what_is_left_out_is_named(messages):
 
 def test_images_that_cannot_be_read_are_found_before_training(messages):
     write_photos(Path("d/train"), 3)
-    for photo in write_photos(Path("d/val"), 2).glob("red/*"):
+    for photo in write_photos(Path("d/val"), 2, seed=1).glob("red/*"):
         photo.rename(photo.with_suffix(".heic")).write_bytes(b"not for Pillow")
     parfocal.train("d", TINY_CNN, dry_run=True)
     assert "the images of red cannot be read. For example, " in messages[0]
