@@ -204,8 +204,8 @@ def test_a_split_may_be_called_training_and_what_is_left_out_is_named(messages):
 
 
 def test_images_that_cannot_be_read_are_found_before_training(messages):
-    write_photos(Path("d/train"), 3)
-    for photo in write_photos(Path("d/val"), 2, seed=1).glob("red/*"):
+    write_photos(Path("d/train"), 3, seed=1)
+    for photo in write_photos(Path("d/val"), 2).glob("red/*"):
         photo.rename(photo.with_suffix(".heic")).write_bytes(b"not for Pillow")
     parfocal.train("d", TINY_CNN, dry_run=True)
     assert "the images of red cannot be read. For example, " in messages[0]
