@@ -208,7 +208,7 @@ def test_images_that_cannot_be_read_are_found_before_training(messages):
     for photo in write_photos(Path("d/val"), 2).glob("red/*"):
         photo.rename(photo.with_suffix(".heic")).write_bytes(b"not for Pillow")
     parfocal.train("d", TINY_CNN, dry_run=True)
-    assert "the images of red cannot be read. For example, " in messages[0]
+    assert "the images of red cannot be read. For example, " in messages[-1]
     for photo in Path("d/val").glob("*/*.jpg"):
         photo.write_bytes(photo.read_bytes()[:700])
     with pytest.raises(BadInputError, match=r"images of .*val cannot be read.*truncated"):
