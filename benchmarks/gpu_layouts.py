@@ -11,13 +11,13 @@ from functools import partial
 
 import torch
 
+from parfocal.config.loader import load_recipe
 from parfocal.core.messages import quiet
-from parfocal.data.loading import Loader
-from parfocal.engine.assembly import assemble
+from parfocal.data.loader import Loader
+from parfocal.distributed.launcher import launch
+from parfocal.distributed.mesh import World
 from parfocal.execution.executor import Executor
-from parfocal.execution.launching import launch
-from parfocal.execution.world import World
-from parfocal.recipe.loading import load_recipe
+from parfocal.training.setup.assembly import assemble
 
 BATCH, WARM_UP, TIMED = 256, 5, 20
 LAYOUTS = {

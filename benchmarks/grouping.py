@@ -16,16 +16,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from parfocal.core.cache import CACHE_VARIABLE
+from parfocal.config.loader import load_recipe
+from parfocal.core.io.cache import CACHE_VARIABLE
 from parfocal.core.messages import quiet
-from parfocal.core.parallel import on_all_cores
-from parfocal.data.copies import MOST_DECODED
-from parfocal.data.decoding import decode
-from parfocal.data.dividing import divide
-from parfocal.data.division import TRAIN, Precedent
-from parfocal.data.index_cache import SETTLING_SECONDS
-from parfocal.data.sources import open_dataset
-from parfocal.recipe.loading import load_recipe
+from parfocal.core.system.parallel import on_all_cores
+from parfocal.data.audit.duplicates import MOST_DECODED
+from parfocal.data.decode.decoder import decode
+from parfocal.data.readers import open_dataset
+from parfocal.data.readers.index_cache import SETTLING_SECONDS
+from parfocal.data.splits.assignment import TRAIN, Precedent
+from parfocal.data.splits.splitter import divide
 
 PER_PATIENT, CLASSES = 10, 10
 

@@ -18,14 +18,14 @@ from pathlib import Path
 
 from PIL import Image
 
-from parfocal.core.cache import CACHE_VARIABLE
-from parfocal.data.index_cache import SETTLING_SECONDS
-from parfocal.data.loading import Loader
-from parfocal.data.preprocessing import Preprocessing
-from parfocal.data.sources import find_splits, open_dataset
-from parfocal.data.stream import Order, TrainingBatches
-from parfocal.engine.resolving import resolve_inputs
-from parfocal.recipe.loading import load_recipe
+from parfocal.config.loader import load_recipe
+from parfocal.core.io.cache import CACHE_VARIABLE
+from parfocal.data.batches import Order, TrainingBatches
+from parfocal.data.loader import Loader
+from parfocal.data.readers import find_splits, open_dataset
+from parfocal.data.readers.index_cache import SETTLING_SECONDS
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.training.setup.defaults import resolve_inputs
 
 PER_CLASS = 1000
 BATCH = 250

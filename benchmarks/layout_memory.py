@@ -16,15 +16,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import parfocal
+from parfocal.config.loader import load_recipe
 from parfocal.core.messages import quiet
-from parfocal.data.loading import Loader
-from parfocal.engine.assembly import assemble
+from parfocal.data.loader import Loader
+from parfocal.distributed.launcher import run_job
+from parfocal.distributed.mesh import World
+from parfocal.distributed.shards import local
 from parfocal.execution.executor import Executor
-from parfocal.execution.launching import run_job
-from parfocal.execution.sharded import local
 from parfocal.execution.state import state_tensors
-from parfocal.execution.world import World
-from parfocal.recipe.loading import load_recipe
+from parfocal.training.setup.assembly import assemble
 
 COMMON = {"model.pretrained": False, "train.batch_size": 16, "train.norm_batch": 4, "execution.precision": "fp32"}
 NETWORKS = {"vit_small_patch16_224": 128, "resnet50": 128}

@@ -20,9 +20,9 @@ BATCH = 16
 
 
 def ours(folder, batches, settings):
-    from parfocal.data.loading import Loader
-    from parfocal.engine.assembly import assemble
-    from parfocal.recipe.loading import load_recipe
+    from parfocal.config.loader import load_recipe
+    from parfocal.data.loader import Loader
+    from parfocal.training.setup.assembly import assemble
 
     usual = {"model.name": "vit_tiny_patch16_224", "model.pretrained": False, "data.val": 0, "train.batch_size": BATCH}
     assembly = assemble(load_recipe(folder, usual | settings))

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parfocal.core.allocator import TUNABLES
+from parfocal.core.system.allocator import TUNABLES
 
 WARM_UP = 3
 """Updates that are not timed."""

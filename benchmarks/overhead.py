@@ -11,13 +11,13 @@ import torch
 from measuring import WARM_UP, device
 from torch.nn import functional
 
-from parfocal.data.loading import Loader
-from parfocal.engine.assembly import assemble
+from parfocal.config.loader import load_recipe
+from parfocal.data.loader import Loader
+from parfocal.distributed.mesh import World
+from parfocal.distributed.process_group import Team
 from parfocal.execution.executor import Executor
-from parfocal.execution.team import Team
-from parfocal.execution.tuning import tune
-from parfocal.execution.world import World
-from parfocal.recipe.loading import load_recipe
+from parfocal.kernels.fast_paths import tune
+from parfocal.training.setup.assembly import assemble
 
 
 def overhead(recipe, updates):

@@ -32,7 +32,7 @@ def timm_loader(folder, size, batch_size, **settings):
 
 def timm_trainer(name, classes, tuned, pretrained=False, **settings):
     if name == "cnn_mini":
-        import parfocal.models.cnn_mini  # noqa: F401 (it registers itself with timm)
+        import parfocal.models.architectures.cnn_mini  # noqa: F401 (it registers itself with timm)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     network = timm.create_model(name, pretrained, num_classes=classes).to(device(), memory_format=layout_of(tuned))
     settings = {"opt": "sgd", "lr": 0.01, "weight_decay": 2e-5} | settings | ({"fused": True} if tuned else {})

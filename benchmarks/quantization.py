@@ -20,11 +20,11 @@ import torch
 from onnxruntime import quantization as peer
 
 import parfocal
-from parfocal.deploy.inspecting import latencies
-from parfocal.deploy.judging import Judge, calibration_pool, with_located_data
-from parfocal.deploy.opening import find_model
-from parfocal.engine.calibration import CalibrationImages
-from parfocal.recipe.quantization import Quantization
+from parfocal.config.sections.quantization import Quantization
+from parfocal.exports.comparison import Judge, calibration_pool, with_located_data
+from parfocal.exports.onnx_profile import latencies
+from parfocal.inference.source import find_model
+from parfocal.training.setup.calibration_images import CalibrationImages
 
 ARITHMETIC = {
     "u8 × s8": {"weight_type": peer.QuantType.QInt8},

@@ -15,7 +15,7 @@ from pathlib import Path
 from measuring import called, compare, heading, trained
 
 import parfocal
-from parfocal.data.sources import find_splits, open_dataset
+from parfocal.data.readers import find_splits, open_dataset
 
 SMALL_BATCH, SMALL_EPOCHS = 128, 3
 

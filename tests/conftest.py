@@ -69,7 +69,7 @@ def exported(run, tmp_path_factory):
 def command(capfd, monkeypatch):
     """Runs the command in this process, and gives its exit code, standard output and standard error."""
     for setting in ("tune_allocator", "release_freed_memory"):
-        monkeypatch.setattr(f"parfocal.cli.outcome.{setting}", lambda: None)
+        monkeypatch.setattr(f"parfocal.cli.output.{setting}", lambda: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["parfocal", *map(str, arguments)])

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 import parfocal
+from parfocal.config.durations import Clock
+from parfocal.config.loader import load_recipe
 from parfocal.optim.schedules import TimedSchedule
-from parfocal.recipe.durations import Clock
-from parfocal.recipe.loading import load_recipe
 
 TOLERANCE = 1e-9
 

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 import parfocal
-from parfocal.recipe.loading import load_recipe
-from parfocal.recipe.parsing import read_document
+from parfocal.config.formats import read_document
+from parfocal.config.loader import load_recipe
 
 
 def main(reference):

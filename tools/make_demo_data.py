@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from parfocal.data.sources import idx
-from parfocal.recipe.loading import BUNDLED
+from parfocal.config.loader import BUNDLED
+from parfocal.data.readers import idx
 
 PER_CLASS = {"train": 560, "val": 100}
 

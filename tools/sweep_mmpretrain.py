@@ -17,13 +17,13 @@ from pathlib import Path
 import torch
 
 import parfocal
-from parfocal.data.preprocessing import Preprocessing
-from parfocal.engine.resolving import resolve_inputs
+from parfocal.config.loader import load_recipe
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.importers.mmpretrain.configs import resolve_config
 from parfocal.models.building import build_network
-from parfocal.models.counting import count_parameters
+from parfocal.models.size import count_parameters
 from parfocal.optim.groups import parameter_scales
-from parfocal.recipe.loading import load_recipe
+from parfocal.training.setup.defaults import resolve_inputs
 
 FEWEST_BUILT = 300
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from parfocal.recipe.explaining import section_of
-from parfocal.recipe.fields import Section
-from parfocal.recipe.optimization import Curve, WeightDecaySchedule, Window
-from parfocal.recipe.schema import Recipe
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import Section
+from parfocal.config.sections.optimization import Curve, WeightDecaySchedule, Window
+from parfocal.config.validation import section_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipe-reference.md"
 INTRODUCTION = """# Recipe reference

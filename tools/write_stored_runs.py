@@ -54,7 +54,7 @@ def main(target: Path, kinds: list[str]) -> None:
         probes = write_probes(Path(scratch, "probes"))
         for name in kinds or RUNS:
             run = target / name
-            with mock.patch("parfocal.engine.training.describe_environment", return_value={}):
+            with mock.patch("parfocal.training.job.describe_environment", return_value={}):
                 parfocal.train("synthetic", _COMMON | RUNS[name], output=run)
             (run / ".lock").unlink()
             copy = Path(shutil.copytree(run, Path(scratch, name)))

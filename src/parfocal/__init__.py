@@ -7,36 +7,36 @@ from parfocal.core.errors import BadInputError, Interrupted, ParfocalError, RunF
 from parfocal.version import __version__
 
 if TYPE_CHECKING:
-    from parfocal.api.aligning import align
-    from parfocal.api.checking import check
-    from parfocal.api.converting import convert
-    from parfocal.api.demonstrating import demo
-    from parfocal.api.evaluating import eval
-    from parfocal.api.exporting import export
-    from parfocal.api.planning import plan
-    from parfocal.api.predicting import embed, predict
-    from parfocal.api.providing import provide
-    from parfocal.api.quantizing import quantize
-    from parfocal.api.reporting import report
-    from parfocal.api.training import train
-    from parfocal.core.wrapping import WrappedTask
+    from parfocal.api.align import align
+    from parfocal.api.check import check
+    from parfocal.api.convert import convert
+    from parfocal.api.demo import demo
+    from parfocal.api.eval import eval
+    from parfocal.api.export import export
+    from parfocal.api.plan import plan
+    from parfocal.api.predict import embed, predict
+    from parfocal.api.provide import provide
+    from parfocal.api.quantize import quantize
+    from parfocal.api.report import report
+    from parfocal.api.train import train
+    from parfocal.core.wrapped_task import WrappedTask
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
 _MODULE_OF = {
-    "WrappedTask": "core.wrapping",
-    "align": "api.aligning",
-    "check": "api.checking",
-    "convert": "api.converting",
-    "demo": "api.demonstrating",
-    "embed": "api.predicting",
-    "eval": "api.evaluating",
-    "export": "api.exporting",
-    "plan": "api.planning",
-    "predict": "api.predicting",
-    "provide": "api.providing",
-    "quantize": "api.quantizing",
-    "report": "api.reporting",
-    "train": "api.training",
+    "WrappedTask": "core.wrapped_task",
+    "align": "api.align",
+    "check": "api.check",
+    "convert": "api.convert",
+    "demo": "api.demo",
+    "embed": "api.predict",
+    "eval": "api.eval",
+    "export": "api.export",
+    "plan": "api.plan",
+    "predict": "api.predict",
+    "provide": "api.provide",
+    "quantize": "api.quantize",
+    "report": "api.report",
+    "train": "api.train",
 }
 
 __all__ = [

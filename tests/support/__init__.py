@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from parfocal.data.loading import Loader
-from parfocal.engine.assembly import assemble
+from parfocal.config.loader import load_recipe
+from parfocal.data.loader import Loader
+from parfocal.distributed.mesh import World
+from parfocal.distributed.process_group import Team
 from parfocal.execution.executor import Executor
-from parfocal.execution.team import Team
-from parfocal.execution.world import World
-from parfocal.recipe.loading import load_recipe
+from parfocal.training.setup.assembly import assemble
 
 PROJECT = Path(__file__).parents[2]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 70), "red": (210, 50, 40)}

@@ -22,7 +22,7 @@ from support import logged
 
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["parfocal.api.training", "parfocal.engine.board", "torch._dynamo", "pytest"])
+_FORKS.set_forkserver_preload(["parfocal.api.train", "parfocal.training.trackers.events", "torch._dynamo", "pytest"])
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,23 @@ import torch
 
 from parfocal import BadInputError
 from parfocal.alignment.job import AlignmentJob
-from parfocal.engine import agreement
-from parfocal.engine.run import Run
-from parfocal.engine.run_folder import RunFolder
-from parfocal.engine.training import TrainingJob
-from parfocal.execution import stepping
+from parfocal.config.loader import load_recipe
+from parfocal.distributed.launcher import launch
+from parfocal.distributed.process_group import alone
+from parfocal.distributed.shards import local
+from parfocal.execution import optimizer_step
+from parfocal.execution.batch_norm import RunningStatistics
 from parfocal.execution.centers.softmax import SplitSoftmax
-from parfocal.execution.centers.training import SplitCenters
+from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.executor import Executor
-from parfocal.execution.launching import launch
-from parfocal.execution.norm_groups import RunningStatistics
-from parfocal.execution.precision import DTYPES
+from parfocal.execution.optimizer_step import Stepper
 from parfocal.execution.running_means import RunningMeans
-from parfocal.execution.sharded import local
 from parfocal.execution.state import gathered_rows, state_tensors
-from parfocal.execution.stepping import Stepper
-from parfocal.execution.team import alone
-from parfocal.recipe.loading import load_recipe
+from parfocal.layout.precision import DTYPES
+from parfocal.training import host_checks
+from parfocal.training.job import TrainingJob
+from parfocal.training.run import Run
+from parfocal.training.runs.folder import RunFolder
 
 from support import Bench
 
@@ -73,7 +73,7 @@ def _dropped_stage(backward, executor, batch):
 
 
 def _norm_of_own_stage(measure, *args):
-    with mock.patch.object(stepping, "summed", lambda tensor, group: tensor):
+    with mock.patch.object(optimizer_step, "summed", lambda tensor, group: tensor):
         return measure(*args)
 
 
@@ -181,7 +181,7 @@ def as_two_hosts(photos, overrides, second_host, team):
     settings = overrides | (second_host if team.rank else {})
     folder = RunFolder(Path(settings.pop("output")))
     job = TrainingJob(load_recipe(photos, settings), folder, resume=False, trust_code=False)
-    with mock.patch.object(agreement, "_SECONDS_FOR_FILES_TO_SHOW", 0.5), pytest.raises(BadInputError) as refusal:
+    with mock.patch.object(host_checks, "_SECONDS_FOR_FILES_TO_SHOW", 0.5), pytest.raises(BadInputError) as refusal:
         job(replace(team, host_size=1))
     return str(refusal.value)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from parfocal.data.division import Precedent
-from parfocal.data.splits import locate_splits, open_splits
-from parfocal.recipe.loading import load_recipe
+from parfocal.config.loader import load_recipe
+from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.sets import locate_splits, open_splits
 
 
 def scene(seed, side=64):

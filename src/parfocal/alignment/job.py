@@ -5,15 +5,15 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from parfocal.alignment.comparing import Difference
-from parfocal.alignment.exercising import exercised, in_fp64, unkeyed_draws
+from parfocal.alignment.comparison import Difference
+from parfocal.alignment.perturbation import exercised, in_fp64, unkeyed_draws
 from parfocal.alignment.trial import Findings, Trial
+from parfocal.config.recipe import Recipe
 from parfocal.core.messages import log, quiet
-from parfocal.engine.assembly import assemble
-from parfocal.execution.devices import device_name, find_device
-from parfocal.execution.precision import Precision
-from parfocal.execution.team import Team
-from parfocal.recipe.schema import Recipe
+from parfocal.distributed.process_group import Team
+from parfocal.layout.devices import device_name, find_device
+from parfocal.layout.precision import Precision
+from parfocal.training.setup.assembly import assemble
 
 _TENSORS_LISTED = 8
 _PROBED_SAMPLES = 11

@@ -15,20 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.execution import Half
+from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import CENTERS, TRAINED, Batch, ClassCenters, Task
 from parfocal.core.patterns import outermost, select
-from parfocal.models import cpu_half
-from parfocal.models.embedding import unit_length
-from parfocal.models.freezing import batch_norms, set_training
+from parfocal.kernels import cpu_half
+from parfocal.models.freeze import batch_norms, set_training
+from parfocal.models.layers.dropout import RandomLayers
+from parfocal.models.layers.embedding import unit_length
+from parfocal.models.layers.fp32_norms import wide_norms
+from parfocal.models.layers.noise import sample_keys
+from parfocal.models.layers.running_means import moving_means
 from parfocal.models.memory_format import avoid_strided_pointwise
-from parfocal.models.noise import sample_keys
-from parfocal.models.random_layers import RandomLayers
-from parfocal.models.running_means import moving_means
-from parfocal.models.wide_norms import wide_norms
 from parfocal.optim.optimizers import Optimization
-from parfocal.recipe.execution import Half
-from parfocal.recipe.fields import decided
-from parfocal.recipe.schema import Recipe
 
 State = dict[str, Tensor]
 """Named as in a checkpoint: `raw/NAME`, `FOLLOWER/NAME` and `optimizer/NAME/KEY`."""

@@ -7,22 +7,22 @@ from functools import partial
 
 import torch
 
-from parfocal.alignment.comparing import LIMITS, Difference, change_errors, errors
-from parfocal.alignment.exercising import biting_clip
+from parfocal.alignment.activations import Energies, first_to_depart, watching
+from parfocal.alignment.comparison import LIMITS, Difference, change_errors, errors
+from parfocal.alignment.perturbation import biting_clip
 from parfocal.alignment.reference import Gradients, Reference, State, part_of, updated
-from parfocal.alignment.watching import Energies, first_to_depart, watching
 from parfocal.core.contracts import CENTERS, TRAINED, Batch
 from parfocal.core.errors import RunFailedError
 from parfocal.core.progress import Progress
-from parfocal.data.loading import Loader
-from parfocal.engine.assembly import Assembly
+from parfocal.data.loader import Loader
+from parfocal.distributed.mesh import World
+from parfocal.distributed.process_group import Team
 from parfocal.execution import state
 from parfocal.execution.centers.table import WEIGHT
-from parfocal.execution.devices import using
 from parfocal.execution.executor import Executor
-from parfocal.execution.layout import Layout
-from parfocal.execution.team import Team
-from parfocal.execution.world import World
+from parfocal.layout.arrangement import Layout
+from parfocal.layout.devices import using
+from parfocal.training.setup.assembly import Assembly
 
 _MOST_OVERFLOWS = 24
 """Enough for a dynamic loss scale to come down from its start."""

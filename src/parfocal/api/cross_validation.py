@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from parfocal.config.loader import load_recipe
+from parfocal.config.recipe import Recipe
 from parfocal.core.messages import log
-from parfocal.deploy.testing import with_test_scores
-from parfocal.engine.measurement import Estimate, Measurement
-from parfocal.engine.record import RunRecord
-from parfocal.engine.run_folder import RunFolder
-from parfocal.engine.training import TrainingJob
-from parfocal.execution.launching import run_job
-from parfocal.execution.team import is_main_process
-from parfocal.recipe.loading import load_recipe
-from parfocal.recipe.schema import Recipe
+from parfocal.distributed.launcher import run_job
+from parfocal.distributed.process_group import is_main_process
+from parfocal.inference.test_split import with_test_scores
+from parfocal.training.estimate.measurement import Estimate, Measurement
+from parfocal.training.job import TrainingJob
+from parfocal.training.runs.folder import RunFolder
+from parfocal.training.runs.record import RunRecord
 
 
 def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) -> Estimate | None:

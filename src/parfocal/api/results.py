@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from parfocal.deploy.gallery import GallerySearch
-from parfocal.deploy.labelling import Prediction
-from parfocal.engine.measurement import Estimate
+from parfocal.inference.gallery import GallerySearch
+from parfocal.inference.predictions import Prediction
+from parfocal.training.estimate.measurement import Estimate
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
-    from parfocal.deploy.quantizing import QuantizeResult
+    from parfocal.exports.quantized import QuantizeResult
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import parfocal
-from parfocal.cli import findings, showing
+from parfocal.cli import check_text, text
 from parfocal.cli.arguments import (
     Debug,
     Images,
@@ -22,7 +22,7 @@ from parfocal.cli.arguments import (
     TrustCode,
     paths_and_overrides,
 )
-from parfocal.cli.outcome import perform
+from parfocal.cli.output import perform
 from parfocal.core.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def demo(
     debug: Debug = False,
 ) -> None:
     """Train, check, export and quantize a small model, offline, in under two minutes."""
-    perform(lambda: parfocal.demo(overrides or (), output=output, overwrite=overwrite), showing.demo, as_json, debug)
+    perform(lambda: parfocal.demo(overrides or (), output=output, overwrite=overwrite), text.demo, as_json, debug)
 
 
 @app.command()
@@ -84,7 +84,7 @@ def train(
             lambda: parfocal.train(
                 source, keys, output=output, overwrite=overwrite, resume=resume, dry_run=True, trust_code=trust_code
             ),
-            showing.dry_run,
+            text.dry_run,
             as_json,
             debug,
         )
@@ -93,7 +93,7 @@ def train(
             lambda: parfocal.train(
                 source, keys, output=output, overwrite=overwrite, resume=resume, trust_code=trust_code
             ),
-            showing.training,
+            text.training,
             as_json,
             debug,
         )
@@ -118,7 +118,7 @@ def evaluate(
             raise BadInputError(f"eval takes one DATA, not {len(data)}. For several: 'data.val={{a: PATH, b: PATH}}'.")
         return parfocal.eval(model, data[0] if data else None, overrides, trust_code=trust_code)
 
-    perform(action, showing.evaluation, as_json, debug)
+    perform(action, text.evaluation, as_json, debug)
 
 
 @app.command()
@@ -159,7 +159,7 @@ def predict(
             overwrite=overwrite,
             trust_code=trust_code,
         ),
-        showing.predictions,
+        text.predictions,
         as_json,
         debug,
     )
@@ -179,7 +179,7 @@ def embed(
     images, overrides = paths_and_overrides(rest)
     perform(
         lambda: parfocal.embed(model, images, overrides, output=output, overwrite=overwrite, trust_code=trust_code),
-        showing.embeddings,
+        text.embeddings,
         as_json,
         debug,
     )
@@ -206,7 +206,7 @@ def export(
         lambda: parfocal.export(
             run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
         ),
-        showing.export,
+        text.export,
         as_json,
         debug,
     )
@@ -230,7 +230,7 @@ def quantize(
         lambda: parfocal.quantize(
             run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
         ),
-        showing.quantization,
+        text.quantization,
         as_json,
         debug,
     )
@@ -253,7 +253,7 @@ def align(
         lambda: parfocal.align(
             source, overrides or (), updates=updates, reference_device=reference_device, trust_code=trust_code
         ),
-        showing.alignment,
+        text.alignment,
         as_json,
         debug,
     )
@@ -275,7 +275,7 @@ def plan(
         lambda: parfocal.plan(
             source, overrides or (), devices=devices, memory=memory, devices_per_host=per_host, trust_code=trust_code
         ),
-        showing.plan,
+        text.plan,
         as_json,
         debug,
     )
@@ -297,7 +297,7 @@ def convert(
     """Translate another system's recipe into a native one."""
     perform(
         lambda: parfocal.convert(file, overrides or (), output=output, overwrite=overwrite),
-        showing.conversion,
+        text.conversion,
         as_json,
         debug,
     )
@@ -311,7 +311,7 @@ def check(
     debug: Debug = False,
 ) -> None:
     """Find unreadable, repeated and mislabelled images in a data set."""
-    perform(lambda: parfocal.check(data, overrides or ()), findings.audit, as_json, debug)
+    perform(lambda: parfocal.check(data, overrides or ()), check_text.audit, as_json, debug)
 
 
 @app.command()
@@ -341,7 +341,7 @@ def report(
         lambda: parfocal.report(
             runs, overrides, output=output, overwrite=overwrite, images=images, trust_code=trust_code
         ),
-        showing.report,
+        text.report,
         as_json,
         debug,
     )
@@ -350,6 +350,6 @@ def report(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a recipe, for editors."""
-    from parfocal.recipe.json_schema import recipe_json_schema
+    from parfocal.config.json_schema import recipe_json_schema
 
     print(json.dumps(recipe_json_schema(), indent=2))

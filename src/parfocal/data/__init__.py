@@ -1,1 +1,1 @@
-"""Sources of images, decoding, transforms, and the stream of samples that training reads."""
+"""Data sets, and the stream of batches that training reads."""

@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from parfocal.core.cache import state_of
-from parfocal.data.decoding import open_image
-from parfocal.data.pixels import Decoded
+from parfocal.core.io.cache import state_of
+from parfocal.data.decode.decoder import open_image
+from parfocal.data.decode.pixels import Decoded
 from parfocal.data.texts import Texts
 
 LONGEST_RECORD = 256 << 20

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
 from parfocal.core.contracts import Batch
-from parfocal.core.endings import how_it_ended
 from parfocal.core.errors import ParfocalError, RunFailedError, first_line
-from parfocal.core.processes import STOP_SIGNALS, die_with_parent
+from parfocal.core.system.exit_status import how_it_ended
+from parfocal.core.system.processes import STOP_SIGNALS, die_with_parent
 
 _SECONDS_TO_DIE = 0.5
 

@@ -1,1 +1,1 @@
-"""How the work is laid out: devices, precision, micro-batches, replicas, shards and pipeline stages."""
+"""One training step, on any layout."""

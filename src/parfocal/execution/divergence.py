@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from parfocal.execution.sharded import local
-from parfocal.execution.team import Team
+from parfocal.distributed.process_group import Team
+from parfocal.distributed.shards import local
 
 
 def first_non_finite(

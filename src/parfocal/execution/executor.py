@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from parfocal.core.contracts import TRAINED, Batch, Task
 from parfocal.core.errors import DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
-from parfocal.execution.centers.training import SplitCenters
-from parfocal.execution.cutting import Values
+from parfocal.distributed.mesh import World
+from parfocal.execution.batch_norm import RunningStatistics
+from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.divergence import first_non_finite
-from parfocal.execution.flows import Flow, InTurn, Pipelined, Work
-from parfocal.execution.following import Following
-from parfocal.execution.inference import BatchRunner, Feed
-from parfocal.execution.loss_scaling import LossScaler
-from parfocal.execution.norm_groups import RunningStatistics
+from parfocal.execution.ema import Following
+from parfocal.execution.loss_scaler import LossScaler
+from parfocal.execution.micro_batches import Flow, InTurn, Pipelined, Work
+from parfocal.execution.optimizer_step import Stepper, clip_factor
 from parfocal.execution.placement import Placed
+from parfocal.execution.runner import BatchRunner, Feed
 from parfocal.execution.running_means import RunningMeans
-from parfocal.execution.stepping import Stepper, clip_factor
-from parfocal.execution.tally import Reading, Tally, UpdateSums
-from parfocal.execution.world import World
-from parfocal.models.noise import sample_keys
-from parfocal.models.survey import Survey, buffers_kept
+from parfocal.execution.step_metrics import Reading, Tally, UpdateSums
+from parfocal.layout.partition import Values
+from parfocal.models.layers.noise import sample_keys
+from parfocal.models.profile import Survey, buffers_kept
 from parfocal.optim.optimizers import Optimization
 
 FAILURES_TO_DIVERGE = 10

@@ -14,17 +14,17 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from parfocal.core.contracts import Follower
 from parfocal.core.patterns import outermost
-from parfocal.execution.cutting import Root, Values, cut_network
-from parfocal.execution.norm_groups import NormGroups
-from parfocal.execution.remembering import Remembering, trained_head
-from parfocal.execution.stepping import gradient_of
-from parfocal.execution.tuning import tune
-from parfocal.execution.world import World, summed
-from parfocal.models.description import QUANTIZERS
-from parfocal.models.freezing import set_training
+from parfocal.distributed.mesh import World, summed
+from parfocal.execution.batch_norm import NormGroups
+from parfocal.execution.optimizer_step import gradient_of
+from parfocal.kernels.fast_paths import tune
+from parfocal.kernels.feature_cache import Remembering, trained_head
+from parfocal.layout.partition import Root, Values, cut_network
+from parfocal.models.freeze import set_training
+from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.memory_format import avoid_strided_pointwise, choose_memory_format, to_channels_last
-from parfocal.models.random_layers import RandomLayers
-from parfocal.models.survey import Survey
+from parfocal.models.metadata import QUANTIZERS
+from parfocal.models.profile import Survey
 
 _HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
 _LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from parfocal.execution.world import World, summed
-from parfocal.models.running_means import RunningMean, moving_means
+from parfocal.distributed.mesh import World, summed
+from parfocal.models.layers.running_means import RunningMean, moving_means
 
 
 class RunningMeans:

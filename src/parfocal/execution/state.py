@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from parfocal.core.contracts import TRAINED
+from parfocal.distributed.shards import local
 from parfocal.execution.executor import Executor
-from parfocal.execution.sharded import local
 
 Shapes = Mapping[str, tuple[int, ...]]
 

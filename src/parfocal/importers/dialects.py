@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from parfocal.config.formats import RECIPE_SUFFIXES, Key, read_document
+from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, some_of, suggestion
-from parfocal.core.files import user_path
+from parfocal.core.io.files import user_path
 from parfocal.importers import graphcore, jacinto, jacinto_files
 from parfocal.importers.expressions import literal
-from parfocal.importers.mmpretrain import translating as mmpretrain
+from parfocal.importers.ledger import Table
+from parfocal.importers.mmpretrain import translator as mmpretrain
 from parfocal.importers.mmpretrain.configs import resolve_config
-from parfocal.importers.plsc import translating as plsc
-from parfocal.importers.reading import Table
+from parfocal.importers.plsc import translator as plsc
 from parfocal.importers.translation import Translation
-from parfocal.recipe.parsing import RECIPE_SUFFIXES, Key, read_document
-from parfocal.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)

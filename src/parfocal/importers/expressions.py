@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from parfocal.recipe.parsing import DEEPEST
+from parfocal.config.formats import DEEPEST
 
 MOST_STEPS = 1_000_000
 _STEPS_IN_TEXT = 2000

@@ -4,7 +4,7 @@ import re
 from itertools import accumulate
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import BY_THE_MACHINE, RUN_FOLDER, Translation, epochs
 
 TELLTALE_KEYS = {"arch", "ga", "local_crops_number", "momentum_teacher", "out_dim", "teacher_temp"}

@@ -5,9 +5,9 @@ from typing import Any
 import timm
 
 from parfocal.core.callables import names_code
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import BY_THE_MACHINE, RUN_FOLDER, Translation, epochs, side_or_pair
-from parfocal.quant.emitting import PER_CHANNEL_OPSET, WIDE_OPSET
+from parfocal.quantization.qdq import PER_CHANNEL_OPSET, WIDE_OPSET
 
 _MODELS = {"mobilenetv2_tv_x1": "mobilenetv2_100", "mobilenetv1_x1": "mobilenetv1_100"} | {
     f"resnet{depth}_x1": f"resnet{depth}" for depth in (18, 34, 50)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.core.errors import BadInputError
-from parfocal.core.files import read_text
+from parfocal.core.io.files import read_text
 from parfocal.importers.expressions import literal
 
 TELLTALE_KEYS = {

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from parfocal.config.sections.optimization import Optimizer
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import lineage
 from parfocal.core.seeding import borrowed_globals
@@ -15,7 +16,6 @@ from parfocal.importers.translation import Translation
 from parfocal.models.building import build_network
 from parfocal.models.heads import head_modules
 from parfocal.optim.groups import Scales, parameter_scales
-from parfocal.recipe.optimization import Optimizer
 
 _ANY_CLASSES = 2
 

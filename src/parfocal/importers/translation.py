@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 
 BY_THE_MACHINE = "Parfocal sets this by itself, for the machine that it runs on."
 RUN_FOLDER = "`-o` names the run folder, and the logs are in it."

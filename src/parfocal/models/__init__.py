@@ -1,1 +1,1 @@
-"""Building networks by name, loading their weights, and the networks that timm lacks."""
+"""Building networks by name, and what is known of them."""

@@ -10,12 +10,12 @@ import torch
 from timm.models import PretrainedCfg
 from torch import nn
 
-import parfocal.models.cnn_mini
-import parfocal.models.face_networks
-import parfocal.models.vit_mini  # noqa: F401 (they register themselves with timm)
+import parfocal.models.architectures.cnn_mini
+import parfocal.models.architectures.face_networks
+import parfocal.models.architectures.vit_mini  # noqa: F401 (they register themselves with timm)
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
-from parfocal.models.adapting import ADAPTERS
+from parfocal.models.adapters import ADAPTERS
 from parfocal.models.memory_format import settle_memory_format
 
 _SET_ELSEWHERE = {

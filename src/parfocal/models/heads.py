@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.errors import BadInputError
-from parfocal.models.description import QUANTIZERS
+from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.stock import is_stock
 
 _APPENDED_TO = "_appended_to"

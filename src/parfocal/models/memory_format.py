@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.seeding import borrowed_globals
-from parfocal.models.survey import buffers_kept
+from parfocal.models.profile import buffers_kept
 
 _ROUNDING = 1e-3
 _WIDEST_VECTOR = 16

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from timm.models import group_parameters
 from torch import nn
 
+from parfocal.config.sections.optimization import Optimizer
 from parfocal.core.patterns import is_inside, select
-from parfocal.recipe.optimization import Optimizer
 
 
 class Scales(NamedTuple):

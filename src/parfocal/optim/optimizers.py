@@ -8,10 +8,10 @@ import torch
 from timm.optim import Lamb, Lars
 from torch import Tensor
 
+from parfocal.config.sections.fields import decided
+from parfocal.config.sections.optimization import Optimizer, OptimizerName
 from parfocal.optim.groups import Scales
 from parfocal.optim.schedules import TimedSchedule
-from parfocal.recipe.fields import decided
-from parfocal.recipe.optimization import Optimizer, OptimizerName
 
 FUSABLE = ("sgd", "nesterov", "adam", "adamw")
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from parfocal.config.durations import Clock
+from parfocal.config.sections.optimization import Curve, Schedule, Window
 from parfocal.core.errors import BadInputError
-from parfocal.recipe.durations import Clock
-from parfocal.recipe.optimization import Curve, Schedule, Window
 
 
 @dataclass(frozen=True)

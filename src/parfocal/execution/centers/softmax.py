@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parfocal.core.contracts import ClassCenters
+from parfocal.distributed.mesh import summed
 from parfocal.execution.centers.table import WEIGHT, CenterTable, Places
-from parfocal.execution.world import summed
-from parfocal.models.embedding import inverse_lengths, unit_length
+from parfocal.models.layers.embedding import inverse_lengths, unit_length
 
 MOST_COSINES_KEPT = 1 << 28
 """Up to this many wait for the gradient. With more, it computes them again."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from parfocal.config.sections.execution import Centers
+from parfocal.config.sections.optimization import Optimizer
 from parfocal.core.contracts import ClassCenters
 from parfocal.core.seeding import derive_seed
-from parfocal.recipe.execution import Centers
-from parfocal.recipe.optimization import Optimizer
 
 WEIGHT = "weight"
 _VALUES_AT_ONCE = {"cpu": 1 << 19, "accelerator": 1 << 25}

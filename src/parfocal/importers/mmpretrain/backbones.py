@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 
 Model = tuple[str, dict[str, Any]]
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from parfocal.config.formats import DEEPEST, RECIPE_SUFFIXES, read_document, read_recipe_text
 from parfocal.core.errors import BadInputError, first_line, some_of
 from parfocal.importers.expressions import COPY_MODULE, DEEPCOPY, Evaluator, UnsupportedError
-from parfocal.recipe.parsing import DEEPEST, RECIPE_SUFFIXES, read_document, read_recipe_text
 
 _BASE, _DELETE = "_base_", "_delete_"
 _FILE_FACT = re.compile(r"\{\{\s*file(Dirname|Basename|BasenameNoExtension|Extname)\s*\}\}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import NOT_ANTIALIASED, Translation, side_or_pair
 
 _PACKAGING = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from parfocal.importers.ledger import Table
 from parfocal.importers.mmpretrain.model import our_module
-from parfocal.importers.reading import Table
 from parfocal.importers.translation import BY_THE_MACHINE, Translation
 
 KEYS = (

@@ -5,12 +5,12 @@ from typing import Any
 import timm
 from torch import nn
 
+from parfocal.importers.ledger import Table
 from parfocal.importers.mmpretrain.backbones import BACKBONES, CONFIRMED, VIT_LIKE
 from parfocal.importers.patterns import head_init, skeleton
-from parfocal.importers.reading import Table
 from parfocal.importers.translation import Translation
-from parfocal.models.foreign_layouts import MMPRETRAIN_RESNET, MMPRETRAIN_VIT, Renaming, renamed
 from parfocal.models.heads import head_modules
+from parfocal.models.weights.foreign_layouts import MMPRETRAIN_RESNET, MMPRETRAIN_VIT, Renaming, renamed
 
 _HEAD_DEVIATIONS = {
     "LinearClsHead": 0.01,

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from parfocal.importers.ledger import Table
 from parfocal.importers.mmpretrain.backbones import CONFIRMED, VIT_LIKE
 from parfocal.importers.mmpretrain.model import their_name
 from parfocal.importers.patterns import set_scales
-from parfocal.importers.reading import Table
 from parfocal.importers.translation import Translation
 from parfocal.optim.groups import Scales
 

@@ -6,7 +6,7 @@ An entry ticks while begin â‰¤ count < end, so its last effect is that of end âˆ
 from dataclasses import dataclass
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import Translation, epochs
 
 _KINDS = {"Linear": "linear", "CosineAnnealing": "cosine", "MultiStep": "step", "Step": "step"} | {

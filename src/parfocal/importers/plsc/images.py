@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import BY_THE_MACHINE, NOT_ANTIALIASED, Translation, side_or_pair
 
 _DATASETS = ("ImageNetDataset", "FaceIdentificationDataset", "FaceVerificationDataset", "ImageFolder")

@@ -7,9 +7,9 @@ import timm
 from torch import nn
 
 from parfocal.core.callables import names_code
+from parfocal.importers.ledger import Table
 from parfocal.importers.patterns import head_init, skeleton
 from parfocal.importers.plsc.images import components
-from parfocal.importers.reading import Table
 from parfocal.importers.translation import BY_THE_MACHINE, Translation
 
 _FACE_NETWORKS = r"(iresnet\d+|mobilefacenet|facevit_[a-z]+)(_base|_patch9_112)?"

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
-from parfocal.importers.reading import Table
+from parfocal.importers.ledger import Table
 from parfocal.importers.translation import Translation, epochs
 
 Window = dict[str, Any]

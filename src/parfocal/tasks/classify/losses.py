@@ -10,7 +10,7 @@ from torch.nn import functional
 from parfocal.core.callables import import_callable, names_code
 from parfocal.core.errors import BadInputError, first_line, suggestion
 from parfocal.data.dataset import Indices
-from parfocal.recipe.classify import Classify, LossTerm
+from parfocal.tasks.classify.config import Classify, LossTerm
 
 
 class ClassificationLoss:

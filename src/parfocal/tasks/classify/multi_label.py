@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.config.recipe import Recipe
 from parfocal.core.contracts import Batch, Images, Loss, Outcomes, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset
-from parfocal.data.preprocessing import Preprocessing
-from parfocal.recipe.schema import Recipe
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.tasks.classify.task import Classification
-from parfocal.tasks.features import indexed_features
+from parfocal.tasks.common.features import indexed_features
 
 
 def average_precision(scores: Tensor, is_true: Tensor) -> float:

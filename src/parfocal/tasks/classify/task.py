@@ -6,20 +6,20 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores, Task
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.data.dataset import Dataset
-from parfocal.data.preprocessing import Normalizer, Preprocessing
-from parfocal.data.splits import stratified_sample
+from parfocal.data.splits.sets import stratified_sample
+from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
 from parfocal.models.heads import Embeddings, head_modules
-from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
-from parfocal.recipe.fields import decided
-from parfocal.recipe.schema import Recipe
-from parfocal.tasks.averaging import averaged_weights
+from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
-from parfocal.tasks.classify.mixing import Mixer
-from parfocal.tasks.linear_head import Embedded, fit_linear_head, out_of_fold_logits
+from parfocal.tasks.classify.mixup import Mixer
+from parfocal.tasks.common.ema import averaged_weights
+from parfocal.tasks.common.linear_head import Embedded, fit_linear_head, out_of_fold_logits
 
 _MOST_FOR_FOLDS = 3000
 """With more training images, a hold-out is large enough to speak for itself."""

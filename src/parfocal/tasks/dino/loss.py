@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from parfocal.recipe.dino import Dino
-from parfocal.recipe.durations import Clock
+from parfocal.config.durations import Clock
+from parfocal.tasks.dino.config import Dino
 
 
 def cross_view_loss(global_views: Tensor, local_views: Tensor | None, targets: Tensor, temperature: float) -> Tensor:

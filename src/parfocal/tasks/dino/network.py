@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from parfocal.models.heads import append_module
-from parfocal.recipe.dino import Head
+from parfocal.tasks.dino.config import Head
 
 HEAD = "dino_head"
 

@@ -6,16 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from parfocal.config.durations import Clock
+from parfocal.config.recipe import Recipe
 from parfocal.core.contracts import Batch, Follower, Images, Loss, Pass, Runner, Scores, Task
 from parfocal.core.patterns import is_inside
-from parfocal.data.preprocessing import Normalizer, Preprocessing
-from parfocal.models.freezing import batch_norms
-from parfocal.recipe.durations import Clock
-from parfocal.recipe.schema import Recipe
+from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.models.freeze import batch_norms
 from parfocal.tasks.dino.collapse import CollapseWatch, collapse_figures, teacher_sums
+from parfocal.tasks.dino.knn import FeatureScoring
 from parfocal.tasks.dino.loss import cross_view_loss, teacher_momentum, teacher_temperature
 from parfocal.tasks.dino.network import HEAD
-from parfocal.tasks.dino.scoring import FeatureScoring
 
 TEACHER = "teacher"
 _UPDATES_TO_SETTLE = 200

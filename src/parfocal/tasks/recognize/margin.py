@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from parfocal.recipe.recognize import Margin
+from parfocal.tasks.recognize.config import Margin
 
 
 def with_margin(margin: Margin, cosines: Tensor) -> Tensor:

@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import TRAINED, Batch, ClassCenters, Images, Loss, Runner, Scores, Task
 from parfocal.data.dataset import Dataset
-from parfocal.data.preprocessing import Normalizer, Preprocessing
-from parfocal.models.embedding import EMBEDDING_LAYER, unit_length
+from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
 from parfocal.models.heads import without_module
-from parfocal.models.norm_rebasing import measuring_norm_inputs, rebase_norms
-from parfocal.recipe.fields import decided
-from parfocal.recipe.schema import Recipe
-from parfocal.tasks.averaging import averaged_weights
-from parfocal.tasks.features import all_features
+from parfocal.models.layers.embedding import EMBEDDING_LAYER, unit_length
+from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
+from parfocal.tasks.common.ema import averaged_weights
+from parfocal.tasks.common.features import all_features
 from parfocal.tasks.recognize.centers import initial_centers, sampled_classes
-from parfocal.tasks.recognize.fitting import fitted_embedding, identity_means, turned_toward, whole_identities
+from parfocal.tasks.recognize.initialization import fitted_embedding, identity_means, turned_toward, whole_identities
 from parfocal.tasks.recognize.margin import with_margin
-from parfocal.tasks.recognize.scoring import PairScoring
+from parfocal.tasks.recognize.metrics import PairScoring
 
 
 class MarginSoftmax(Task):

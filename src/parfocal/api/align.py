@@ -1,0 +1,31 @@
+"""`align`."""
+
+from parfocal.alignment.job import AlignmentJob, AlignResult
+from parfocal.api.provide import AnySource, recipe_from
+from parfocal.config.draft import Overrides
+from parfocal.config.sections.execution import check_device_name
+from parfocal.core.errors import BadInputError
+from parfocal.distributed.launcher import run_job
+
+
+def align(
+    source: AnySource,
+    overrides: Overrides = (),
+    *,
+    updates: int = 3,
+    reference_device: str | None = None,
+    trust_code: bool = False,
+) -> AlignResult:
+    """Make a few updates in the recipe's `execution` and in a plain PyTorch loop, and compare them tensor by tensor.
+
+    The loop runs on the layout's own device, or on `reference_device`: `cpu` compares a GPU with the CPU.
+    """
+    if updates < 1:
+        raise BadInputError(f"--updates should be at least 1, not {updates}.")
+    try:
+        check_device_name(reference_device or "auto")
+    except ValueError as error:
+        raise BadInputError(f"--reference-device cannot be {reference_device!r}: {error}.") from error
+    recipe = recipe_from(source, overrides, trust_code=trust_code)
+    job = AlignmentJob(recipe, updates, reference_device, trust_code)
+    return run_job(job, recipe.execution, job.check)

@@ -1,0 +1,80 @@
+"""`eval`."""
+
+import math
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from parfocal.api.provide import named, provide
+from parfocal.api.results import EvalResult
+from parfocal.config.draft import Draft, Overrides
+from parfocal.config.paths import ROOT_KEYS
+from parfocal.config.sections.data import SYNTHETIC
+from parfocal.core.errors import some_of
+from parfocal.core.in_memory import is_in_memory
+from parfocal.core.io.files import user_path
+from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
+from parfocal.data.readers import find_splits
+from parfocal.data.splits.sets import scored_path
+from parfocal.distributed.launcher import run_job
+from parfocal.distributed.process_group import Team
+from parfocal.inference.evaluator import Scoring, scoring_of
+from parfocal.inference.runner import execution_of, model_runner
+from parfocal.inference.source import ModelSource, find_model
+from parfocal.training.best_model import joined_metrics
+
+
+def eval(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Dataset[Any] | None = None,
+    overrides: Overrides = (),
+    *,
+    trust_code: bool = False,
+) -> EvalResult:
+    """Score a run folder, an exported `.onnx` file or a hub model on labelled images.
+
+    Without `data`, a run is scored on its own validation data. Labels are matched to the model's classes by name.
+    A recognition model is scored on pairs, and a backbone by k-NN and a linear probe. The override `task=recognize` or
+    `task=dino` scores the embeddings of any model in those ways.
+    """
+    source = find_model(model, named(overrides), trust_code=trust_code)
+    if isinstance(data, str | os.PathLike):
+        source = _on_data(source, str(data if data == SYNTHETIC or is_in_memory(data) else user_path(data).absolute()))
+    elif data is not None:
+        source = _on_data(source, provide(data))
+    scoring = scoring_of(source)
+    return run_job(partial(_evaluate, scoring), execution_of(source), lambda _: scoring.datasets())
+
+
+def _evaluate(scoring: Scoring, team: Team) -> EvalResult:
+    runner = model_runner(scoring.source, scoring.output, team)
+    scores = scoring(runner)
+    if skipped := runner.skipped():
+        log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
+    first = next(iter(scores.values()))
+    loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
+    details = dict(first.details)
+    return EvalResult(joined_metrics(scores), first.samples, skipped, loss, details.pop("per_class", {}), details)
+
+
+def _on_data(source: ModelSource, where: str) -> ModelSource:
+    """The run's roots and gallery belong to its own data, so other data gets only those that the user gives now."""
+    settings = source.settings
+    train, scored = find_splits(Path(where))[0], scored_path(where, "val")
+    if str(scored) == settings.data.val:
+        return source
+    if str(scored) == settings.data.train and settings.task == "recognize":
+        log.warning(f"{source.name} was trained on {where}, so these scores say little of new images.")
+    draft = Draft(settings.as_tree())
+    paths: dict[str, object] = {key: None for key, task in ROOT_KEYS.items() if task in (None, settings.task)}
+    paths["data.train"] = str(train) if scored != train else None
+    draft.override(
+        {key: value for key, value in paths.items() if not any(is_inside(key, given) for given in source.given)}
+    )
+    draft.override({"data.val": {"val": where}, "data.test": False})
+    return replace(source, settings=draft.validated())

@@ -1,0 +1,109 @@
+"""From a function's result or error to standard output, standard error and the exit code."""
+
+import dataclasses
+import gc
+import io
+import json
+import math
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
+from parfocal.core.messages import printable
+from parfocal.core.system.allocator import release_freed_memory, tune_allocator
+
+T = TypeVar("T")
+
+
+def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, debug: bool) -> None:
+    tune_allocator()
+    try:
+        with _output_to_standard_error():
+            result = action()
+    except Interrupted as interruption:
+        _fail(str(interruption), interruption.exit_code, as_json)
+    except KeyboardInterrupt:
+        _fail("Stopped.", 128 + signal.SIGINT, as_json)
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        message = str(error) if isinstance(error, ParfocalError) else _unforeseen(error, debug)
+        _leave_cause_for_torchrun(error, message)
+        _fail(message, getattr(error, "exit_code", 1), as_json, prefix="error: ")
+    gc.collect()
+    release_freed_memory()  # ending the process pages in more of PyTorch's libraries
+    _print_result(json.dumps(_plain(result)) if as_json else printable(show(result)))
+    if getattr(result, "has_failed", False):
+        sys.exit(1)
+
+
+@contextmanager
+def _output_to_standard_error() -> Iterator[None]:
+    """Libraries and users' code print too, also from C and from child processes, and only the result may go out."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _unforeseen(error: Exception, debug: bool) -> str:
+    return f"{type(error).__name__}: {first_line(error)}" + ("" if debug else "\nAdd --debug to see where it happened.")
+
+
+def _fail(message: str, code: int, as_json: bool, prefix: str = "") -> NoReturn:
+    print(prefix + printable(message), file=sys.stderr, flush=True)
+    if as_json:
+        _print_result(json.dumps({"error": message, "exit_code": code}))
+    if _is_under_torchrun():
+        os._exit(code)  # an orderly exit could wait for ever on a process group whose other members are gone
+    sys.exit(code)
+
+
+def _is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _leave_cause_for_torchrun(error: Exception, message: str) -> None:
+    """torchrun names as the root cause the error file with the earliest time."""
+    if _is_under_torchrun() and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        # A rank that only noticed another's end must not come before it, however soon it noticed.
+        moment = int(time.time()) + (60 if isinstance(error, LostPeerError) else 0)
+        extra = {"py_callstack": message, "timestamp": str(moment)}
+        Path(path).write_text(json.dumps({"message": {"message": message, "extraInfo": extra}}))
+
+
+def _print_result(text: str) -> None:
+    if _is_under_torchrun() and os.environ.get("RANK", "0") != "0":
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as in `parfocal predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _plain(value: Any) -> Any:
+    """A result as JSON values, without the arrays that its `repr` leaves out too."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value

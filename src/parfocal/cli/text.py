@@ -1,0 +1,250 @@
+"""Results as text for people."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from parfocal.core.errors import some_of
+from parfocal.core.messages import one_cell
+
+if TYPE_CHECKING:
+    from parfocal.alignment.job import AlignResult
+    from parfocal.api import results
+    from parfocal.api.convert import ConvertResult
+    from parfocal.api.plan import PlanResult
+    from parfocal.api.report import Headline, ReportResult
+    from parfocal.exports.quantized import QuantizeResult
+
+_MOST_CLASSES_SHOWN = 30
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Columns, the first aligned left and the others right."""
+    rows = [list(map(one_cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def training(result: results.TrainResult) -> str:
+    lines = [
+        *_expectation(result),
+        f"{result.status.capitalize()} after {result.steps:,} updates.",
+        f"{result.run / 'model.safetensors'} holds the {result.weights} weights of update {result.best_step:,}"
+        + (f". On validation: {_metrics(result.metrics)}" if result.metrics else "."),
+    ]
+    lines += map(export, result.exports)
+    if result.report:
+        lines.append(f"Wrote {result.report}.")
+    if result.status == "stopped":
+        lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} train.stop_at=null --resume")
+    return "\n".join(lines)
+
+
+def _expectation(result: results.TrainResult) -> list[str]:
+    lines = [f"No estimate for new data: {result.no_estimate}."] if result.no_estimate else []
+    if (one := result.estimate) is not None:
+        lines.append(
+            f"Expect {one.metric} {one.value:.1%} on new data (95% interval: {one.low:.1%} to {one.high:.1%})."
+        )
+        lines.append(f"  From {one.method}.")
+    if result.test is not None:
+        lines.append(f"On the test split, scored once: {_metrics(result.test)}")
+    return lines
+
+
+def demo(result: results.DemoResult) -> str:
+    run, onnx, sample = (shlex.quote(str(path)) for path in (result.run, result.export.path, result.sample))
+    int8 = result.quantization
+    report = f"\nOpen {result.report} in a browser.\n" if result.report else ""
+    return f"""{training(replace(result, report=None))}
+As a pipeline of two processes: {alignment(result.alignment).splitlines()[0]}
+{export(result.export)}
+Wrote {int8.path}. In ONNX Runtime: {_metrics(int8.quantized)}, and {int8.agreement:.2%} agreement with float.
+{report}
+Try next:
+  parfocal predict {onnx} {sample} --top 3
+  parfocal eval {run}
+  parfocal train PHOTOS/    # your own images, one folder per class"""
+
+
+def dry_run(result: results.DryRunResult) -> str:
+    """Valid YAML, so that it can be saved as a recipe."""
+    from parfocal.config.formats import to_yaml
+
+    names = ", ".join(map(repr, result.class_names[:10]))
+    summary = [
+        f"classes: {result.classes:,}" + (f" ({names}{', …' * (result.classes > 10)})" if names else ""),
+        f"images: {', '.join(f'{count:,} {name}' for name, count in result.samples.items())}",
+        f"parameters: {result.parameters:,}",
+        f"multiply-adds per image: {result.macs:,}",
+        f"updates: {result.steps:,}",
+        f"layout: {result.layout}",
+    ]
+    return to_yaml(result.recipe) + "\n" + "\n".join(f"# {line}" for line in summary)
+
+
+def evaluation(result: results.EvalResult) -> str:
+    classes = list(result.per_class.items())
+    figures = [name for name in ("average_precision", "recall", "precision") if all(name in one for _, one in classes)]
+    if len(classes) > _MOST_CLASSES_SHOWN:
+        classes = sorted(classes, key=lambda entry: entry[1][figures[0]])[:_MOST_CLASSES_SHOWN]
+    title = "class" if len(classes) == len(result.per_class) else f"the {len(classes)} weakest classes"
+    rows: list[Sequence[str]] = [(title, "images", *(figure.replace("_", " ") for figure in figures))]
+    rows += [(name, f"{one['samples']:,.0f}", *(f"{one[figure]:.1%}" for figure in figures)) for name, one in classes]
+    loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
+    summary = f"{result.samples:,} images: {_metrics(result.metrics)}{loss}"
+    if "pairs" in (details := result.details):
+        summary += (
+            f"\n{details['pairs']:,} pairs: the folds deviate by {details['deviation']:.2%}, "
+            f"and the best threshold is a cosine of {details['threshold']}"
+        )
+    return f"{table(rows)}\n\n{summary}" if classes else summary
+
+
+def predictions(result: results.PredictResult) -> str:
+    if result.path is not None:
+        return f"Wrote {len(result.predictions):,} predictions to {result.path}."
+    lines = []
+    for one in result.predictions:
+        ranking = [*([("(none)", one.score)] if one.label is None else []), *one.top.items()][: len(one.top)]
+        lines.append("\t".join([one_cell(one.path), *(f"{one_cell(label)}\t{score:.4f}" for label, score in ranking)]))
+    return "\n".join(lines)
+
+
+def embeddings(result: results.EmbedResult) -> str:
+    return f"Wrote {result.samples:,} embeddings of {result.dimensions} values to {result.path}."
+
+
+def export(result: results.ExportResult) -> str:
+    opset = "" if result.opset is None else f" (opset {result.opset})"
+    return f"Wrote {result.path}{opset}. At batch 1, 2 and 7 it is within {result.max_abs_error:.1e} of PyTorch."
+
+
+def quantization(result: QuantizeResult) -> str:
+    rows: list[Sequence[str]] = [
+        (name, f"{value:.2%}", f"{result.quantized[name]:.2%}") for name, value in result.float.items()
+    ]
+    rows.append(("size", *map(_size, result.size.values())))
+    rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
+    speed, error = result.latency["float"] / result.latency["quantized"], result.simulation["max_abs_error"]
+    pace = f"{speed:.2f} times as fast as" if speed >= 1 else f"SLOWER, by {1 / speed:.2f} times, than"
+    sensitive = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in result.sensitivity.items()]
+    return "\n".join(
+        [
+            table([("in ONNX Runtime", "float", result.profile), *rows]),
+            "",
+            f"On {result.samples:,} images its agreement with float is {result.agreement:.2%} ({result.sqnr:.1f} dB).",
+            f"On this machine the file is {pace} float.",
+            "It matches the simulation "
+            + (f"within {error:.1e} ({result.simulation['sqnr']:.0f} dB)." if error else "exactly."),
+            f"Integer operators: {_counted(result.integer_operators)}.",
+            f"Float operators: {_counted(result.float_operators)}.",
+            f"Layers in float: {', '.join(result.float_layers) or 'none'}.",
+            f"Most sensitive: {', '.join(sensitive[:3])}.",
+            f"Wrote {result.path} (opset {result.opset}).",
+        ]
+    )
+
+
+def conversion(result: ConvertResult) -> str:
+    """Without a file, valid YAML."""
+    by_reason: dict[str, list[str]] = {}
+    for note in result.notes:
+        if result.path or note.status == "ignored":  # the recipe's own heading has the others
+            by_reason.setdefault(f"({note.status}) {note.reason}", []).append(note.key)
+    lines = [f"{', '.join(keys)}: {reason}" for reason, keys in by_reason.items()]
+    if result.path:
+        return "\n".join([*lines, f"Wrote {result.path}."])
+    return "\n".join([result.text, *(f"# {' '.join(line.split())}" for line in lines)]).rstrip()
+
+
+def alignment(result: AlignResult) -> str:
+    verdict = "Aligned" if result.aligned else "NOT ALIGNED"
+    lines = [
+        f"{verdict}: the worst error in {result.updates} updates is {result.worst.error:.1e}, "
+        f"and the limit in {result.precision} is {result.limit:.0e}."
+    ]
+    if result.worst_tensors:
+        kinds = [(kind, f"{error:.1e}") for kind, error in result.worst_by_kind.items()]
+        tensors = [(one.name, one.kind, f"{one.error:.1e}") for one in result.worst_tensors]
+        lines += ["", table([("compared", "error"), *kinds]), "", table([("worst tensors", "", "error"), *tensors]), ""]
+    else:
+        lines.append("No update could be applied: every gradient overflowed, or the loss is not finite.")
+    if result.first_departure:
+        lines.append(f"The first to depart is {result.first_departure}.")
+    lines += [
+        f"In {name} the worst error was {error:.1e}, which is rounding." for name, error in result.rounding.items()
+    ]
+    if cost := result.precision_cost:
+        lines.append(f"Apart from that, half precision costs up to {cost.error:.1e} against fp32, in {cost.name}.")
+    if result.unkeyed_draws:
+        lines.append(f"These draw at random, but not by sample, so layouts differ: {some_of(result.unkeyed_draws)}.")
+    if result.perturbed:
+        lines.append(f"{len(result.perturbed)} tensors that start at zero were perturbed.")
+    if result.not_exercised:
+        lines.append(f"Not exercised, as no gradient reached them: {some_of(result.not_exercised, 20)}.")
+    return "\n".join(lines).rstrip()
+
+
+def plan(result: PlanResult) -> str:
+    columns = {"as written": result.current, "proposed" if result.fits else "the least": result.proposed}
+    shown = {title: prediction for title, prediction in columns.items() if prediction is not None}
+    labels = {
+        "weights": "weights",
+        "optimizer_state": "optimizer state",
+        **({"centers": "class centres"} if any(one.centers for one in shown.values()) else {}),
+        "gradients": "gradients",
+        "activations": "activations",
+        "peak_memory": "peak memory",
+        "traffic": "sent per update",
+    }
+    rows = [(label, *(_size(getattr(one, key)) for one in shown.values())) for key, label in labels.items()]
+    lines = [
+        table([("per device", *shown), *rows]),
+        "",
+        *(f"{title}: {one.layout}" for title, one in shown.items()),
+        "",
+    ]
+    if not result.fits:
+        advice = "Use more devices, a smaller train.norm_batch or data.size, or execution.half."
+        return "\n".join([*lines, f"No layout fits {result.devices} devices of {_size(result.memory)}. {advice}"])
+    changes = {key: value for key, value in result.execution.items() if key != "processes" or value == result.devices}
+    keys = " ".join(
+        shlex.quote(f"execution.{key}={json.dumps(value).strip(chr(34))}") for key, value in changes.items()
+    )
+    launcher = "" if "processes" in changes else ", under torchrun"
+    return "\n".join([*lines, f"For {result.devices} devices of {_size(result.memory)}{launcher}:", f"  {keys}"])
+
+
+def report(result: ReportResult) -> str:
+    lines = list(map(_headline, result.runs))
+    for reason in dict.fromkeys(result.left_out.values()):
+        lines.append(f"Left out: {', '.join(name for name, own in result.left_out.items() if own == reason)}. {reason}")
+    if result.earlier:
+        lines.append(f"The earlier report had more, and is kept as {result.earlier}.")
+    return "\n".join([*lines, f"Wrote {result.path}."])
+
+
+def _headline(one: Headline) -> str:
+    if one.value is None:
+        return f"{one.run}: no scores"
+    interval = f" (95% interval: {one.interval[0]:.2%} to {one.interval[1]:.2%})" if one.interval else ""
+    return f"{one.run}: {one.metric} {one.value:.2%}{interval}"
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def _metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.2%}" for name, value in metrics.items())

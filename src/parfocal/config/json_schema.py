@@ -1,0 +1,51 @@
+"""The JSON Schema of a recipe file, for editors."""
+
+from typing import Any
+
+from parfocal.config.recipe import Recipe
+
+_NUMBER, _TEXT, _NULL = {"type": "number"}, {"type": "string"}, {"type": "null"}
+_SCHEDULE_IN_SHORT = [_TEXT, {"type": "array", "items": {"$ref": "#/$defs/Window"}}]
+_SHORT_FORMS: dict[str, list[Any]] = {
+    "Jitter": [_NUMBER],
+    "ViewJitter": [_NUMBER],
+    "Affine": [_NUMBER],
+    "Margin": [_TEXT],
+    "Erase": [_NUMBER],
+    "Clip": [_NUMBER, _NULL],
+    "Ema": [_NUMBER, {"type": "boolean"}, _NULL],
+    "EarlyStopping": [_NUMBER, _NULL],
+    "LossScale": [_NUMBER, {"const": "dynamic"}],
+    "CustomTransform": [_TEXT],
+    "Quantization": [_TEXT],
+    "LossTerm": [_TEXT],
+    "Schedule": _SCHEDULE_IN_SHORT,
+    "WeightDecaySchedule": _SCHEDULE_IN_SHORT,
+}
+
+
+def recipe_json_schema() -> dict[str, Any]:
+    """pydantic's schema, widened by what a file may hold besides: `extends` and the short forms."""
+    schema = Recipe.model_json_schema()
+    schema["properties"]["$schema"] = _TEXT
+    schema["properties"]["extends"] = {
+        "description": "Recipes to start from: paths, or names of bundled recipes.",
+        "type": "array",
+        "items": _TEXT,
+    }
+    schema = _allow_lone_items(schema)
+    for name, forms in _SHORT_FORMS.items():
+        schema["$defs"][name] = {"anyOf": [schema["$defs"][name], *forms]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _allow_lone_items(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_allow_lone_items(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _allow_lone_items(value) for key, value in node.items()}
+    if node.get("type") == "array" and "items" in node:
+        notes = {key: node.pop(key) for key in ("description", "default", "title") if key in node}
+        return {**notes, "anyOf": [node, node["items"]]}
+    return node

@@ -1,0 +1,227 @@
+"""The recipe, and its sections that belong to no one part of the engine."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from parfocal.config.sections.augment import Augment
+from parfocal.config.sections.data import Data
+from parfocal.config.sections.execution import Execution
+from parfocal.config.sections.fields import (
+    Auto,
+    Code,
+    Count,
+    Duration,
+    Interval,
+    Natural,
+    NonNegative,
+    Patterns,
+    Positive,
+    Section,
+    Several,
+    TaskName,
+    Text,
+)
+from parfocal.config.sections.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
+from parfocal.config.sections.quantization import Quantization
+from parfocal.config.task_keys import TASKS, unread_keys
+from parfocal.core.callables import names_code
+from parfocal.tasks.classify.config import Classify
+from parfocal.tasks.dino.config import DINO_DEFAULTS, Dino
+from parfocal.tasks.recognize.config import RECOGNIZE_DEFAULTS, Recognize
+
+RECIPE_VERSION = 1
+DEFAULT_EPOCHS = {"classify": 10, "recognize": 10, "dino": 100}
+TASK_DEFAULTS = {"recognize": RECOGNIZE_DEFAULTS, "dino": DINO_DEFAULTS}
+
+
+class Init(Section):
+    match: Patterns
+    """The parameters that the rule covers."""
+    mean: float = 0.0
+    """They are drawn from a normal distribution with this mean."""
+    std: NonNegative
+    """And this deviation."""
+
+
+class Model(Section):
+    name: Text = "auto"
+    """Any timm model, one of our own (`iresnet50`, …), or `package.module:callable`. `auto` is the network that
+    `pretrained` names, else `resnet18`, or `vit_small_patch16_224` for DINO."""
+    pretrained: bool | Text = "auto"
+    """`auto` (if the model has weights, except for DINO), true, false, a weights file, a run folder, a URL, or
+    `hf-hub:OWNER/NAME`."""
+    prefix: str = ""
+    """Load only the weights whose names start with this, and take it off."""
+    new_head: Auto | bool = "auto"
+    """Start the head anew. `auto` keeps a pretrained head only if its classes fit the data."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of the constructor, which also gets the class count, and the size where it needs one."""
+    init: Several[Init] = ()
+    """First values by name, in the place of the network's own. Starting weights are loaded over them."""
+    freeze: Patterns = ()
+    """Parameters that are not trained; `backbone` is all but a classifier's head. A frozen BatchNorm keeps its
+    statistics too."""
+
+
+class EarlyStopping(Section):
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a gain. A bare number for `early_stopping` sets it."""
+    min_gain: NonNegative = 0.0
+    """What a gain must exceed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_patience(cls, value: Any) -> Any:
+        return {"patience": value} if value is None or type(value) is int else value
+
+
+class Train(Section):
+    epochs: Positive | None = None
+    """The length of the run in epochs, which may be a fraction. Default: 10, or 100 for DINO."""
+    steps: Natural | None = None
+    """Or its length in updates. An override of one replaces the other."""
+    batch_size: Count = 64
+    """Samples per optimizer update, over all devices and micro-batches."""
+    norm_batch: Auto | Count = "auto"
+    """Samples that share BatchNorm statistics. `auto` is the largest divisor of the batch from 8 to 32, else all."""
+    epoch_size: Positive | None = None
+    """What counts as an epoch: up to 1, a fraction of the data; above, a number of samples. Default: all of it."""
+    epoch_rounding: Literal["ceil", "floor"] = "ceil"
+    """How an epoch is rounded to whole updates: `ceil` or `floor`. No sample is dropped either way."""
+    stop_at: Duration | None = None
+    """End the run here without changing its schedules. `--resume` can go on from there."""
+    early_stopping: EarlyStopping = EarlyStopping()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("give `epochs` or `steps`, not both")
+        if self.norm_batch != "auto" and self.batch_size % self.norm_batch:
+            nearest = max(1, round(self.batch_size / self.norm_batch)) * self.norm_batch
+            raise ValueError(
+                f"norm_batch ({self.norm_batch}) must divide batch_size ({self.batch_size}); "
+                f"try train.batch_size={nearest} or train.norm_batch=auto"
+            )
+        return self
+
+
+class Evaluate(Section):
+    every: Duration = "1 epoch"
+    """The time between evaluations; 0 evaluates only at the end."""
+    at_start: Auto | bool = "auto"
+    """Evaluate before update 0. `auto`: if the head was fitted or calibrated, and for recognition and DINO."""
+    samples: Positive | None = None
+    """While training, score only this many images of each set, or up to 1 this fraction: always the same."""
+    top_k: Several[Count] = (1, 5)
+    """The top-k accuracies to report. Top-1 always is."""
+    metric: Text = "top1"
+    """The metric that picks the best weights: a top-k accuracy or `mean_recall`, or any of the task's own."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Cross-validate: train once more for each of so many grouped, stratified folds, without it, and score on it.
+    That gives the estimate, and the run's own model learns from all images."""
+    fold: Count | None = None
+    """Be the run that leaves out this one of the folds, from 1. `folds` sets it for the runs that it starts."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.fold or 0) > (self.folds or 0):
+            raise ValueError(f"fold is {self.fold}, so `folds` must be at least that")
+        return self
+
+
+class Checkpoint(Section):
+    every: Interval = "10 min"
+    """The time between checkpoints: updates, `2 epochs` or `10 min`. There is always one at the end."""
+    keep: Count | Literal["all"] = 2
+    """How many of the newest to keep, or `all`."""
+
+
+class Log(Section):
+    every: Duration = 10
+    """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
+    tensorboard: bool = True
+    """Write TensorBoard events too."""
+    mlflow: bool | Text = False
+    """Log to MLflow too, in the experiment of this name; `true` is `parfocal`. `MLFLOW_TRACKING_URI` says where."""
+    wandb: bool | Text = False
+    """Log to Weights & Biases too, in the project of this name; `true` is `parfocal`."""
+    report: bool = True
+    """Write `report.html` when the run ends, and again after `parfocal quantize`."""
+    git_diff: bool = False
+    """Save the working folder's uncommitted changes in the run, as `git.diff`."""
+
+
+class Export(Section):
+    formats: Several[Literal["onnx", "pt2"]] = ()
+    """Export the run's model in these formats when training ends: `onnx`, `pt2`."""
+    opset: Annotated[int, Field(ge=11)] | None = None
+    """The ONNX opset. Default: that of `parfocal export`."""
+
+
+class Recipe(Section):
+    """A Parfocal recipe. Every key has a default."""
+
+    version: Annotated[int, Field(ge=1, le=RECIPE_VERSION)] = RECIPE_VERSION
+    """The recipe format."""
+    task: TaskName = "classify"
+    """`classify`, `recognize` or `dino`. Each has its own section, and the last two change some defaults."""
+    custom_task: Several[Code] = ()
+    """Your own tasks, as `package.module:callable`. Each gets the task so far, and returns the one to train."""
+    seed: Natural = 0
+    """Every random choice follows from it."""
+    model: Model = Model()
+    data: Data = Data()
+    augment: Augment = Augment()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    weight_decay_schedule: WeightDecaySchedule = WeightDecaySchedule()
+    ema: Ema = Ema()
+    evaluate: Evaluate = Evaluate()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    export: Export = Export()
+    execution: Execution = Execution()
+    quantization: Quantization | None = None
+    """Absent for a float model. In `train`, it means quantization-aware training."""
+    classify: Classify = Classify()
+    recognize: Recognize = Recognize()
+    dino: Dino = Dino()
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        # Another task's section would be lost in `as_tree`. Other unread keys wait for `refuse_unread_keys`.
+        if any(name != self.task and getattr(self, name) != Recipe.model_fields[name].default for name in TASKS):
+            for key, problem in unread_keys(self).items():
+                if key.partition(".")[0] in TASKS:
+                    raise ValueError(problem)
+        if self.task == "recognize":
+            if self.recognize.orientations == 8 and (
+                self.augment.flip not in (0, "auto") or self.augment.vertical_flip
+            ):
+                raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
+            if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
+                raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
+        if self.task == "dino" and self.evaluate.metric != "knn_top1":
+            raise ValueError("evaluate.metric must be knn_top1 for DINO")
+        return self
+
+    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+        """A validated copy with some keys of some sections replaced."""
+        tree = self.as_tree()
+        return Recipe.model_validate(tree | {name: tree.get(name, {}) | keys for name, keys in sections.items()})
+
+    def as_tree(self) -> dict[str, Any]:
+        absent = {"quantization"} if self.quantization is None else set()
+        return self.model_dump(mode="json", exclude=set(TASKS) - {self.task} | absent)
+
+    def named_code(self) -> dict[str, str]:
+        """Each key that names a `package.module:callable`, with its value."""
+        named = {
+            "model.name": self.model.name,
+            **{f"custom_task.{place}": name for place, name in enumerate(self.custom_task)},
+            **{f"augment.custom.{place}.name": custom.name for place, custom in enumerate(self.augment.custom)},
+            **{f"classify.loss.{place}.name": term.name for place, term in enumerate(self.classify.loss)},
+        }
+        return {key: value for key, value in named.items() if names_code(value)}

@@ -1,0 +1,108 @@
+"""The section `data`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+
+from parfocal.config.sections.fields import (
+    Auto,
+    Count,
+    Natural,
+    Positive,
+    Probability,
+    Section,
+    Several,
+    Share,
+    Text,
+)
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+SYNTHETIC = "synthetic"
+
+
+class Synthetic(Section):
+    samples: Count = 1024
+    """How many images `data.train: synthetic` has."""
+    classes: Count = 10
+    """How many classes they have."""
+
+
+class Table(Section):
+    image_column: Count | Text | None = None
+    """The column with the images' paths or ids: its name, or its number from 1. Default: found by name or content."""
+    label_column: Several[Count | Text] = ()
+    """Likewise the labels. Several columns each hold a label, or each are a class, with 1 or 0 for every image."""
+    label_separator: Auto | Literal["semicolon", "bar", "comma", "space", "none"] = "auto"
+    """What stands between the labels in one cell: `semicolon`, `bar`, `comma`, `space` or `none`."""
+    sheet: Text | None = None
+    """The sheet of a workbook. Default: the one that lists images."""
+
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _from_year(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+
+class Data(Section):
+    train: Text | None = None
+    """Class folders, a `path label` list file, a label table, shards, an IDX or CIFAR folder, a RecordIO file, or
+    `synthetic`."""
+    val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
+    """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
+    `auto` is the validation split found with the training split, else 0.1, or 0 for DINO and with `evaluate.folds`."""
+    test: bool | Text = "auto"
+    """Images that are scored once, at the end, and choose nothing. `auto` is the data's own test split, if it has
+    labels. `false` is none."""
+    group: bool | Text = "auto"
+    """What no split may part, beside copies and near-duplicates: a table's column, `folder`, or a regular expression
+    whose match in the path names the group. `auto` takes what the data shows. `false` parts anything."""
+    root: Text | None = None
+    """The folder that the paths in lists and tables start from. Default: the file's own folder."""
+    table: Table = Table()
+    multi_label: Auto | bool = "auto"
+    """Whether an image has any number of labels, and not exactly one. `auto`: if the training table shows so."""
+    size: Auto | Count | tuple[Count, Count] = "auto"
+    """The network's input: one side, or [height, width]. `auto`, here and below, is the model's own."""
+    channels: Auto | Literal[1, 3] = "auto"
+    """1 for grey, 3 for colour."""
+    channel_order: Auto | Literal["rgb", "bgr"] = "auto"
+    """The order in which the network gets the colours: `rgb` or `bgr`."""
+    mean: Auto | Several[float] = "auto"
+    """Subtracted from pixels scaled to 0..1. One number, or one per channel in the network's order."""
+    std: Auto | Several[Positive] = "auto"
+    """What they are then divided by."""
+    interpolation: Auto | Interpolation = "auto"
+    """The filter for every resize: `nearest`, or with antialiasing `bilinear`, `bicubic` or `lanczos`."""
+    resize: Auto | Literal["shortest", "squash"] = "auto"
+    """For evaluation: keep the aspect ratio and fit the `shortest` side, or `squash` the whole image. `auto` is
+    the model's own if the training images show that cropping is harmless, else `squash`."""
+    crop_fraction: Auto | Share = "auto"
+    """For evaluation: resize to `size` divided by this, then crop the centre. `auto` is likewise the model's own,
+    else 1."""
+    scaled_decode: bool = True
+    """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
+    cache: bool | Count = False
+    """Decode each image once, into a file that all workers share. A number is the shorter side that training images
+    are kept at; `true` is the one that evaluation resizes to. Small crops then have less detail."""
+    shuffle: bool = True
+    """Off, every pass reads the training images in their own order."""
+    balance: bool | Probability = False
+    """Draw every class equally often. A number p draws a class of n images in proportion to n^(1 − p)."""
+    max_unreadable: Probability = 0.05
+    """Stop once more than this share of a set, and more than 5 of its images, could not be read. 0 allows none."""
+    workers: Auto | Natural = "auto"
+    """Loader processes for each training process. It never changes the result."""
+    synthetic: Synthetic = Synthetic()
+
+    @field_validator("test", "group", mode="wrap")
+    @classmethod
+    def _from_other_spellings(cls, value: Any, usual: ValidatorFunctionWrapHandler) -> Any:
+        """0 is none, as in `val`, and another number is a column's."""
+        value = usual(False if value in (None, 0) else str(value) if type(value) is int else value)
+        return "auto" if value is True else value
+
+    @property
+    def places(self) -> list[str]:
+        """What `train`, `val` and `test` name."""
+        named = [self.train, self.test, *(self.val.values() if isinstance(self.val, dict) else [self.val])]
+        return [place for place in named if isinstance(place, str)]

@@ -1,0 +1,48 @@
+"""One function over many items, on all cores."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from parfocal.core.errors import RunFailedError
+from parfocal.core.system.processes import die_with_parent, usable_cores
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_function: Callable[[Any], Any]
+
+
+@contextmanager
+def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
+    """The results, in order. Enter this before a progress bar, whose thread a fork must not catch holding a lock."""
+    workers = min(usable_cores(), len(items))
+    if workers < 2 or multiprocessing.current_process().daemon:
+        yield map(function, items)
+        return
+    # Forked workers share what `function` holds, and do not import PyTorch again.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (function, os.getpid()))
+    try:
+        yield pool.map(_call, items)
+    except BrokenProcessPool as error:
+        raise RunFailedError("A worker process died: memory ran out, or a decoder crashed.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
+    die_with_parent(parent)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

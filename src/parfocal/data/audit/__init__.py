@@ -1,0 +1,1 @@
+"""Unreadable images, duplicates and near-duplicates."""

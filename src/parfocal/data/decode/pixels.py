@@ -1,0 +1,67 @@
+"""Pictures as arrays, which training decodes and cuts without Pillow's copies."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from parfocal.data.decode.decoder import decode, is_jpeg, orientation
+from parfocal.data.decode.jpeg import decode_jpeg
+
+Pixels = npt.NDArray[np.uint8]
+"""(height, width, channels)."""
+
+
+class Decoded(Image.Image):
+    """An image that is an array already. Pillow gets its own copy only if someone asks for it."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        super().__init__()
+        self.pixels, self._is_loaded = np.atleast_3d(pixels), False
+        self._size, self._mode = (pixels.shape[1], pixels.shape[0]), "L" if self.pixels.shape[2] == 1 else "RGB"
+
+    def load(self) -> Any:
+        if not self._is_loaded:
+            self.im, self._is_loaded = as_image(self.pixels).copy().im, True
+        return super().load()
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def as_pixels(picture: Image.Image) -> Pixels:
+    return picture.pixels if isinstance(picture, Decoded) else np.atleast_3d(np.asarray(picture))
+
+
+def decode_pixels(image: Image.Image, channels: int, shrink: int = 1, rows: int | None = None) -> Pixels:
+    """What `decode` gives, as an array. With `rows`, what lies below so many of the full image may be anything."""
+    if isinstance(image, Decoded) and image.pixels.shape[2] == channels:
+        return image.pixels
+    if is_jpeg(image) and image.mode in ("L", "RGB" if channels == 3 else "L") and (file := getattr(image, "fp", None)):
+        file.seek(0)
+        tag = orientation(image)
+        # Pillow decides which flaws are harmless.
+        if (pixels := decode_jpeg(file.read(), image.size, channels, shrink, rows if tag < 3 else None)) is not None:
+            return _upright(pixels, tag)
+    return as_pixels(decode(image, channels, shrink))
+
+
+def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
+    """At `size` (height, width). PyTorch's filters are Pillow's, to within rounding, and several times faster."""
+    if pixels.shape[:2] == size:
+        return pixels
+    if interpolation not in ("bilinear", "bicubic"):
+        return as_pixels(as_image(pixels).resize(size[::-1], Image.Resampling[interpolation.upper()]))
+    # Copied with its new axis, whose stride decides whether the result has its channels last too.
+    batch = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
+    planes: Pixels = functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
+    return planes.transpose(1, 2, 0)
+
+
+def _upright(pixels: Pixels, tag: int) -> Pixels:
+    pixels = pixels.swapaxes(0, 1) if tag in (5, 6, 7, 8) else pixels
+    return pixels[:: -1 if tag in (3, 4, 7, 8) else 1, :: -1 if tag in (2, 3, 6, 7) else 1]

@@ -1,0 +1,33 @@
+"""Making batches ahead of time, in worker processes."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+
+from parfocal.core.contracts import Batch
+from parfocal.core.system.processes import usable_cores
+from parfocal.data.workers import Batches, Workers
+
+
+@dataclass(frozen=True)
+class Loader:
+    workers: int
+    pinned: bool = False
+
+    @classmethod
+    def for_device(cls, workers: int | str, device: torch.device, processes: int = 1) -> "Loader":
+        if not isinstance(workers, int):
+            cores = max(1, usable_cores() // processes)
+            # On a CPU the network needs the cores far more than the decoder does.
+            workers = min(4, cores // 4) if device.type == "cpu" else min(12, max(1, cores - 1))
+        return cls(workers, pinned=device.type in ("cuda", "xpu"))
+
+    def load(self, batches: Batches, numbers: range) -> Generator[Batch]:
+        """Those batches, in order. No other is touched, so a resume decodes nothing that it skips."""
+        if not (count := min(self.workers, len(numbers))):
+            yield from (batches[number].pin_memory() if self.pinned else batches[number] for number in numbers)
+            return
+        with closing(Workers(batches, numbers, count, self.pinned)) as workers:
+            yield from (workers.next_batch() for _ in numbers)

@@ -1,0 +1,158 @@
+"""A torch `Dataset`, or any sequence of images, as a program has it in memory."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from PIL import Image
+from torchvision.datasets import DatasetFolder, ImageFolder
+
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.in_memory import is_outline, keep, kept, name_for
+from parfocal.core.progress import Progress
+from parfocal.core.seeding import borrowed_globals
+from parfocal.data.dataset import Dataset
+from parfocal.data.decode.decoder import decode
+
+_SAMPLED = 8
+"""Images that show whether a set can be read, and what its transforms do."""
+_ROUNDING = 1e-3
+_SEQUENCE = ("__len__", "__getitem__")
+
+
+@dataclass(frozen=True)
+class _Items:
+    items: Any
+    likeness: bytes = b""
+    """Of a few images, and all labels."""
+    contents: npt.NDArray[np.uint64] | None = None
+    """A digest of each image."""
+
+    def name(self, index: int) -> str:
+        return f"{type(self.items).__name__}[{index}]"
+
+    def open(self, index: int) -> Image.Image:
+        return _as_picture(_parts(self.items[int(index)])[0])
+
+    def identity(self) -> bytes:
+        return self.likeness + (b"" if self.contents is None else self.contents.tobytes())
+
+
+def keep_dataset(items: Any, name: str | None = None) -> str:
+    """The name by which a recipe knows it."""
+    images = dataset_of(items)
+    likeness, contents = images.store.identity(), _contents(items)
+    images = replace(images, store=_Items(items, likeness, contents))
+    return keep(images, name or name_for(type(items), likeness, contents.tobytes()))
+
+
+def image_key(images: Dataset, index: int) -> object:
+    """Equal for the same image in two sets. Items are named by their place, which every other set has too."""
+    if isinstance(store := images.store, _Items) and store.contents is not None:
+        return int(store.contents[images.rows[index]])
+    return os.path.realpath(images.name(index))
+
+
+def dataset_of(items: Any, *, with_labels: bool = True) -> Dataset:
+    kind = type(items).__name__
+    if isinstance(items, torch.utils.data.IterableDataset) or not all(hasattr(items, one) for one in _SEQUENCE):
+        raise BadInputError(f"A {kind} cannot be read at random. Give a Dataset with __len__ and __getitem__.")
+    if not (count := len(items)):
+        raise BadInputError(f"The {kind} is empty.")
+    with borrowed_globals(0):  # its own transforms may draw
+        try:
+            pictures = [_Items(items).open(index).tobytes() for index in range(0, count, -(-count // _SAMPLED))]
+            names = _class_names(items) if with_labels else [""] * count
+        except Exception as error:
+            raise BadInputError(f"The {kind} cannot be read: {first_line(error)}") from error
+    likeness = b"".join(pictures) + "\n".join(names).encode()
+    return Dataset.from_names(f"the {kind}", _Items(items, hashlib.sha256(likeness).digest()), names)
+
+
+def open_kept(name: str, *, needs_labels: bool) -> Dataset:
+    images = kept(name)
+    if not isinstance(images, Dataset):
+        raise BadInputError(f"{name} is a network, and data is needed here.")
+    if needs_labels and not all(images.classes):
+        raise BadInputError(f"Some items of {images.origin} have no label. Each should be (image, label).")
+    if is_outline(name) and isinstance(images.store, _Items):  # as the run that stored this name knew it
+        return replace(images, store=replace(images.store, contents=None))
+    return images
+
+
+def _contents(items: Any) -> npt.NDArray[np.uint64]:
+    digests = bytearray()
+    with borrowed_globals(0), Progress("reading images", len(items)) as progress:
+        for index in range(len(items)):
+            try:
+                content = _content(items, index)
+            except Exception:  # training names it, and passes it over
+                content = b""
+            digests += hashlib.sha256(content).digest()[:8]
+            progress.advance()
+    return np.frombuffer(digests, "<u8")
+
+
+def _content(items: Any, index: int) -> bytes:
+    if type(items) is torch.utils.data.Subset:
+        return _content(items.dataset, items.indices[index])
+    if type(items) in (ImageFolder, DatasetFolder):  # many times faster than decoding
+        return Path(items.samples[index][0]).read_bytes()
+    return _Items(items).open(index).tobytes()
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        return item["image" if "image" in item else "img"], item.get("label")
+    return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
+
+
+def _class_names(items: Any) -> list[str]:
+    """Of each item. torchvision's `targets` save reading every image."""
+    if isinstance(items, torch.utils.data.Subset):
+        whole = _class_names(items.dataset)
+        return [whole[index] for index in items.indices]
+    is_relabelled = getattr(items, "target_transform", None) is not None
+    labels = getattr(items, "targets", None)
+    if labels is None or len(labels) != len(items) or is_relabelled:
+        labels = []
+        with Progress("reading labels", len(items)) as progress:
+            for index in range(len(items)):
+                labels.append(_parts(items[index])[1])
+                progress.advance()
+    feature = getattr(items, "features", None)
+    feature = feature.get("label") if isinstance(feature, Mapping) else None
+    classes = None if is_relabelled else getattr(items, "classes", getattr(feature, "names", None))
+    return [_name_of(label, classes) for label in labels]
+
+
+def _name_of(label: Any, classes: Sequence[object] | None) -> str:
+    if label is None or isinstance(label, str):
+        return label or ""
+    if np.asarray(label).size != 1:
+        raise ValueError("a label should be one number or name; for several labels per image, write a table")
+    if (number := float(np.asarray(label).item())) < 0 or not number.is_integer():
+        raise ValueError(f"the label {number:g} is not the number of a class")
+    return str(int(number) if classes is None else classes[int(number)])
+
+
+def _as_picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return decode(image, 1 if image.mode == "L" else 3).copy()  # the caller closes it
+    if isinstance(image, torch.Tensor):
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+        image = image.transpose(1, 2, 0) if image.ndim == 3 and len(image) in (1, 3, 4) else image
+    if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or np.atleast_3d(image).shape[2] not in (1, 3, 4):
+        found = f"has the shape {image.shape}" if isinstance(image, np.ndarray) else f"is a {type(image).__name__}"
+        raise ValueError(f"an image {found}. Give a Pillow image, a CHW tensor or an HWC array.")
+    if image.dtype != np.uint8:
+        if image.dtype.kind != "f" or not -_ROUNDING < image.min() <= image.max() < 1 + _ROUNDING:
+            raise ValueError("pixels should be uint8, or floats from 0 to 1. Leave out Normalize: Parfocal does that.")
+        image = np.rint(image.clip(0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image)

@@ -1,0 +1,1 @@
+"""Training, validation and test sets that do not leak."""

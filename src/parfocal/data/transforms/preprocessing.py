@@ -1,0 +1,130 @@
+"""The exact path from a picture to a network's input. It is stored with every run and in every export."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from PIL import Image
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from parfocal.config.sections.augment import Augment
+from parfocal.config.sections.data import Data, Interpolation
+from parfocal.config.sections.fields import decided
+from parfocal.core.errors import BadInputError
+from parfocal.data.decode.decoder import BACKGROUND, decode
+from parfocal.data.decode.pixels import Decoded, as_pixels
+from parfocal.data.decode.pixels import Pixels as Pixels
+
+_LONGEST_WHOLE_RESIZE = 32
+"""An image longer than this many crops is resized only where the crop falls, to bound the memory."""
+
+
+class Preprocessing(BaseModel):
+    """Orient, lay over the background, resize, crop the centre, order the channels, scale to 0..1, normalise."""
+
+    model_config = ConfigDict(frozen=True)
+
+    size: tuple[int, int]
+    """(height, width) of the centre crop."""
+    resize: Literal["shortest", "squash"]
+    resize_to: tuple[int, int]
+    """(height, width) that the resized image covers (`shortest`) or has (`squash`)."""
+    interpolation: Interpolation
+    channels: Literal[1, 3]
+    channel_order: Literal["rgb", "bgr"]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    background: tuple[int, int, int] = BACKGROUND
+
+    @classmethod
+    def from_recipe(cls, data: Data) -> Self:
+        size, channels = decided(data.size), decided(data.channels)
+        height, width = (size, size) if isinstance(size, int) else size
+        fraction: float = decided(data.crop_fraction)
+        # The margin keeps 224 / (224 / 232) from falling just short of 232.
+        resize_to = (math.floor(height / fraction + 1e-9), math.floor(width / fraction + 1e-9))
+        return cls(
+            size=(height, width),
+            resize=decided(data.resize),
+            resize_to=resize_to,
+            interpolation=decided(data.interpolation),
+            channels=channels,
+            channel_order=decided(data.channel_order),
+            mean=_per_channel(decided(data.mean), channels, "data.mean"),
+            std=_per_channel(decided(data.std), channels, "data.std"),
+        )
+
+    def for_training(self, augment: Augment) -> Self:
+        changes: dict[str, object] = {"interpolation": augment.interpolation or self.interpolation}
+        if side := augment.size:
+            resize_to = tuple(resized * side // own for resized, own in zip(self.resize_to, self.size, strict=True))
+            changes |= {"size": (side, side), "resize_to": resize_to}
+        return self.model_copy(update=changes)
+
+    def as_recipe_keys(self) -> dict[str, object]:
+        """The keys of `data` that give this preprocessing."""
+        fraction = min(side / resized for side, resized in zip(self.size, self.resize_to, strict=True))
+        return self.model_dump(mode="json", exclude={"resize_to", "background"}) | {"crop_fraction": fraction}
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.channels, *self.size)
+
+    @property
+    def filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def __call__(self, image: Image.Image) -> tuple[Pixels]:
+        return (self.ordered(self.fitted(image)),)
+
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        """(width, height) of an image after the resize."""
+        to_height, to_width = self.resize_to
+        if self.resize == "squash":
+            return to_width, to_height
+        if to_height * width >= to_width * height:
+            return width * to_height // height, to_height
+        return to_width, height * to_width // width
+
+    def fitted(self, image: Image.Image, shrink: int = 1) -> Pixels:
+        """Decoded, resized and cropped to the centre."""
+        is_ready = isinstance(image, Decoded) and image.pixels.shape[2] == self.channels
+        picture, (height, width) = image if is_ready else decode(image, self.channels, shrink), self.size
+        resized_width, resized_height = self.resized_size(*picture.size)
+        left, top = round((resized_width - width) / 2), round((resized_height - height) / 2)
+        if max(resized_width / width, resized_height / height) > _LONGEST_WHOLE_RESIZE:
+            x, y = picture.width / resized_width, picture.height / resized_height
+            box = (left * x, top * y, min((left + width) * x, picture.width), min((top + height) * y, picture.height))
+            return as_pixels(picture.resize((width, height), self.filter, box))
+        if picture.size != (resized_width, resized_height):
+            picture = picture.resize((resized_width, resized_height), self.filter)
+        return as_pixels(picture)[top : top + height, left : left + width]
+
+    def ordered(self, pixels: Pixels) -> Pixels:
+        return pixels[..., ::-1] if self.channel_order == "bgr" else pixels
+
+
+class Normalizer:
+    """uint8 batches to normalised floats, on the device where they lie."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self._preprocessing = preprocessing
+        self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if images.device not in self._constants:
+            with torch.inference_mode(False):
+                both = torch.tensor([self._preprocessing.mean, self._preprocessing.std], dtype=torch.float32) * 255
+                mean, std = both.view(2, -1, 1, 1).to(images.device)
+            self._constants[images.device] = mean, std
+        mean, std = self._constants[images.device]
+        return images.float().sub_(mean).div_(std)
+
+
+def _per_channel(values: tuple[float, ...], channels: int, key: str) -> tuple[float, ...]:
+    if len(values) not in (1, channels):
+        raise BadInputError(f"{key} has {len(values)} numbers, and the images have {channels} (data.channels).")
+    if max(map(abs, values)) > 10:
+        raise BadInputError(f"{key} applies to pixels scaled to 0..1, so divide {list(values)} by 255.")
+    return values * (channels // len(values))

@@ -1,1 +1,0 @@
-"""Trained models at work: opening them, running them on images, and exporting them."""

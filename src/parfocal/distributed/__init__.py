@@ -1,0 +1,1 @@
+"""Several processes: launching them, their groups and their mesh."""

@@ -1,0 +1,188 @@
+"""Running a job on the processes that a recipe asks for: this one, torchrun's, or ranks started here.
+
+For the last, a supervisor is started as a fresh interpreter. It imports PyTorch once and forks the ranks, so neither
+the caller's threads nor its `__main__` matter. Outcomes come back through pipes, as the cause may be a full disk.
+"""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from parfocal.config.sections.execution import Execution
+from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, RunFailedError, first_line
+from parfocal.core.io.files import writing
+from parfocal.core.messages import log, quiet
+from parfocal.core.system import processes
+from parfocal.core.system.exit_status import how_it_ended
+from parfocal.distributed.process_group import Team, alone, joined, joined_under_torchrun, launched_by_torchrun
+from parfocal.layout.devices import find_device
+
+T = TypeVar("T")
+Job = Callable[[Team], T]
+
+_LOST_PEER = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Socket closed",
+    "ncclRemoteError",
+)
+
+
+def run_job(job: Job[T], execution: Execution, check: Callable[[Team], object]) -> T:
+    """Run `job` on each process, and return the main one's result. `check` refuses bad input before any is started."""
+    if launched_by_torchrun():
+        with _lost_peer_explained(), joined_under_torchrun(execution.device) as team:
+            return job(team)
+    if execution.processes == 1:
+        with alone(execution.device) as team:
+            return job(team)
+    device = find_device(execution.device, execution.processes)
+    with quiet():
+        check(Team(device, size=execution.processes, host_size=execution.processes))
+    return launch(job, execution.processes, execution.device)
+
+
+@dataclass(frozen=True)
+class _Order(Generic[T]):
+    job: Job[T]
+    count: int
+    device: str
+    log_level: int
+
+
+def launch(job: Job[T], count: int, device: str) -> T:
+    """Start `count` ranks that talk over loopback, and wait. If one fails, the others are ended."""
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    environment = {
+        "OMP_NUM_THREADS": str(max(1, processes.usable_cores() // count)),
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that an import cannot start CUDA before the fork
+        "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
+    }
+    with ExitStack() as stack:
+        with writing("in the temporary folder"):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="parfocal-"))
+            Path(folder, "order").write_bytes(pickle.dumps(_Order(job, count, device, log.level)))
+        inbox, outbox = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
+        program = f"from {__name__} import supervise; supervise({folder!r}, {os.getpid()}, {outbox.fileno()})"
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.DEVNULL, pass_fds=[outbox.fileno()]
+        )
+        stack.callback(supervisor.kill)
+        outbox.close()
+        with processes.on_stop_signals(supervisor.send_signal):
+            outcomes = _received(inbox)
+            supervisor.wait()
+    if not outcomes:
+        if -supervisor.returncode in processes.STOP_SIGNALS:
+            raise Interrupted("Stopped before training began.", -supervisor.returncode)
+        raise RunFailedError(f"The launcher {how_it_ended(supervisor.returncode)}.")
+    (outcome,) = outcomes
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome  # type: ignore[no-any-return]
+
+
+def supervise(folder: str, parent: int, pipe: int) -> None:
+    processes.die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    order: _Order[Any] = pickle.loads(Path(folder, "order").read_bytes())
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    ranks, inboxes = [], {}
+    for rank in range(order.count):
+        inbox, outbox = context.Pipe(duplex=False)
+        ranks.append(context.Process(target=_rank, args=(order, folder, rank, os.getpid(), outbox)))
+        ranks[-1].start()
+        outbox.close()
+        inboxes[inbox] = rank
+    outcomes: dict[int, Any] = {}
+
+    def listen(seconds: float, *sentinels: int) -> None:
+        for ready in wait([*inboxes, *sentinels], seconds):
+            if isinstance(ready, Connection):
+                rank = inboxes.pop(ready)
+                outcomes.update((rank, outcome) for outcome in _received(ready))
+
+    def pass_on(number: int) -> None:
+        for process in ranks:
+            if process.exitcode is None:
+                os.kill(process.pid, number)
+
+    with processes.on_stop_signals(pass_on):
+        while not any(process.exitcode for process in ranks) and (running := [p for p in ranks if p.is_alive()]):
+            listen(1, *(process.sentinel for process in running))
+        failed = {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}
+        for process in ranks:
+            process.kill()
+            process.join()
+        listen(0)
+    Connection(pipe).send_bytes(pickle.dumps(_first_cause(failed, outcomes) if failed else outcomes[0]))
+
+
+def _received(inbox: "Connection[Any, Any]") -> list[Any]:
+    """The one outcome that a process sends, or none if it has died."""
+    try:
+        data = inbox.recv_bytes()
+    except (EOFError, OSError):
+        return []
+    return [pickle.loads(data)]
+
+
+def _rank(order: _Order[Any], folder: str, rank: int, parent: int, outbox: "Connection[Any, Any]") -> None:
+    processes.die_with_parent(parent)
+    log.setLevel(order.log_level)
+    outcome: Any = None
+    try:
+        store = dist.FileStore(str(Path(folder, "store")), order.count)
+        with _lost_peer_explained(), joined(order.device, store, rank, order.count, rank, order.count) as team:
+            try:
+                outcome = order.job(team)
+            except Interrupted as interruption:  # all ranks stop together, so they can part in good order
+                outcome = interruption
+    except ParfocalError as error:
+        outcome = error
+    except Exception:
+        outcome = RunFailedError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
+    outbox.send_bytes(pickle.dumps(outcome))
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(int(isinstance(outcome, Exception)))
+
+
+@contextmanager
+def _lost_peer_explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, dist.DistError, CheckpointException) as error:
+        if any(sign in str(error) for sign in _LOST_PEER):
+            raise LostPeerError(f"Another rank has gone; its own error is the cause. ({first_line(error)})") from error
+        raise
+
+
+def _first_cause(failed: dict[int, int], outcomes: dict[int, Any]) -> BaseException:
+    errors = [outcome for _, outcome in sorted(outcomes.items()) if isinstance(outcome, Exception)]
+    if own_faults := [error for error in errors if not isinstance(error, LostPeerError)]:
+        return own_faults[0]
+    for rank, code in failed.items():
+        if -code in processes.STOP_SIGNALS:
+            return Interrupted("Stopped before the next checkpoint.", -code)
+        if rank not in outcomes:
+            return RunFailedError(f"Rank {rank} {how_it_ended(code)}. --resume goes on from the last checkpoint.")
+    return errors[0]

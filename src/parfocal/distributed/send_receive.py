@@ -1,0 +1,79 @@
+"""Handing values to the next pipeline stage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parfocal.distributed.mesh import World
+
+
+@dataclass(frozen=True)
+class _Slot:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axes: tuple[int, ...]
+    """In memory order. A tensor is sent along these, so that channels-last survives the journey without a copy."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Nested values with their tensors taken out."""
+
+    structure: Any
+    slots: tuple[_Slot, ...]
+
+    @classmethod
+    def of(cls, values: Any) -> tuple["Outline", list[Tensor]]:
+        """The outline, and the tensors as they travel."""
+        slots, tensors = [], []
+
+        def take_out(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            is_channels_last = value.ndim == 4 and value.stride(1) == 1 and not value.is_contiguous()
+            axes = (0, 2, 3, 1) if is_channels_last else tuple(range(value.ndim))
+            tensors.append(value.permute(axes).contiguous())
+            slots.append(_Slot(tuple(tensors[-1].shape), value.dtype, axes))
+            return slots[-1]
+
+        return cls(_mapped(values, take_out), tuple(slots)), tensors
+
+    def filled(self, tensors: Iterator[Tensor]) -> Any:
+        def put_back(value: Any) -> Any:
+            if not isinstance(value, _Slot):
+                return value
+            return next(tensors).permute([value.axes.index(axis) for axis in range(len(value.axes))])
+
+        return _mapped(self.structure, put_back)
+
+
+def send(world: World, values: Any, note: Any) -> None:
+    """Send values of any shape on, with a small Python object beside them."""
+    outline, tensors = Outline.of(values)
+    receiver = world.rank_of_stage(world.stage + 1)
+    dist.send_object_list([outline, note], receiver, group=world.team.messages)
+    for tensor in tensors:
+        dist.send(tensor, receiver, group=world.pipeline)
+
+
+def receive(world: World) -> tuple[Any, Any]:
+    message: list[Any] = [None, None]
+    sender = world.rank_of_stage(world.stage - 1)
+    dist.recv_object_list(message, sender, group=world.team.messages)
+    outline, note = message
+    tensors = [torch.empty(slot.shape, dtype=slot.dtype, device=world.device) for slot in outline.slots]
+    for tensor in tensors:
+        dist.recv(tensor, sender, group=world.pipeline)
+    return outline.filled(iter(tensors)), note
+
+
+def _mapped(value: Any, change: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(item, change) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value)

@@ -1,1 +1,0 @@
-"""Assembling a run, the loop, checkpoints, evaluation and the run folder."""

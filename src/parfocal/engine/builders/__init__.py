@@ -1,1 +1,0 @@
-"""For each task: from a recipe to its data, its network and the task itself."""

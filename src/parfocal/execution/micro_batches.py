@@ -1,0 +1,126 @@
+"""How the micro-batches of an update flow through the processes: one after another, or down a pipeline."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.nn.parallel import DistributedDataParallel
+
+from parfocal.distributed.mesh import World
+from parfocal.distributed.send_receive import Outline, receive, send
+from parfocal.layout.partition import Values
+
+
+@dataclass(frozen=True)
+class Work:
+    """One update's work on this process, by micro-batch. Lists have one entry for each pass of the task."""
+
+    inputs: Callable[[range], list[Values]]
+    forward: Callable[[list[Values], range], list[Values]]
+    loss: Callable[[list[Values], range], Tensor]
+
+
+class Flow(Protocol):
+    def prepare(self, work: Work) -> None:
+        """Called before each update, while running statistics are still safe from trial passes."""
+
+    def run(self, work: Work) -> None:
+        """Leave the reduced gradients on the parameters."""
+
+
+class InTurn:
+    """Each micro-batch goes forward and backward before the next starts."""
+
+    def __init__(self, entry: nn.Module, world: World) -> None:
+        self._entry, self._micro_batches = entry, world.layout.micro_batches(world.replica)
+
+    def prepare(self, work: Work) -> None:
+        return
+
+    def run(self, work: Work) -> None:
+        def loss_of(rows: range) -> Tensor:
+            return work.loss(work.forward(work.inputs(rows), rows), rows)
+
+        for rows in self._micro_batches:
+            # DDP reduces once, at the end. FSDP does so each time, and never holds whole gradients.
+            waits = isinstance(self._entry, DistributedDataParallel) and rows != self._micro_batches[-1]
+            with self._entry.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                self._entry(work=partial(loss_of, rows)).backward()
+
+
+class Pipelined:
+    """Runs one stage under `torch.distributed.pipelining`, which hands on flat tuples of tensors of fixed shapes."""
+
+    def __init__(self, entry: nn.Module, world: World, trained: Sequence[bool]) -> None:
+        self._entry, self._world, self._trained = entry, world, trained
+        self._micro_batches = world.layout.micro_batches(world.replica)
+        self._schedule: Any = None
+        self._incoming: list[Outline] = []
+        entry.register_forward_pre_hook(_number_as_int, prepend=True, with_kwargs=True)
+
+    def prepare(self, work: Work) -> None:
+        """Send one micro-batch down the pipeline, once, to learn what crosses each cut."""
+        if self._schedule is not None:
+            return
+        world, rows = self._world, self._micro_batches[0]
+        values = work.inputs(rows) if world.is_first else receive(world)[0]
+        self._incoming = [Outline.of(one)[0] for one in values]
+        takes = (torch.zeros(1, dtype=torch.int64),) if world.is_first else self._examples(values)
+        root = self._entry.module if isinstance(self._entry, DistributedDataParallel) else self._entry
+        with torch.no_grad():
+            outputs = root(work=partial(work.forward, values, rows))
+        if not world.is_last:
+            send(world, outputs, None)
+        gives = (torch.zeros((), device="meta", requires_grad=True),) if world.is_last else self._examples(outputs)
+        stage = PipelineStage(
+            self._entry, world.stage, world.layout.stages, world.device, takes, gives, group=world.pipeline
+        )
+        count = len(self._micro_batches)
+        # 1F1B needs a micro-batch for each stage; with fewer the two schedules would be the same anyway.
+        is_1f1b = world.layout.settings.pipeline_schedule == "1f1b" and count >= world.layout.stages
+        schedule = Schedule1F1B if is_1f1b else ScheduleGPipe
+        self._schedule = schedule(stage, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+
+    def run(self, work: Work) -> None:
+        numbers = torch.arange(len(self._micro_batches), device="cpu")
+        self._schedule.step(
+            *((numbers,) if self._world.is_first else ()),
+            number=numbers,
+            work=partial(self._stage, work),
+            target=numbers if self._world.is_last else None,
+            return_outputs=False,
+        )
+
+    def _stage(self, work: Work, *received: Tensor, number: int) -> Tensor | tuple[Tensor, ...]:
+        rows = self._micro_batches[number]
+        # Cloned, because the piece may start with an in-place operation.
+        tensors = (tensor.clone() for tensor in received)
+        values = work.inputs(rows) if self._world.is_first else [outline.filled(tensors) for outline in self._incoming]
+        outputs = work.forward(values, rows)
+        if self._world.is_last:
+            return work.loss(outputs, rows)
+        return tuple(
+            # What comes from frozen layers has no history, but the next stage still sends back a gradient.
+            tensor.detach().requires_grad_() if takes_gradient and not tensor.requires_grad else tensor
+            for tensor, takes_gradient in self._flat(outputs)
+        )
+
+    def _examples(self, values: list[Values]) -> tuple[Tensor, ...]:
+        return tuple(torch.empty_like(t, device="meta", requires_grad=gradient) for t, gradient in self._flat(values))
+
+    def _flat(self, values: list[Values]) -> list[tuple[Tensor, bool]]:
+        return [
+            (tensor, trained and tensor.is_floating_point())
+            for one, trained in zip(values, self._trained, strict=True)
+            for tensor in Outline.of(one)[1]
+        ]
+
+
+def _number_as_int(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Before FSDP moves the micro-batch's number to the device, where reading it would stall."""
+    return args, {key: int(value) if key == "number" else value for key, value in kwargs.items()}

@@ -1,0 +1,107 @@
+"""Running a network over a set of images, each exactly once, on any layout."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.core.contracts import Batch, Images
+from parfocal.core.messages import log
+from parfocal.core.progress import Progress
+from parfocal.data.batches import EvaluationBatches, Transform
+from parfocal.data.decode.unreadable import check_unreadable
+from parfocal.data.loader import Loader
+from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.distributed.mesh import World
+from parfocal.distributed.process_group import Team
+from parfocal.distributed.send_receive import receive, send
+from parfocal.layout.partition import Values
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How images reach a network outside training."""
+
+    preprocessing: Preprocessing
+    transform: Transform
+    loader: Loader
+    batch_size: int
+    skipped: set[str] = field(default_factory=set)
+    """Collects the images that this process could not read."""
+    max_unreadable: float = 1.0
+    """The share of a set that may be so."""
+
+    def skipped_by(self, team: Team) -> list[str]:
+        """The images that any process could not read."""
+        return sorted(set().union(*team.gather(self.skipped)))
+
+
+@dataclass(frozen=True)
+class BatchRunner:
+    """The `Runner` of the contracts. Without a `world`, each process has the whole network."""
+
+    forward: Callable[[Values], Values]
+    feed: Feed
+    team: Team
+    world: World | None = None
+    mode: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @classmethod
+    def of_whole(cls, network: Callable[[Tensor], Tensor], feed: Feed, team: Team) -> "BatchRunner":
+        if isinstance(network, nn.Module):
+            network.eval().to(team.device)
+        return cls(torch.no_grad()(lambda values: (network(*values),)), feed, team)
+
+    def gather(self, value: T) -> list[T]:
+        return self.team.gather(value)
+
+    def skipped(self) -> list[str]:
+        return self.feed.skipped_by(self.team)
+
+    def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
+        world = self.world
+        replica, replicas = (world.replica, world.layout.replicas) if world else (self.team.rank, self.team.size)
+        batches = EvaluationBatches(
+            images, self.feed.transform, range(replica, len(images), replicas), self.feed.batch_size
+        )
+        # Shards gather their weights together, so all take as many turns as the one with the most images.
+        turns = range(-(-len(images) // (replicas * self.feed.batch_size)))
+        is_first = world is None or world.is_first
+        skipped, not_finite = set[str](), 0
+        arrivals = self._loaded(batches, turns, skipped) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
+        with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
+            for turn, (values, batch) in enumerate(arrivals):
+                if len(batch) or world is not None:
+                    values = self.forward(values)
+                if world is not None and not world.is_last:
+                    send(world, values, batch)
+                elif len(batch):
+                    outputs = values[0].float().cpu()
+                    not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
+                    yield outputs, batch
+                per_turn = replicas * self.feed.batch_size
+                progress.advance(min(per_turn, len(images) - turn * per_turn))
+        if not_finite:
+            log.warning(
+                f"The network's output is not finite for {not_finite:,} images, which spoils their scores. "
+                "If it computes in fp16, it may have overflowed: try execution.precision=bf16 or fp32."
+            )
+        if self.feed.max_unreadable < 1:
+            check_unreadable(set().union(*self.gather(skipped)), len(images), self.feed.max_unreadable)
+
+    def _loaded(self, batches: EvaluationBatches, turns: range, skipped: set[str]) -> Generator[tuple[Values, Batch]]:
+        normalize = Normalizer(self.feed.preprocessing)
+        blank = torch.zeros(1, *self.feed.preprocessing.shape, dtype=torch.uint8)
+        with closing(self.feed.loader.load(batches, turns)) as loaded:
+            for batch in loaded:
+                self.feed.skipped.update(batch.skipped)
+                skipped.update(batch.skipped)
+                pixels = (batch.images[0] if len(batch) else blank).to(self.team.device, non_blocking=True)
+                # Copies, as a worker's tensors each hold a block of shared memory for as long as they are kept.
+                kept = replace(batch, images=(), labels=batch.labels.clone(), indices=batch.indices.clone())
+                yield (normalize(pixels),), kept

@@ -1,0 +1,146 @@
+"""Exports that are reported as done only after they have been run against PyTorch."""
+
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import onnx
+import torch
+from torch import nn
+
+from parfocal.core.errors import BadInputError, RunFailedError, first_line
+from parfocal.core.io.outputs import Output
+from parfocal.exports.older_opsets import OLDEST_OPSET, lower_opset
+from parfocal.exports.verification import Model, verify_export
+from parfocal.inference.onnx_model import INPUT, OnnxModel
+from parfocal.models.metadata import METADATA_KEY, Description
+from parfocal.quantization.qdq import WIDE_OPSET, check_expressible, emitting
+from parfocal.training.runs.stale_exports import beside_export
+from parfocal.version import __version__
+
+DEFAULT_OPSET = 18
+
+
+def export_target(path: Path, weights: Path, *, overwrite: bool) -> Output:
+    if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
+        raise BadInputError(f"Cannot export to {path}: name a file that ends in .onnx or .pt2.")
+    leftovers = beside_export(path) if path.suffix.lower() == ".onnx" else ()
+    return Output(path, "the export", overwrite, [weights], leftovers=leftovers)
+
+
+def check_opset(path: Path, opset: int | None, *, is_quantized: bool) -> None:
+    if is_quantized and path.suffix.lower() != ".onnx":
+        raise BadInputError("A quantized model is written only as ONNX, to a file that ends in .onnx.")
+    if opset is not None:
+        if path.suffix.lower() == ".pt2":
+            raise BadInputError("--opset is for ONNX files; a .pt2 file has none.")
+        if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise BadInputError(f"--opset should be from {OLDEST_OPSET} to {newest}, not {opset}.")
+
+
+def choose_opset(asked: int | None, description: Description) -> int:
+    settings = description.quantization
+    opset = asked or (WIDE_OPSET if settings and settings.widest > 8 else DEFAULT_OPSET)
+    if settings is not None:
+        check_expressible(settings, opset)
+    return opset
+
+
+def write_verified(network: nn.Module, description: Description, path: Path, opset: int) -> float:
+    """Write and verify the file, and return its largest error."""
+    return verify_export(write_export(network, description, path, opset), network, description)
+
+
+def write_export(network: nn.Module, description: Description, path: Path, opset: int) -> Model:
+    """Write the file, and load it again."""
+    with _exporter_quiet():
+        with emitting(network, description.preprocessing.shape) if description.quantization else nullcontext():
+            program = _capture(network, description)
+        return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, description, path, opset)
+
+
+class CaptureError(RunFailedError):
+    """The network's code does something that a graph cannot hold."""
+
+
+def _capture(network: nn.Module, description: Description) -> torch.export.ExportedProgram:
+    example = torch.zeros(3, *description.preprocessing.shape)  # a batch of 1 would be taken for a constant
+    try:
+        return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
+    except Exception as error:
+        raise CaptureError(
+            f"{description.network} cannot be captured with a free batch size{_failing_module(error, network)}: "
+            f"{first_line(error)}"
+        ) from error
+
+
+def _failing_module(error: Exception, network: nn.Module) -> str:
+    names = {id(module): name.removeprefix("network").lstrip(".") for name, module in network.named_modules()}
+    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = next((one for one in reversed(selves) if id(one) in names), None)
+    return "" if module is None else f", in {names[id(module)] or 'its own forward'} ({type(module).__name__})"
+
+
+def _write_onnx(program: torch.export.ExportedProgram, description: Description, path: Path, opset: int) -> Model:
+    try:
+        exported = torch.onnx.export(
+            program,
+            input_names=[INPUT],
+            output_names=description.outputs,
+            opset_version=max(opset, DEFAULT_OPSET),
+            dynamo=True,
+            verbose=False,
+        )
+    except Exception as error:
+        raise RunFailedError(
+            f"{description.network} cannot be written as ONNX: {first_line(error.__cause__ or error)}"
+        ) from error
+    assert exported is not None
+    model = exported.model
+    if (reached := model.opset_imports[""]) < opset:  # the exporter keeps its own when it cannot convert
+        raise BadInputError(f"This network cannot be written at opset {opset}. Use --opset {reached}.")
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.shape is not None:
+            value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    model.producer_name, model.producer_version = "parfocal", __version__
+    model.metadata_props[METADATA_KEY] = description.model_dump_json()
+    exported.save(path)
+    if opset < reached:
+        proto = onnx.load(path, load_external_data=False)
+        lower_opset(proto, opset)
+        onnx.save(proto, path)
+    try:
+        return OnnxModel(path)
+    except BadInputError as error:
+        raise RunFailedError(
+            f"The export at opset {opset} does not load: {first_line(error.__cause__ or error)}"
+        ) from error
+
+
+def _write_pt2(program: torch.export.ExportedProgram, description: Description, path: Path, _: int) -> Model:
+    program.example_inputs = None  # they would be pickled
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, path, extra_files={METADATA_KEY: description.model_dump_json()})
+    return torch.export.load(path).module()
+
+
+@contextmanager
+def _exporter_quiet() -> Iterator[None]:
+    """The exporters warn of their own internals, and log a traceback for a failure that we report."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

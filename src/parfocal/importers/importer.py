@@ -1,0 +1,120 @@
+"""From a foreign file and the user's overrides to a validated native recipe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parfocal.config.draft import Draft, Overrides
+from parfocal.config.loader import Source, load_recipe
+from parfocal.config.paths import ROOT_KEYS
+from parfocal.config.recipe import Recipe
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.core.io.files import user_path
+from parfocal.core.messages import log
+from parfocal.importers.dialects import ForeignFile, find_foreign
+from parfocal.importers.ledger import Ledger, Note, Table
+from parfocal.importers.translation import Translation
+
+_FEWEST_NORMALISED = 3
+_GO_WITH = {
+    "data.train": ("data.val", *ROOT_KEYS),
+    "data.val": ("recognize.verification.root",),
+    "data.size": ("augment.size",),
+}
+"""What the file says of its own data or size, and so is wrong for another."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    system: str
+    recipe: Recipe
+    notes: list[Note]
+
+
+def load_any_recipe(source: Source, overrides: Overrides = (), *, trust_code: bool = False) -> Recipe:
+    if isinstance(source, Mapping) or (foreign := find_foreign(source)) is None:
+        return load_recipe(source, overrides, trust_code=trust_code)
+    imported = import_recipe(foreign, overrides)
+    ignored = sum(note.status == "ignored" for note in imported.notes)
+    log.info(
+        f"{foreign.path} is a recipe of {foreign.system}. "
+        + f"`parfocal convert` lists the keys that have no effect here ({ignored})." * bool(ignored)
+    )
+    for note in imported.notes:
+        if note.status == "approximated":
+            log.info(f"  {note.key}: {note.reason}")
+    return imported.recipe
+
+
+def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
+    own, options, native = _sorted_overrides(overrides)
+    if own and foreign.system != "PLSC":
+        raise BadInputError(
+            f"override {own[0][0]}: capitalised keys are PLSC's, and this is a recipe of {foreign.system}."
+        )
+    ledger, translation = Ledger(str(foreign.path)), Translation(foreign.path, options.get("devices"))
+    settings = Table(foreign.read(own, options.get("configs")), ledger, foreign.entry)
+    try:
+        foreign.translate(settings, translation)
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise BadInputError(
+            f"{foreign.path}: {ledger.latest}: this value, or one beside it, is of the wrong kind "
+            f"({first_line(error)})."
+        ) from error
+    ledger.refuse_unread()
+    if translation.devices is not None and not translation.asked_for_devices:
+        ledger.notes.append(Note("import.devices", "ignored", "The file states its own batch over all devices."))
+    ledger.notes += [
+        Note(".".join(key), "ignored", "It is given twice, and the last counts.") for key in foreign.repeated
+    ]
+    given = {".".join(key) for key in Draft().override(native)}
+    stale = {key for changed, keys in _GO_WITH.items() if changed in given for key in keys}
+    keys = {key: value for key, value in translation.keys.items() if value is not None and key not in stale}
+    draft = Draft()
+    draft.override(keys)
+    draft.origins = dict.fromkeys(draft.origins, f"{foreign.path}, once translated")
+    draft.override(native)
+    batch = draft.tree.get("train", {}).get("batch_size")
+    if isinstance(batch, int) and 0 < batch < 2**24:
+        asked = draft.tree["train"].get("norm_batch")
+        step = asked if isinstance(asked, int) and asked > 0 else 1
+        sizes = {key: size for key, size in translation.groups.items() if key not in given}
+        # With no divisor of a useful size, BatchNorm is better off with the whole batch.
+        if _fitted(norms := sizes.get("train.norm_batch", 1), batch, step) < min(norms, _FEWEST_NORMALISED):
+            step = batch
+        draft.override({key: _fitted(size, batch, step) for key, size in sizes.items()})
+    return Imported(foreign.system, draft.validated(), ledger.notes)
+
+
+def _fitted(size: int, batch: int, step: int) -> int:
+    """The largest divisor of the batch that is a multiple of `step`, and no larger than the original's `size`."""
+    return next((one for one in range(min(size, batch), 0, -1) if batch % one == 0 and one % step == 0), step)
+
+
+def _sorted_overrides(overrides: Overrides) -> tuple[list[tuple[str, Any]], dict[str, Any], Overrides]:
+    """PLSC's own, the importer's options, and the native ones."""
+    texts = [overrides] if isinstance(overrides, str) else overrides
+    pairs = (
+        list(texts.items())
+        if isinstance(texts, Mapping)
+        else [(text.partition("=")[0], text.partition("=")[2]) for text in texts]
+    )
+    options: dict[str, Any] = {}
+    for key, value in pairs:
+        if key == "import.devices" and str(value).isdecimal() and int(value):
+            options["devices"] = int(value)
+        elif key == "import.configs" and user_path(value).is_dir():
+            options["configs"] = Path(user_path(value))
+        elif key.startswith("import."):
+            raise BadInputError(f"override {key}={value}: write import.devices=COUNT, or import.configs=FOLDER.")
+
+    def is_native(key: str) -> bool:
+        return not (key[:1].isupper() or key.startswith("import."))
+
+    native = (
+        {key: value for key, value in pairs if is_native(key)}
+        if isinstance(texts, Mapping)
+        else list(filter(is_native, texts))
+    )
+    return [(key, value) for key, value in pairs if key[:1].isupper()], options, native

@@ -1,0 +1,1 @@
+"""Opening a trained model, and running it on images."""

@@ -1,0 +1,138 @@
+"""A MODEL as commands name it: a run folder, its weights file, a hub model or an exported ONNX file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from parfocal.config.draft import Draft, Overrides
+from parfocal.config.formats import read_document
+from parfocal.config.loader import is_run, refuse_untrusted
+from parfocal.config.recipe import Recipe
+from parfocal.config.task_keys import refuse_unread_keys
+from parfocal.core.callables import names_code
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.io.files import user_path
+from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
+from parfocal.data.splits.assignment import Precedent
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.inference.onnx_model import OnnxModel
+from parfocal.inference.trained_model import load_trained, trained_on_disk, trained_on_hub
+from parfocal.models.metadata import Description
+from parfocal.models.weights.pretrained import is_hub_name
+from parfocal.training.runs.folder import RunFolder
+from parfocal.training.runs.lineage import precedent_of
+from parfocal.training.setup.defaults import resolve_preprocessing
+
+_INHERITED_SECTIONS = ("seed", "data", "evaluate", "recognize", "dino")
+_KEYS_IN_USE = (
+    "task",
+    *_INHERITED_SECTIONS,
+    "execution.device",
+    "execution.processes",
+    "execution.precision",
+    "execution.micro_batch",
+    "execution.fast_paths",
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model that has been found and checked, but not yet loaded."""
+
+    name: str
+    file: Path
+    description: Description
+    settings: Recipe
+    """The run's data and evaluation settings under the user's overrides. Its `execution` was another machine's."""
+    other_class_names: Sequence[tuple[str, ...]] = ()
+    run: RunFolder | None = None
+    given: Sequence[str] = ()
+    """The keys that the user has overridden."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.file.suffix.lower() == ".onnx"
+
+    @property
+    def precedent(self) -> Precedent:
+        """How its run divided the images."""
+        return precedent_of(self.run)
+
+    @property
+    def flip_test(self) -> bool:
+        asked, recognition = self.settings.recognize.verification.flip_test, self.description.recognition
+        return bool(recognition and recognition.flip_test) if asked == "auto" else asked
+
+    def export_path(self, asked: str | os.PathLike[str] | None, suffix: str) -> Path:
+        """By default beside the weights, or for a hub model in the working folder."""
+        if self.is_onnx:
+            raise BadInputError(f"{self.name} is an export already. Name the run folder that it came from.")
+        if asked is not None:
+            return user_path(asked)
+        return Path(self.name.rpartition("/")[2] + suffix) if is_hub_name(self.name) else self.file.with_suffix(suffix)
+
+    def load_network(self) -> nn.Module:
+        """In evaluation mode, from images to the description's `outputs`."""
+        return load_trained(self.file, self.description, self.name)
+
+
+def find_model(
+    model: str | os.PathLike[str], overrides: Overrides = (), *, trust_code: bool = False, also_used: Sequence[str] = ()
+) -> ModelSource:
+    """`also_used` are the keys that the caller reads beside the usual ones."""
+    name, draft = os.fspath(model), Draft()
+    other_names: Sequence[tuple[str, ...]] = ()
+    run = None
+    if is_hub_name(name):
+        found = trained_on_hub(name)
+        file, description, other_names = found.fetch(), found.description, found.other_class_names
+    else:
+        path = user_path(name)
+        file, description = _from_disk(path)
+        if is_run(path):
+            run = RunFolder(path)
+            stored = read_document(run.recipe).tree
+            draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
+    # Preprocessing comes from the model itself, and the loader's size from this machine.
+    own = description.preprocessing.as_recipe_keys()
+    draft.merge({"task": description.task, "data": {"multi_label": description.multi_label}}, Path.cwd(), {})
+    draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
+    keys = [".".join(key) for key in draft.override(overrides)]
+    settings = draft.validated()
+    refuse_unread_keys(settings, keys)
+    for key in keys:
+        if not any(is_inside(key, used) or is_inside(used, key) for used in (*_KEYS_IN_USE, *also_used)):
+            log.warning(f"{key} has no effect on a model that is already trained.")
+    settings = settings.changed(data=resolve_preprocessing(settings.data, own, {}))
+    preprocessing = Preprocessing.from_recipe(settings.data)
+    if preprocessing.as_recipe_keys() | {"crop_fraction": settings.data.crop_fraction} == own:
+        preprocessing = description.preprocessing
+    source = ModelSource(
+        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run, keys
+    )
+    if source.is_onnx and preprocessing.shape != description.preprocessing.shape:
+        raise BadInputError(
+            f"{name} takes only images of {description.preprocessing.shape}. Export the run at the new size."
+        )
+    if not source.is_onnx and names_code(description.network):
+        refuse_untrusted(description.network, "model.name", Path(name), trust_code)
+    return source
+
+
+def _from_disk(path: Path) -> tuple[Path, Description]:
+    if not path.exists():
+        raise BadInputError(
+            f"{path} does not exist.{similar_path(path)} "
+            "A model is a run folder, an exported .onnx file, or hf-hub:OWNER/NAME."
+        )
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return path, OnnxModel(path).description
+    if (found := trained_on_disk(path)) is None:
+        raise BadInputError(
+            f"{path} is not a model that Parfocal can run. Name a run folder or an exported .onnx file."
+        )
+    return found.fetch(), found.description

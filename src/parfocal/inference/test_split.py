@@ -1,0 +1,36 @@
+"""Scoring a finished run's model on its test split, once."""
+
+from parfocal.config.sections.execution import Execution
+from parfocal.core.errors import some_of
+from parfocal.core.messages import log, quiet
+from parfocal.data.splits.assignment import TEST
+from parfocal.distributed.process_group import Team
+from parfocal.inference.evaluator import scoring_of
+from parfocal.inference.runner import model_runner
+from parfocal.inference.source import find_model
+from parfocal.layout.devices import find_device
+from parfocal.training.estimate.measurement import Measurement
+from parfocal.training.runs.folder import RunFolder
+from parfocal.training.runs.record import RunRecord, Tested
+
+
+def with_test_scores(record: RunRecord, folder: RunFolder, execution: Execution) -> RunRecord:
+    """The stored weights are scored, in fp32, so the figure is that of the model that leaves the run."""
+    if TEST not in record.data or record.status != "finished" or record.model is None or record.current_test:
+        return record
+    source = find_model(folder.path, {"execution.fast_paths": execution.fast_paths}, trust_code=True)
+    scoring, metric = scoring_of(source), source.settings.evaluate.metric
+    with quiet():  # training has said it all
+        splits, score = scoring.test()
+    assert splits.test is not None
+    runner = model_runner(source, scoring.output, Team(find_device(execution.device, 1)))
+    scores = score(runner, splits.test, "testing")
+    if skipped := runner.skipped():
+        log.warning(f"{len(skipped):,} test images could not be read, and were left out: {some_of(skipped)}.")
+    tested = Tested(
+        step=record.model.step,
+        weights=record.model.weights,
+        metrics=scores.metrics,
+        measurement=None if splits.leak(TEST) else Measurement.of(scores, metric, splits.test.groups),
+    )
+    return record.model_copy(update={"test": tested})

@@ -1,0 +1,70 @@
+"""Trained weights that say what they are: a run's, or a hub model's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from parfocal.config.recipe import Recipe
+from parfocal.core.errors import BadInputError
+from parfocal.core.seeding import borrowed_globals
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.models.building import build_network, output_width
+from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_modules
+from parfocal.models.layers.embedding import EMBEDDING_LAYER, UnitEmbeddings, embedding_layer
+from parfocal.models.metadata import Description, read_description, run_weights
+from parfocal.models.weights.files import is_safetensors, read_tensors
+from parfocal.models.weights.pretrained import hub_class_names, named_weights
+from parfocal.models.weights.state_dict import load_weights
+from parfocal.quantization.simulation import simulate
+
+
+@dataclass(frozen=True)
+class Trained:
+    fetch: Callable[[], Path]
+    description: Description
+    other_class_names: Sequence[tuple[str, ...]] = ()
+
+
+def trained_on_disk(path: Path) -> Trained | None:
+    """None for a file that Parfocal did not write as weights."""
+    file = run_weights(path) if path.is_dir() else path
+    description = read_description(file) if is_safetensors(file) else None
+    return None if description is None else Trained(lambda: file, description)
+
+
+def trained_on_hub(name: str) -> Trained:
+    weights = named_weights(name)
+    data: Any = Recipe().changed(data=weights.data).data
+    classes, *other_names = hub_class_names(weights.config)
+    description = Description(
+        task="classify" if classes else "dino",
+        classes=classes,
+        preprocessing=Preprocessing.from_recipe(data),
+        network=str(weights.network),
+        network_args=weights.network_args,
+    )
+    return Trained(weights.fetch, description, other_names)
+
+
+def load_trained(file: Path, described: Description, name: str) -> nn.Module:
+    """In evaluation mode, from images to the description's `outputs`."""
+    shape, classes = described.preprocessing.shape, len(described.classes)
+    args = {key: value for key, value in described.network_args.items() if key != "in_chans"}
+    if "img_size" in args:
+        args["img_size"] = shape[1] if shape[1] == shape[2] else list(shape[1:])
+    with borrowed_globals(0):
+        network = build_network(described.network, args, classes, shape)
+        if (recognition := described.recognition) and recognition.embedding_layer:
+            width = output_width(network, described.network, shape)
+            append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
+        if described.quantization is not None:
+            simulate(network, described.quantization, shape)
+    if not load_weights(network, read_tensors(file), head_modules(network, classes), name, keep_head=True):
+        raise BadInputError(f"{name} has no weights for its head of {classes} classes.")
+    output_width(network, described.network, shape, classes)
+    if classes:
+        return WithEmbeddings(network, classes).eval()
+    return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()

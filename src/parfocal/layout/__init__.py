@@ -1,0 +1,1 @@
+"""From `execution` to a definite layout: devices, precision, blocks and stages."""

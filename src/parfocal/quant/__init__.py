@@ -1,1 +1,0 @@
-"""Integer networks: which tensors are rounded, simulating that, calibrating it, and writing it as QDQ."""

@@ -1,0 +1,1 @@
+"""Integer networks: which tensors are rounded, simulating that, and writing it as QDQ."""

@@ -1,0 +1,66 @@
+"""How much each layer's rounding alone disturbs the outputs.
+
+One pass for each layer would take hours on a large network. So each rounding error is scaled by a knob that stands at
+zero, and the gradient of a random mix of the outputs by those knobs gives all the disturbances at once, to first order.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from parfocal.models.metadata import Description
+from parfocal.quantization.fidelity import decibels, essence
+from parfocal.quantization.plan import Layer, Point
+from parfocal.quantization.simulation import Behaviour, Product, Rounding, Simulation, by_row
+
+_IMAGES_AT_ONCE = 4
+_MIXES = 2
+
+
+class _Knobs(Behaviour):
+    def __init__(self, simulation: Simulation) -> None:
+        self._rounding = Rounding(simulation)
+        self.knobs: list[tuple[str, Tensor]] = []
+
+    def activation(self, point: Point, values: Tensor) -> Tensor:
+        if point.role == "again":
+            return values
+        with torch.no_grad():
+            error = self._rounding.activation(point, values) - values
+        return self._with_knob(point.quantizer, values, error)
+
+    def product(self, layer: Layer, product: Product) -> Tensor:
+        output = product()
+        with torch.no_grad():
+            error = self._rounding.product(layer, product) - output
+        return self._with_knob(layer.name, output, error)
+
+    def _with_knob(self, name: str, values: Tensor, error: Tensor) -> Tensor:
+        self.knobs.append((name, knob := values.new_zeros(len(values), requires_grad=True)))
+        return values + by_row(knob, error) * error
+
+
+def sensitivities(
+    network: nn.Module, simulation: Simulation, description: Description, batches: Iterable[Tensor]
+) -> dict[str, float]:
+    """The outputs' SQNR in dB if just that layer's weights, input and output were rounded. The most sensitive first."""
+    noise, signal, generator = Counter[str](), 0.0, torch.Generator().manual_seed(0)
+    for images in (some for batch in batches for some in batch.split(_IMAGES_AT_ONCE)):
+        with simulation.behaving(behaviour := _Knobs(simulation)), torch.enable_grad():
+            outputs = essence(network(images), description)
+        names, knobs = zip(*behaviour.knobs, strict=True)
+        signal += float(outputs.detach().square().sum())
+        for _ in range(_MIXES):
+            mix = (torch.randint(2, outputs.shape, generator=generator) * 2 - 1).to(outputs)
+            slopes = torch.autograd.grad(outputs, knobs, mix, retain_graph=True, materialize_grads=True)
+            for name, slope in zip(names, slopes, strict=True):
+                noise.update({name: float(slope.square().sum()) / _MIXES})
+    found = {
+        layer.name: decibels(
+            signal, sum(noise[name] for name in (layer.name, layer.input.quantizer, layer.output) if name)
+        )
+        for layer in simulation.plan.layers.values()
+    }
+    return dict(sorted(found.items(), key=lambda entry: entry[1]))

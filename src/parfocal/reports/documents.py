@@ -1,0 +1,96 @@
+"""Which sections a report has. One that cannot be made is left out with its reason, and the others stand."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from markupsafe import Markup
+
+from parfocal.core.errors import ParfocalError, first_line
+from parfocal.core.messages import log
+from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.history import History
+from parfocal.reports.html.markup import tag, warning
+from parfocal.reports.html.page import Section, page
+from parfocal.reports.sections import comparison
+from parfocal.reports.sections.augmented import augmented_samples
+from parfocal.reports.sections.curves import curves_of_one, curves_of_several
+from parfocal.reports.sections.overview import facts, overview, subtitle
+from parfocal.reports.sections.quantization import findings_of, quantized_files
+from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
+from parfocal.tasks.classify.report import multi_label, single_label
+from parfocal.tasks.dino import report as dino
+from parfocal.tasks.recognize import report as recognition
+
+Makers = dict[str, Callable[[], Markup]]
+
+
+@dataclass(frozen=True)
+class Document:
+    html: str
+    sections: list[str]
+    left_out: dict[str, str]
+
+
+def report_of_one(probe: Probe) -> Document:
+    run = probe.run
+    makers: Makers = {"Curves": partial(curves_of_one, run)} | _of_task(probe)
+    if run.recipe.quantization is not None or findings_of(run):
+        makers["Quantization"] = partial(quantized_files, run)
+    makers["Augmented samples"] = partial(augmented_samples, probe)
+    makers["Recipe"] = partial(resolved_recipe, run)
+    makers["Setting"] = partial(facts, run)
+    return _document(run.name, subtitle(run), overview(run), makers)
+
+
+def report_of_several(runs: Sequence[History]) -> Document:
+    runs = comparison.named_apart(runs)
+    makers = {"Recipe differences": recipe_differences, "Curves": curves_of_several, "Figures": comparison.all_figures}
+    if any(map(findings_of, runs)):
+        makers["Quantization"] = comparison.quantized_files
+    return _document(
+        f"{len(runs)} runs compared",
+        " · ".join(run.name for run in runs),
+        comparison.results(runs),
+        {title: partial(make, runs) for title, make in makers.items()},
+    )
+
+
+def _of_task(probe: Probe) -> Makers:
+    run = probe.run
+    if run.recipe.task == "recognize":
+        return {
+            "ROC": partial(recognition.roc, run),
+            "Score distributions": partial(recognition.scores, probe),
+            "Hardest pairs": partial(recognition.hardest_pairs, probe),
+        }
+    if run.recipe.task == "dino":
+        return {
+            "Collapse signals": partial(dino.collapse_signals, run),
+            "Attention maps": partial(dino.attention_maps, probe),
+            "Nearest neighbours": partial(dino.nearest_neighbours, probe),
+        }
+    kind = multi_label if run.is_multi_label else single_label
+    return {
+        "Classes": partial(single_label.per_class, run),
+        "Confusion": partial(kind.confusion, probe),
+        "Calibration": partial(kind.calibration, probe),
+        "Confident mistakes": partial(kind.mistakes, probe),
+    }
+
+
+def _document(title: str, subtitle: str, opening: Markup, makers: Makers) -> Document:
+    sections, left_out = [], {}
+    for name, make in makers.items():
+        try:
+            sections.append(Section(name, make()))
+        except (UnavailableError, ParfocalError) as error:
+            left_out[name] = str(error)
+        except Exception as error:  # such as a model that does not fit on one device
+            left_out[name] = f"It failed with {type(error).__name__}: {first_line(error)}"
+            log.warning(f"The report goes without its section {name}. {left_out[name]}")
+    gaps = [
+        warning(tag("b", f"Left out: {', '.join(name for name in left_out if left_out[name] == reason)}."), " ", reason)
+        for reason in dict.fromkeys(left_out.values())
+    ]
+    return Document(page(title, subtitle, [opening, gaps], sections), [one.title for one in sections], left_out)

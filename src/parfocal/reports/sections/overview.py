@@ -1,0 +1,108 @@
+"""The top of a report: how the run ended, and how good its model is."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from markupsafe import Markup
+
+from parfocal.core.errors import some_of
+from parfocal.reports.history import History
+from parfocal.reports.html.markup import joined, note, table, tile, tiles, warning
+from parfocal.reports.metrics import estimates, metric_name, percent_range
+
+_KINDS = {"classify": "classifier", "recognize": "recognition model", "dino": "DINO backbone"}
+_ENDINGS = {
+    "running": "The run had not ended when this was written: it was still training, or was killed.",
+    "interrupted": "The run was interrupted. It can go on with --resume.",
+    "stopped": "The run stopped at train.stop_at. It can go on with --resume.",
+    "failed": "The run failed. This is what it had stored by then.",
+}
+_WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's"}
+
+
+def subtitle(run: History) -> str:
+    record, (height, width) = run.record, run.record.preprocessing.size
+    kind = "multi-label classifier" if run.is_multi_label else _KINDS[run.recipe.task]
+    parts = [
+        f"{run.recipe.model.name} {kind}",
+        f"{len(record.classes):,} classes" if record.classes else "",
+        f"{height}×{width} pixels",
+        "trained with quantization" if run.recipe.quantization else "",
+        progress(run),
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def progress(run: History) -> str:
+    """The log may be ahead of the record."""
+    record = run.record
+    done = max([record.steps, *(entry["step"] for entry in run.updates[-1:])])
+    return f"{done:,} updates" if done == record.total_steps else f"{done:,} of {record.total_steps:,} updates"
+
+
+def throughput(run: History) -> float | None:
+    """The median, as the first updates are slow."""
+    rates = [rate for _, rate in run.trained("images_per_second") if math.isfinite(rate)]
+    return float(np.median(rates)) if rates else None
+
+
+def overview(run: History) -> Markup:
+    return joined(_warnings(run), tiles(_metric_tiles(run)), note(_about_model(run)))
+
+
+def facts(run: History) -> Markup:
+    """What it was trained on, and with."""
+    record, environment, start = run.record, run.record.environment, run.recipe.model.pretrained
+    hardware, git, rate = environment.get("hardware", {}), environment.get("git"), throughput(run)
+    rows = {
+        "Starting weights": "none" if start is False else "the network's own" if start is True else start,
+        "Images": ", ".join(f"{split.samples:,} in {key}" for key, split in record.data.items()),
+        "Throughput": rate and f"{rate:,.1f} images a second (the median)",
+        "Hardware": ", ".join(f"{key}: {value}" for key, value in hardware.items()),
+        "Software": ", ".join(f"{name} {version}" for name, version in environment.get("packages", {}).items()),
+        "Git commit": git and git["commit"] + (", with uncommitted changes" if git["dirty"] else ""),
+    }
+    return table((), [(name, str(value)) for name, value in rows.items() if value], "text")
+
+
+def _warnings(run: History) -> Iterator[Markup]:
+    record = run.record
+    if record.status in _ENDINGS:
+        yield warning(_ENDINGS[record.status])
+    if record.no_estimate and record.model and record.model.metrics:
+        yield warning(f"These scores are no estimate for new data: {record.no_estimate}.")
+    if skipped := sum(count for _, count in run.trained("skipped_updates") if math.isfinite(count)):
+        yield warning(f"Updates that were not finite, and were skipped: {skipped:,.0f}.")
+    if record.skipped:
+        yield warning(f"Images that could not be read ({len(record.skipped):,}): {some_of(record.skipped)}.")
+
+
+def _metric_tiles(run: History) -> Iterator[Markup]:
+    figures, record = estimates(run), run.record
+    if (main := figures.pop(run.metric, None)) is not None:
+        name = metric_name(run.metric) + (" to expect on new data" if record.estimate else "")
+        yield tile(
+            name, f"{main.value:.1%}", main.range and f"95% confidence interval: {main.range}", main.basis, is_main=True
+        )
+    if (test := record.current_test) is not None and run.metric in test.metrics:
+        measured = test.measurement
+        details = (percent_range(measured.interval), f"{measured.samples:,} images, scored once") if measured else ()
+        yield tile(metric_name(f"the test split/{run.metric}"), f"{test.metrics[run.metric]:.1%}", *details)
+    if record.estimate and record.model and run.metric in record.model.metrics:
+        before = [entry["metrics"].get(run.metric) for entry in run.evaluations[:1] if entry["step"] == 0]
+        at_start = (f"{value:.1%} at update 0" for value in before if value)
+        yield tile(metric_name(f"validation/{run.metric}"), f"{record.model.metrics[run.metric]:.1%}", *at_start)
+    for key, one in figures.items():
+        yield tile(metric_name(key), f"{one.value:.1%}", one.range)
+
+
+def _about_model(run: History) -> str:
+    if (model := run.record.model) is None:
+        return "The run has no model."
+    weights = f"The model has the {_WEIGHTS.get(model.weights, model.weights)} weights of update {model.step:,}"
+    if model.chosen_by is None:
+        return f"{weights}. The run has no validation data, so nothing picked them."
+    if (count := sum(entry["data"] == run.validation_sets[0] for entry in run.evaluations)) < 2:
+        return f"{weights}."
+    return f"{weights}, the best of {count:,} evaluations, which flatters its scores on the validation images."

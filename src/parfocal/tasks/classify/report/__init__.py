@@ -1,0 +1,1 @@
+"""A classifier's sections of the report."""

@@ -1,0 +1,107 @@
+"""The sections of a classifier."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from markupsafe import Markup
+
+from parfocal.core.intervals import wilson
+from parfocal.data.dataset import Dataset, Indices
+from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.history import History
+from parfocal.reports.html.markup import bar, joined, long_table, note, tag
+from parfocal.reports.html.pictures import captioned
+from parfocal.reports.metrics import percent_range
+from parfocal.reports.statistics import Floats
+from parfocal.tasks.classify.report.calibration import calibration_charts
+from parfocal.tasks.classify.report.confusion import confusion_matrix
+
+MOST_MISTAKES = 18
+NO_OUTPUTS = "The model gives no finite output for any validation image that can be read."
+_MOST_CLASSES = 2000
+_FIGURES = {"average_precision": "Average precision", "recall": "Recall", "precision": "Precision", "f1": "F1"}
+
+
+@dataclass(frozen=True)
+class _Predictions:
+    images: Dataset
+    indices: Indices
+    """Of those that could be read, and gave finite logits."""
+    predicted: Indices
+    scores: Floats
+    margins: Floats
+    """The predicted class's logit less the true one's. It ranks mistakes whose scores have saturated."""
+    provenance: Markup
+
+    @property
+    def labels(self) -> Indices:
+        return self.images.labels[self.indices]
+
+
+def per_class(run: History) -> Markup:
+    if run.record.model is None or not (classes := run.record.model.per_class):
+        raise UnavailableError("The run has no validation data." if run.record.model else "The run has no model.")
+    main, *others = (figure for figure in _FIGURES if figure in next(iter(classes.values())))
+    rows = []
+    for name, one in sorted(classes.items(), key=lambda entry: entry[1][main])[:_MOST_CLASSES]:
+        interval = wilson(one[main], one["samples"])
+        estimate = f"{one[main]:.1%}", bar(one[main], interval), percent_range(interval)
+        rows.append((name, f"{one['samples']:,.0f}", *estimate, *(f"{one[figure]:.1%}" for figure in others)))
+    heading = ("Class", "Images", _FIGURES[main], "", "95% interval", *(_FIGURES[figure] for figure in others))
+    cut = f" These are {len(rows):,} of {len(classes):,}; run.json has all." if len(rows) < len(classes) else ""
+    return joined(note(f"As the run scored them, the weakest first.{cut}"), long_table(heading, rows, "classes"))
+
+
+def confusion(probe: Probe) -> Markup:
+    found = probe.once(_predict)
+    return joined(found.provenance, confusion_matrix(found.labels, found.predicted, found.images.classes))
+
+
+def calibration(probe: Probe) -> Markup:
+    found = probe.once(_predict)
+    return joined(
+        found.provenance, calibration_charts(found.scores, found.predicted == found.labels, ("right", "wrong"))
+    )
+
+
+def mistakes(probe: Probe) -> Markup:
+    found = probe.once(_predict)
+    wrong, classes = np.flatnonzero(found.predicted != found.labels), found.images.classes
+    if not len(wrong):
+        return joined(found.provenance, note("The model gets all of them right."))
+    figures = [
+        captioned(
+            found.images,
+            [int(found.indices[place])],
+            probe.source.description.preprocessing,
+            tag("span", f"{found.scores[place]:.1%} {classes[found.predicted[place]]}", class_="bad"),
+            tag("span", f"labelled {classes[found.labels[place]]}"),
+        )
+        for place in wrong[np.lexsort((-found.margins[wrong], -found.scores[wrong]))][:MOST_MISTAKES]
+    ]
+    return joined(
+        found.provenance,
+        note(f"The {len(figures)} most confident of {len(wrong):,} mistakes. Wrong labels tend to turn up here."),
+        tag("div", figures, class_="pictures"),
+    )
+
+
+def _predict(probe: Probe) -> _Predictions:
+    images, parts = probe.bounded(probe.validation_images), []
+    for logits, batch in probe.runner("logits").outputs(images, "reporting"):
+        logits = logits.double()
+        scores = logits.softmax(1) if probe.source.description.activation == "softmax" else logits.sigmoid()
+        rows, predicted = torch.arange(len(batch)), logits.argmax(1)
+        columns = (
+            batch.indices,
+            predicted,
+            scores[rows, predicted],
+            logits[rows, predicted] - logits[rows, batch.labels],
+        )
+        parts.append([column[logits.isfinite().all(1)].numpy() for column in columns])
+    if not (used := sum(len(part[0]) for part in parts)):
+        raise UnavailableError(NO_OUTPUTS)
+    indices, classes, confidences, margins = map(np.concatenate, zip(*parts, strict=True))
+    provenance = probe.provenance(len(images), len(probe.validation_images), unusable=len(images) - used)
+    return _Predictions(images, indices, classes, confidences, margins, provenance)

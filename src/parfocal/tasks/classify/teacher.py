@@ -1,0 +1,89 @@
+"""Giving a classification task its teacher."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from parfocal.config.loader import refuse_untrusted
+from parfocal.config.recipe import Recipe
+from parfocal.core.callables import names_code
+from parfocal.core.contracts import Task
+from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.messages import log
+from parfocal.inference.trained_model import Trained, load_trained, trained_on_disk, trained_on_hub
+from parfocal.models.memory_format import choose_memory_format
+from parfocal.models.metadata import Description
+from parfocal.models.weights.files import read_tensors
+from parfocal.models.weights.pretrained import is_hub_name
+from parfocal.tasks.classify.distillation import Distillation, Teacher
+from parfocal.tasks.classify.task import Classification
+from parfocal.training.setup.request import Request
+
+_KEY = "classify.distill.teacher"
+_DECIDE_THE_SCORES = {"network", "network_args", "preprocessing", "classes", "activation", "quantization"}
+
+
+def with_teacher(task: Classification, student: Description, request: Request) -> Task:
+    settings = request.recipe.classify.distill
+    if (name := settings.teacher) is None:
+        return task
+    found = _find(name)
+    described = found.description
+    if names_code(described.network):
+        refuse_untrusted(described.network, "model.name", Path(name), request.trust_code)
+    columns = _columns(found, student)
+    log.info(f"Learning from {name}, with {'its own head' if columns else 'a head fitted to these classes'}.")
+    if request.device is not None or not request.download:  # a plan or a dry run
+        return task
+    network = load_trained(found.fetch(), described, name)
+    choose_memory_format(network, fast=request.recipe.execution.fast_paths)
+    teacher, head = Teacher(network, described.preprocessing, student.preprocessing, columns), None
+    if columns is None:
+        with request.initialising("teacher"), torch.no_grad():
+            head = nn.Linear(teacher(torch.zeros(1, *student.preprocessing.shape)).shape[1], len(student.classes))
+    return Distillation(task, teacher, head, settings, is_binary=student.activation == "sigmoid")
+
+
+def teacher_fingerprint(recipe: Recipe) -> str | None:
+    """Of what decides its scores, and not of its file, which a run may write again with the same weights."""
+    if (name := recipe.classify.distill.teacher) is None:
+        return None
+    found = _find(name)
+    described = found.description.model_dump(mode="json", include=_DECIDE_THE_SCORES, exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    for key, tensor in sorted(read_tensors(found.fetch()).items()):
+        digest.update(key.encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def check_same_teacher(recipe: Recipe, recorded: str | None) -> None:
+    if recorded is not None and teacher_fingerprint(recipe) != recorded:
+        raise BadInputError(
+            f"--resume needs the same teacher, and {recipe.classify.distill.teacher} ({_KEY}) has been replaced or "
+            "trained further since this run began. Put the earlier model back, or start a new run with -o."
+        )
+
+
+def _find(name: str) -> Trained:
+    if is_hub_name(name):
+        return trained_on_hub(name)
+    if (path := Path(name)).exists() and (found := trained_on_disk(path)) is not None:
+        return found
+    problem = "does not say what network it is" if path.exists() else "does not exist"
+    hint = "" if path.exists() else similar_path(path)
+    raise BadInputError(f"{_KEY}: {name} {problem}.{hint} Name a run folder, or hf-hub:OWNER/NAME.")
+
+
+def _columns(teacher: Trained, student: Description) -> list[int] | None:
+    """Where the teacher has the student's classes. Mere numbers match only if they are all of its classes."""
+    for names in (teacher.description.classes, *teacher.other_class_names):
+        place = {name: column for column, name in enumerate(names)}
+        could_be_chance = len(names) != len(student.classes) and all(map(str.isdecimal, student.classes))
+        scores_alike = teacher.description.activation == student.activation
+        if scores_alike and not could_be_chance and place.keys() >= set(student.classes):
+            return [place[name] for name in student.classes]
+    return None

@@ -1,0 +1,123 @@
+"""Fitting a linear head on frozen features: to start a fine-tune from, or as a probe of the features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parfocal.core.contracts import Runner
+from parfocal.core.seeding import numpy_random
+from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.splits.hold_out import folds
+from parfocal.tasks.common.features import indexed_features
+
+PerSampleLoss = Callable[[Tensor, Tensor], Tensor]
+Head = tuple[Tensor, Tensor]
+
+_PRIOR_LOGIT_SPREADS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+"""Strengths of the penalty, strongest first, as the standard deviation of the logits that each one expects."""
+_SPREAD_WITHOUT_CHECK = 4.0
+_CHECK_ONE_IN = 5
+_FOLDS = 10
+_ITERATIONS = 60
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Labelled images as features."""
+
+    features: Tensor
+    truth: Tensor
+    """(images, classes), with a flag for each label."""
+    labels: Indices
+    """To stratify by."""
+    groups: Indices
+
+    @classmethod
+    def of(cls, runner: Runner, images: Dataset, title: str) -> Self:
+        indices, features = indexed_features(runner, images, title)
+        images = images.subset(indices.numpy())
+        truth = torch.from_numpy(images.all_labels().flags(len(images.classes)))
+        return cls(features, truth, images.labels, images.group_numbers())
+
+    def joined(self, other: Self) -> Self:
+        """With images of other groups."""
+        features, truth = torch.cat([self.features, other.features]), torch.cat([self.truth, other.truth])
+        groups = np.append(self.groups, other.groups + self.groups.max() + 1)
+        return type(self)(features, truth, np.append(self.labels, other.labels), groups)
+
+    def folds(self, count: int, seed: int) -> Tensor:
+        lots = numpy_random(seed, "head").random_sample(len(self.labels))
+        return torch.from_numpy(folds(self.labels, self.groups, lots, count, np.zeros(len(lots), bool)))
+
+
+def fit_linear_head(images: Embedded, loss: PerSampleLoss, seed: int, *, with_bias: bool) -> Head:
+    """The (classes, width) weight and the bias that minimise the loss under an L2 penalty.
+
+    The penalty is chosen on a fifth of the groups of these same training images, so no validation image has a say.
+    """
+    scaled, centre, length = _standardised(images.features, with_bias)
+    head, spread = _choose_penalty(images, scaled, loss, seed, with_bias)
+    weight, bias = _minimise(head, scaled, images.truth.to(scaled.dtype), loss, spread, with_bias)
+    return weight / length, bias - weight @ centre / length
+
+
+def out_of_fold_logits(images: Embedded, loss: PerSampleLoss, seed: int, *, with_bias: bool) -> tuple[Tensor, Tensor]:
+    """The indices of the images that can be left out, and the logits of each from a head fitted without its group."""
+    scaled, targets = _standardised(images.features, with_bias)[0], images.truth.to(images.features.dtype)
+    head, spread = _choose_penalty(images, scaled, loss, seed, with_bias)
+    # Each fit starts from nothing: another's weights would bring the images along that it has seen.
+    start, logits = (torch.zeros_like(head[0]), torch.zeros_like(head[1])), torch.zeros_like(targets)
+    fold_of = images.folds(_FOLDS, seed + 1)
+    for fold in fold_of[fold_of >= 0].unique():
+        held = fold_of == fold
+        logits[held] = functional.linear(
+            scaled[held], *_minimise(start, scaled[~held], targets[~held], loss, spread, with_bias)
+        )
+    indices = (fold_of >= 0).nonzero().flatten()
+    return indices, logits[indices]
+
+
+def _standardised(features: Tensor, with_bias: bool) -> tuple[Tensor, Tensor, Tensor]:
+    centre = features.mean(0) if with_bias else features.new_zeros(features.shape[1])
+    length = (features - centre).square().sum(1).mean().sqrt().clamp_min(1e-12)
+    return (features - centre) / length, centre, length
+
+
+def _choose_penalty(
+    images: Embedded, scaled: Tensor, loss: PerSampleLoss, seed: int, with_bias: bool
+) -> tuple[Head, float]:
+    """Also the head that it was chosen with, to go on from."""
+    targets, held = images.truth.to(scaled.dtype), images.folds(_CHECK_ONE_IN, seed) == _CHECK_ONE_IN - 1
+    head = (scaled.new_zeros(targets.shape[1], scaled.shape[1]), scaled.new_zeros(targets.shape[1]))
+    spread, lowest = _SPREAD_WITHOUT_CHECK, torch.inf
+    for candidate in _PRIOR_LOGIT_SPREADS if held.any() else ():
+        fitted = _minimise(head, scaled[~held], targets[~held], loss, candidate, with_bias)
+        held_loss = float(loss(functional.linear(scaled[held], *fitted), targets[held]).mean())
+        if held_loss >= lowest:
+            break
+        head, spread, lowest = fitted, candidate, held_loss
+    return head, spread
+
+
+def _minimise(
+    start: Head, features: Tensor, targets: Tensor, loss: PerSampleLoss, spread: float, with_bias: bool
+) -> Head:
+    weight, bias = start[0].clone().requires_grad_(), start[1].clone().requires_grad_(with_bias)
+    optimizer = torch.optim.LBFGS(
+        [weight, bias] if with_bias else [weight], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        penalty = weight.square().sum() / (2 * spread**2)
+        value = (loss(functional.linear(features, weight, bias), targets).sum() + penalty) / len(features)
+        value.backward()
+        return value.detach()
+
+    optimizer.step(objective)
+    return weight.detach(), bias.detach()

@@ -1,0 +1,112 @@
+"""The section `dino`, and the defaults that the task gives the other sections."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from parfocal.config.sections.augment import Jitter
+from parfocal.config.sections.fields import (
+    AreaRange,
+    Auto,
+    Count,
+    Duration,
+    Momentum,
+    Natural,
+    NonNegative,
+    Positive,
+    Probability,
+    Range,
+    Section,
+    Text,
+)
+
+DINO_DEFAULTS: dict[str, Any] = {
+    "optimizer": {"clip": {"norm": 3.0, "scope": "tensor"}},
+    "schedule": {"warmup": "10%", "warmup_start": 0.0, "final_value": 1e-6},
+    "weight_decay_schedule": {"kind": "cosine", "final": 10.0},
+    "evaluate": {"every": "10%", "metric": "knn_top1"},
+}
+
+
+class ViewJitter(Jitter):
+    brightness: NonNegative = 0.4
+    """Scale brightness by up to this much, either way. A bare number for `color_jitter` sets the first three."""
+    contrast: NonNegative = 0.4
+    """The same for contrast."""
+    saturation: NonNegative = 0.2
+    """The same for saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """Turn the hue by up to this share of the colour wheel."""
+    probability: Probability = 0.8
+    """The share of crops that are jittered."""
+
+
+class Views(Section):
+    global_area: AreaRange = (0.4, 1.0)
+    """The share of the image in each of the two global crops, which have `data.size`."""
+    local_crops: Natural = 8
+    """How many local crops the student sees besides."""
+    local_size: Auto | Count | tuple[Count, Count] = "auto"
+    """Their size. `auto` is 3/7 of `data.size`, rounded to whole patches, if the network takes a second size."""
+    local_area: AreaRange = (0.05, 0.4)
+    """The share of the image in a local crop."""
+    flip: Probability = 0.5
+    """The chance of a left-right flip."""
+    color_jitter: ViewJitter = ViewJitter()
+    grey: Probability = 0.2
+    """The chance of losing all colour."""
+    blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)
+    """The chance of a Gaussian blur: for the first global crop, the second, and the local ones."""
+    blur_radius: Range = (0.1, 2.0)
+    """Its radius at a `data.size` of 224. At other sizes it is scaled."""
+    solarize: Probability = 0.2
+    """The chance that the second global crop is solarised."""
+
+
+class Head(Section):
+    outputs: Count = 65536
+    """The number of prototypes."""
+    hidden: Count = 2048
+    """The width of the two hidden layers."""
+    bottleneck: Count = 256
+    """The width of the unit vector that the prototypes are compared with."""
+    batch_norm: bool = False
+    """Put a BatchNorm before each GELU."""
+    fixed_gain: bool = True
+    """Keep each prototype at length 1. Off, it may learn better and is less stable."""
+    freeze: Duration = "1 epoch"
+    """How long the last layer gets no update."""
+
+
+class Knn(Section):
+    k: Count = 20
+    """The neighbours that vote."""
+    temperature: Positive = 0.07
+    """Each votes with exp(cosine / temperature)."""
+    gallery: Text | None = None
+    """Labelled images to find neighbours in. Default: the training data if it has the validation classes, else the
+    other validation images."""
+    gallery_samples: Count = 10000
+    """The most gallery images to use, as a seeded, stratified sample."""
+
+
+class Dino(Section):
+    views: Views = Views()
+    head: Head = Head()
+    gelu: Literal["exact", "tanh"] = "exact"
+    """`exact` or `tanh`, in the head and in a ViT."""
+    drop_path: Momentum = 0.1
+    """Stochastic depth in the student, unless `model.args.drop_path_rate` is set or the network has none."""
+    student_temperature: Positive = 0.1
+    """What the student's outputs are divided by."""
+    teacher_temperature: Positive = 0.04
+    """The same for the teacher's, once they are centred. Lower is sharper."""
+    warmup_temperature: Positive = 0.04
+    """The teacher's temperature in the first epoch."""
+    temperature_warmup: Duration = 0
+    """It rises once an epoch, and reaches `teacher_temperature` in the last epoch of this time."""
+    teacher_momentum: Probability = 0.996
+    """The share of its weights that the teacher keeps at each update. It rises to 1 on a cosine."""
+    center_momentum: Probability = 0.9
+    """The same for the centre, which follows the teacher's mean output."""
+    knn: Knn = Knn()

@@ -1,0 +1,88 @@
+"""Building a recognition task."""
+
+from dataclasses import replace
+
+from parfocal.config.recipe import Recipe
+from parfocal.core.errors import BadInputError, suggestion
+from parfocal.core.messages import log
+from parfocal.data.decode.image_cache import with_caches
+from parfocal.data.splits.sets import Splits
+from parfocal.data.transforms.augmentation import Augmentation
+from parfocal.models.adapters import initialise
+from parfocal.models.architectures.face_networks import is_face_network
+from parfocal.models.building import build_network, output_width
+from parfocal.models.freeze import freeze
+from parfocal.models.heads import append_module, head_modules
+from parfocal.models.layers.embedding import EMBEDDING_LAYER, embedding_layer
+from parfocal.models.metadata import Description, Recognition
+from parfocal.tasks.recognize.data.orientations import in_orientations
+from parfocal.tasks.recognize.data.pairs import PairedImages
+from parfocal.tasks.recognize.data.splits import open_identity_splits
+from parfocal.tasks.recognize.metrics import note_sorted_pairs, verification_metrics
+from parfocal.tasks.recognize.task import MarginSoftmax
+from parfocal.training.setup.crop_and_flip import with_framing
+from parfocal.training.setup.defaults import autos
+from parfocal.training.setup.request import Built, Request, clock_of, usual_optimizer
+
+_USUAL_EMBEDDING = 512
+
+
+def build_recognition(request: Request) -> Built:
+    splits = open_identity_splits(request.recipe, request.preprocessing.size, request.precedent)
+    _check_validation(request.recipe, splits)
+    request = with_framing(request, splits.train)
+    recipe, preprocessing = request.recipe, request.preprocessing
+    splits = with_caches(splits, recipe, preprocessing)
+    splits = replace(splits, train=in_orientations(splits.train, recipe.recognize.orientations, preprocessing.channels))
+    model, settings, is_own = recipe.model, recipe.recognize, is_face_network(recipe.model.name)
+    has_layer = not is_own if settings.embedding_layer == "auto" else settings.embedding_layer
+    asked = None if settings.embedding_size == "auto" else settings.embedding_size
+    args = model.args | ({"num_features": asked} if is_own and asked and not has_layer else {})
+    with request.initialising():
+        network = build_network(model.name, args, 0, preprocessing.shape)
+        size = width = output_width(network, model.name, preprocessing.shape)
+        if not has_layer and asked not in (None, width):
+            raise BadInputError(f"recognize.embedding_size is {asked}, and {model.name} gives {width}. Leave it out.")
+        optimizer = usual_optimizer(recipe, network)
+        if has_layer:
+            size = asked or (request.pretrained and request.pretrained.embedding_size) or _USUAL_EMBEDDING
+            append_module(network, EMBEDDING_LAYER, embedding_layer(width, size))
+        initialise(network, model.init)
+    if settings.fit_embedding is True and not has_layer:
+        raise BadInputError(f"recognize.fit_embedding needs an embedding layer, and {model.name} gets none.")
+    kept = bool(request.pretrained and request.pretrained.embedding_size)
+    if request.loads_weights:
+        kept = request.load_into(
+            network, [EMBEDDING_LAYER, *head_modules(network, 0)], keep_head=model.new_head is not True
+        )
+        log.info(f"Starting from {request.origin}{', with a new embedding layer' if has_layer and not kept else ''}.")
+    freeze(network, model.freeze)
+    verification = settings.verification.model_dump() | autos(settings.verification, flip_test=recipe.augment.flip != 0)
+    recipe = recipe.changed(
+        optimizer=optimizer,
+        evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
+        recognize={"embedding_size": size, "embedding_layer": has_layer, "verification": verification}
+        | autos(settings, fit_embedding=has_layer and request.pretrained is not None and not kept),
+    )
+    description = Description(
+        task="recognize",
+        classes=(),
+        preprocessing=preprocessing,
+        network=model.name,
+        network_args=args,
+        recognition=Recognition(embedding_size=size, embedding_layer=has_layer, flip_test=verification["flip_test"]),
+    )
+    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    task = MarginSoftmax(recipe, network, preprocessing, splits.train)
+    return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
+
+
+def _check_validation(recipe: Recipe, splits: Splits) -> None:
+    for place, images in enumerate(splits.val.values()):
+        assert isinstance(images, PairedImages)
+        note_sorted_pairs(images)
+        known = verification_metrics(images, recipe.recognize.verification.far)
+        if not place and (metric := recipe.evaluate.metric) not in known:
+            raise BadInputError(
+                f"evaluate.metric should be one of these: {', '.join(known)}.{suggestion(metric, known)}"
+            )

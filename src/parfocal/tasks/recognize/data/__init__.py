@@ -1,0 +1,1 @@
+"""Identities, and pairs of images to verify."""

@@ -1,0 +1,144 @@
+"""The data of a recognition run: identities to train on, and pairs of others to verify."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from parfocal.config.recipe import Recipe
+from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.messages import log
+from parfocal.core.seeding import numpy_random
+from parfocal.data.class_names import is_number
+from parfocal.data.dataset import Dataset, Numbers
+from parfocal.data.readers.tables.grids import GRID_SUFFIXES
+from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Division, Part, Precedent
+from parfocal.data.splits.hold_out import Mask, hold_out, lots_of
+from parfocal.data.splits.sets import Reader, Splits, divided, scored_path, validation_paths
+from parfocal.tasks.recognize.data.pair_lists import read_pair_list
+from parfocal.tasks.recognize.data.pair_pickles import read_pair_pickle
+from parfocal.tasks.recognize.data.pairs import PairedImages, draw_pairs
+
+_FEWEST_IDENTITIES = 2
+
+
+def open_identity_splits(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Splits:
+    count, data, reader = recipe.recognize.classes, recipe.data, _reader(recipe, size, precedent)
+    train = reader.training(class_count=count)
+    if count is not None and len(train.classes) > count:
+        raise BadInputError(
+            f"{train.origin} has {len(train.classes):,} identities, and recognize.classes is {count:,}."
+        )
+    given = {VAL + name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(data).items()}
+    if data.test not in (False, "auto"):
+        given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
+    if precedent.is_seeded and isinstance(data.val, float) and data.val:
+        splits = replace(Splits.of(train, {}, _divide(train, {}, recipe, precedent, "")), division=None)
+    else:
+        splits = divided(train, given, recipe, precedent, _divide)
+    splits = replace(
+        splits,
+        train=_renumbered(splits.train) if len(splits.train) < len(train) else splits.train,
+        val={name: _paired(images, recipe) for name, images in splits.val.items()},
+        test=None if splits.test is None else _paired(splits.test, recipe),
+    )
+    if count is not None:
+        return replace(splits, train=replace(splits.train, classes=Numbers(count)))
+    if len(splits.train.classes) < _FEWEST_IDENTITIES:
+        raise BadInputError(f"{train.origin} has only one identity. Name the folder that holds one folder for each.")
+    return splits
+
+
+def open_pairs(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> dict[str, PairedImages]:
+    """The sets that `data.val` names by path, without the training images at hand."""
+    reader = _reader(recipe, size, precedent)
+    opened = {name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(recipe.data).items()}
+    return {name: _paired(precedent.kept(images), recipe) for name, images in opened.items()}
+
+
+def _reader(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Reader:
+    data, depth = recipe.data, recipe.recognize.identity_depth
+    if data.multi_label is True:
+        raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
+    data = data.model_copy(update={"multi_label": False})
+    return Reader(data, size, precedent, {"class_depth": None if depth == "auto" else depth})
+
+
+def _open(path: Path, reader: Reader, recipe: Recipe, *roles: str) -> Dataset:
+    """With its pairs, if it lists any."""
+    settings = recipe.recognize.verification
+    if path.is_file() and path.suffix.lower() == ".bin":
+        return read_pair_pickle(path)
+    if path.is_file() and path.suffix.lower() in GRID_SUFFIXES:
+        roots = [settings.root] if settings.root else [str(path.parent), *filter(None, [recipe.data.root])]
+        if (pairs := read_pair_list(path, list(map(Path, roots)), recipe.data.table)) is not None:
+            return pairs
+    return reader.rows(str(path), *roles)
+
+
+def _paired(images: Dataset, recipe: Recipe) -> PairedImages:
+    if isinstance(images, PairedImages):
+        return images
+    return draw_pairs(images, recipe.recognize.verification.pairs, recipe.seed)
+
+
+def _renumbered(train: Dataset) -> Dataset:
+    """Without the identities that are held out. Numbered identities keep their numbers."""
+    if isinstance(train.classes, Numbers):
+        return train
+    present, labels = np.unique(train.labels, return_inverse=True)
+    return replace(train, labels=labels, classes=tuple(train.classes[label] for label in present))
+
+
+def _divide(
+    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, request: str
+) -> Division:
+    """An identity is a group, and one that is trained on is not scored."""
+    held, parts, leaks, source = np.zeros(len(train), bool), {}, {}, train.fingerprint()
+    if isinstance(recipe.data.val, float) and recipe.data.val:
+        held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, recipe, precedent)
+        parts[HELD_OUT] = Part(source, held, train.labels[held])
+    for name, images in given.items():
+        kept, leaks[name] = _without_trained_identities(train, images)
+        parts[name] = Part(images.fingerprint(), kept, images.labels[kept] if len(images.classes) > 1 else None)
+    return Division({TRAIN: Part(source, ~held)} | parts, request, leaks)
+
+
+def _hold_out(images: Dataset, fraction: float, recipe: Recipe, precedent: Precedent) -> tuple[Mask, str]:
+    """Whole identities: first those with enough images for a pair, and that the starting weights have not seen."""
+    present, identity, counts = np.unique(images.labels, return_inverse=True, return_counts=True)
+    if len(present) < 2 * _FEWEST_IDENTITIES:
+        raise BadInputError(
+            f"{images.origin} has {len(present)} identities, too few to hold out two and train on two. "
+            "Name others in data.val, or set data.val=0."
+        )
+    is_seen = np.bincount(identity, precedent.barred(images, np.zeros(len(images), np.uint64))) > 0
+    if precedent.is_seeded:
+        lots = numpy_random(recipe.seed, "hold-out").permutation(len(present)).astype(float)
+        share = round(len(present) * fraction)
+    else:
+        lots = lots_of(present if isinstance(images.classes, Numbers) else map(images.classes.__getitem__, present))
+        share = int(hold_out(np.zeros_like(present), present, lots, fraction, is_seen).sum())
+    most = min(recipe.recognize.verification.most_held_out, len(present) - _FEWEST_IDENTITIES)
+    chosen = np.lexsort((lots, is_seen, counts < 2))[: min(most, max(_FEWEST_IDENTITIES, share))]
+    if leak := f"{precedent.origins} was trained on the held-out identities" * bool(is_seen[chosen].any()):
+        log.warning(f"The run has no estimate: {leak}. Name other identities in data.val.")
+    return np.isin(identity, chosen), leak
+
+
+def _without_trained_identities(train: Dataset, scored: Dataset) -> tuple[Mask, str]:
+    labels = {scored.classes[label]: label for label in np.unique(scored.labels)}
+    shared = [name for label in np.unique(train.labels) if (name := train.classes[label]) in labels]
+    kept, everything = ~np.isin(scored.labels, [labels[name] for name in shared]), np.ones(len(scored), bool)
+    # Sets that are each numbered from the start share their numbers, and not their people.
+    if not shared or (len(shared) == len(labels) and all(map(is_number, shared))):
+        return everything, ""
+    found = f"{len(shared):,} identities of {scored.origin} are also in the training data ({some_of(shared)})"
+    rest = scored.subset(np.flatnonzero(kept))
+    if isinstance(rest, PairedImages):
+        has_pairs = 0 < rest.same.sum() < len(rest.same)
+    else:
+        has_pairs = 1 < len(np.unique(rest.labels)) < len(rest)
+    log.warning(f"{found}, so {'it is scored without them' if has_pairs else 'its scores say nothing of new ones'}.")
+    return (kept, "") if has_pairs else (everything, found)

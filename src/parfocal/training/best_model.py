@@ -1,0 +1,68 @@
+"""Which weights are the best so far, and when to give up on better ones."""
+
+import math
+from collections.abc import Mapping
+
+from pydantic import BaseModel, Field
+
+from parfocal.config.recipe import EarlyStopping
+from parfocal.core.contracts import Scores
+from parfocal.training.estimate.evidence import Evidence
+from parfocal.training.runs.record import Deployed
+
+
+class Standing(BaseModel):
+    """Saved in each checkpoint."""
+
+    best: Deployed | None = None
+    evaluated_at: int | None = None
+    at_start: dict[str, float] = Field(default_factory=dict)
+    """The metric on each validation set before update 0, if it was evaluated then."""
+    mark: float | None = None
+    """The metric at its last gain that counted."""
+    without_gain: int = 0
+    evidence: Evidence = Field(default_factory=Evidence)
+
+    def consider(self, candidates: list[Deployed], stopping: EarlyStopping) -> Deployed | None:
+        """Take in one evaluation, and return the candidate that becomes the best, if one does."""
+        self.evaluated_at = candidates[0].step
+        if candidates[0].chosen_by is None:
+            self.best = candidates[-1]
+            return self.best
+        leader = max(candidates, key=_merit)
+        value = _merit(leader)[0]
+        if self.mark is None or value > self.mark + stopping.min_gain:
+            self.mark, self.without_gain = value, 0
+        else:
+            self.without_gain += 1
+        if self.best is not None and _merit(leader) < _merit(self.best):
+            return None
+        self.best = leader
+        return leader
+
+    def has_given_up(self, stopping: EarlyStopping) -> bool:
+        return stopping.patience is not None and self.without_gain >= stopping.patience
+
+
+def candidate(step: int, weights: str, scores: Mapping[str, Scores], metric: str) -> Deployed:
+    if not scores:
+        return Deployed(step=step, weights=weights)
+    first = next(iter(scores.values()))
+    loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
+    return Deployed(
+        step=step, weights=weights, chosen_by=metric, metrics=joined_metrics(scores), loss=loss, **first.details
+    )
+
+
+def joined_metrics(scores: Mapping[str, Scores]) -> dict[str, float]:
+    """The first set's metrics under their plain names, and the others' as `set/metric`."""
+    return {
+        f"{name}/{metric}" if place else metric: value
+        for place, (name, one) in enumerate(scores.items())
+        for metric, value in one.metrics.items()
+    }
+
+
+def _merit(candidate: Deployed) -> tuple[float, float]:
+    """Small validation sets often tie on the metric, and then the loss decides. If it cannot, the later weights win."""
+    return candidate.metrics[str(candidate.chosen_by)], -(math.inf if candidate.loss is None else candidate.loss)

@@ -1,0 +1,209 @@
+"""One process's part in a training job, from the request to the finished run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.augment import Augment
+from parfocal.core.errors import RunFailedError, some_of
+from parfocal.core.io.files import WriteError, write_text, writing
+from parfocal.core.messages import log
+from parfocal.data.loader import Loader
+from parfocal.data.splits.assignment import HELD_OUT
+from parfocal.data.transforms.augmentation import Augmentation
+from parfocal.distributed.mesh import World
+from parfocal.distributed.process_group import Team
+from parfocal.execution.executor import Executor
+from parfocal.execution.runner import BatchRunner, Feed
+from parfocal.layout.arrangement import Layout
+from parfocal.layout.devices import device_name
+from parfocal.models.memory_format import choose_memory_format
+from parfocal.models.size import count_parameters
+from parfocal.tasks.classify.teacher import teacher_fingerprint
+from parfocal.training.checkpoints.writer import clear_after
+from parfocal.training.estimate.measurement import Measurement
+from parfocal.training.host_checks import check_same_job, check_shared_folder
+from parfocal.training.loop import run_loop
+from parfocal.training.resume import StoredRun, assemble_continuation, check_restart, find_stored_run
+from parfocal.training.run import Run
+from parfocal.training.runs.folder import RunFolder, step_of
+from parfocal.training.runs.inventory import write_inventory
+from parfocal.training.runs.record import RunRecord, describe_environment, describe_splits, git
+from parfocal.training.runs.stale_exports import retire_exports
+from parfocal.training.setup.assembly import Assembly, assemble
+from parfocal.training.setup.qat import calibrated_state
+from parfocal.training.trackers.metrics_log import MetricsLog
+from parfocal.training.trackers.services import Trackers, check_trackers
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    requested: Recipe
+    folder: RunFolder
+    resume: bool
+    trust_code: bool
+    rehearse: Callable[[Assembly], None] | None = None
+    """Refuses what would otherwise fail only after training."""
+
+    def check(self, team: Team) -> None:
+        self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(team)
+
+    def __call__(self, team: Team) -> RunRecord:
+        try:
+            return self._train(team)
+        except WriteError as error:
+            saved = self.folder.saved_checkpoints()
+            kept = f" The checkpoint of update {step_of(saved[-1]):,} is kept." if saved else ""
+            raise RunFailedError(
+                f"{error}{kept} Make room, or make the folder writable, and go on with --resume."
+            ) from error
+
+    def _train(self, team: Team) -> RunRecord:
+        with ExitStack() as stack:
+            # An existing run is locked before it is read; a new folder is made only once all is known to be good.
+            existed = team.from_main(lambda: self._lock_existing(stack))
+            stored = team.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
+            assembly = self._assemble(stored, team)
+            layout = assembly.layout(team)
+            if team.size > team.host_size:
+                check_same_job(assembly, layout, team)
+                check_shared_folder(self.folder.path, team)
+            team.from_main(lambda: self.rehearse and self.rehearse(assembly))
+            record = self._record(assembly, stored, team)
+            team.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
+            _introduce(assembly, layout, team, stored)
+            assembly.fill_caches()
+            metrics_log = None
+            if team.is_main:
+                step = stored.checkpoint.step if stored else None
+                trackers = Trackers(self.folder, assembly.recipe)
+                stack.callback(lambda: trackers.end("failed" if record.status == "running" else record.status))
+                metrics_log = MetricsLog(
+                    self.folder, step, tensorboard=assembly.recipe.log.tensorboard, trackers=trackers
+                )
+            preprocessing, data = assembly.description.preprocessing, assembly.recipe.data
+            loader = Loader.for_device(data.workers, team.device, team.host_size)
+            feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable)
+            was_prepared, head = _prepare(assembly, feed, team) if stored is None else (False, None)
+            world = World(team, layout)
+            executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
+            run = Run(assembly, executor, feed, self.folder, record, metrics_log, head)
+            try:
+                if stored is not None:
+                    run.restore(stored.checkpoint)
+                elif assembly.recipe.evaluate.at_start:
+                    run.evaluate()
+                if was_prepared:
+                    run.save()
+                run_loop(run)
+            except Exception as error:
+                run.abandon(error)
+                raise
+            if record.skipped:
+                log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
+            return record
+
+    def _assemble(self, stored: StoredRun | None, team: Team | None = None) -> Assembly:
+        check_trackers(self.requested.log)
+        if stored is None:
+            return assemble(self.requested, trust_code=self.trust_code, team=team)
+        return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
+
+    def _lock_existing(self, stack: ExitStack) -> bool:
+        self.folder.check_usable(resume=self.resume)
+        if exists := self.folder.record.exists():
+            stack.enter_context(self.folder.locked())
+        return exists
+
+    def _claim(
+        self, stack: ExitStack, record: RunRecord, assembly: Assembly, stored: StoredRun | None, *, locked: bool
+    ) -> None:
+        if not locked:
+            stack.enter_context(self.folder.locked())
+            self.folder.check_usable(resume=False)  # another process may have come and gone meanwhile
+        if stored is not None:
+            clear_after(self.folder, stored.checkpoint.step)
+        elif self.folder.weights.exists():  # of an attempt that left no checkpoint
+            check_restart(self.folder, assembly)
+            retire_exports(self.folder)
+            with writing(self.folder.weights):
+                self.folder.weights.unlink()
+        self.folder.write_start(record, assembly.recipe)
+        if stored is None:
+            write_inventory(self.folder.inventory, assembly.splits)
+        if (division := assembly.splits.division) is not None and (stored is None or not self.folder.division.exists()):
+            division.write(self.folder.division)
+        if assembly.recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
+            write_text(self.folder.diff, changes)
+
+    def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:
+        if stored is not None:
+            return stored.record.model_copy(update={"total_steps": assembly.clock.total})
+        return RunRecord(
+            total_steps=assembly.clock.total,
+            classes=assembly.description.classes,
+            preprocessing=assembly.description.preprocessing,
+            data=describe_splits(assembly.splits),
+            teacher=teacher_fingerprint(assembly.recipe),
+            environment=describe_environment(team) if team.is_main else {},
+            requested=self.requested.as_tree(),
+        )
+
+
+def _prepare(assembly: Assembly, feed: Feed, team: Team) -> tuple[bool, Measurement | None]:
+    """The task's work before update 0, on the whole network in fp32, with the images shared among all processes.
+
+    Returns whether there was any, and what cross-validating it gave.
+    """
+    unaugmented = Augmentation(Augment(crop="center", flip=0), feed.preprocessing, assembly.recipe.data.scaled_decode)
+    feed = replace(feed, transform=unaugmented)
+
+    def runner_for(network: nn.Module) -> BatchRunner:
+        choose_memory_format(network, fast=assembly.recipe.execution.fast_paths)
+        return BatchRunner.of_whole(network, feed, team)
+
+    head = None
+    if worked := assembly.task.prepare(runner_for):
+        head = _cross_validated(assembly, runner_for)
+        for weight in assembly.task.network.cpu().parameters():
+            weight.data = weight.data.contiguous()
+    if assembly.needs_calibration:
+        assembly.task.network.load_state_dict(team.from_main(lambda: calibrated_state(assembly, team.device)))
+    return worked or assembly.needs_calibration, head
+
+
+def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], BatchRunner]) -> Measurement | None:
+    """Not where the user's own validation images say what new data is, or the features know the labels already."""
+    recipe, splits = assembly.recipe, assembly.splits
+    is_fresh = splits.division is not None and splits.division.is_fresh and not splits.leak(HELD_OUT)
+    if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
+        return None
+    found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
+    return found and Measurement.of(found[0], assembly.task.metric, found[1].numpy())
+
+
+def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun | None) -> None:
+    recipe, splits = assembly.recipe, assembly.splits
+    validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
+    held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
+    test = "" if splits.test is None else f", and {len(splits.test):,} for a test at the end"
+    classes = (
+        f"{len(assembly.classes):,} {'identities' if assembly.task.centers else 'classes'}, "
+        if assembly.classes
+        else ""
+    )
+    log.info(
+        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
+        f"{assembly.survey.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
+        f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
+        f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
+    )
+    if unused := sorted(assembly.survey.unused):
+        log.warning(
+            f"These parameters are not trained, as the output for a blank image ignores them: {some_of(unused, 3)}."
+        )
+    if stored is not None:
+        log.info(f"Resuming from update {stored.checkpoint.step:,}.")

@@ -1,0 +1,162 @@
+"""Whether a request goes on with a stored run, and with what recipe."""
+
+import json
+from dataclasses import dataclass
+
+from parfocal.config.loader import is_run, load_recipe
+from parfocal.config.object_names import with_stored_names
+from parfocal.config.paths import DATA_KEYS
+from parfocal.config.recipe import Recipe
+from parfocal.config.validation import flat_keys
+from parfocal.core.errors import BadInputError, some_of
+from parfocal.core.messages import log
+from parfocal.core.patterns import is_inside
+from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.sets import locate_splits
+from parfocal.tasks.classify.teacher import check_same_teacher
+from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
+from parfocal.training.runs.folder import RunFolder
+from parfocal.training.runs.inventory import changes_since
+from parfocal.training.runs.lineage import precedent_of, seen_by_sources
+from parfocal.training.runs.record import RunRecord, describe_splits
+from parfocal.training.setup.assembly import Assembly, assemble_resolved
+from parfocal.training.setup.defaults import FRAMING_KEYS
+
+NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
+_CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
+"""Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    recipe: Recipe
+    record: RunRecord
+    checkpoint: Checkpoint
+
+
+def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
+    """The run to go on with, or None if there is nothing to continue and starting loses nothing."""
+    folder.check_usable(resume=resume)
+    if not is_run(folder.path):
+        return None
+    record, checkpoint = folder.read_record(), newest_checkpoint(folder)
+    if checkpoint is None:
+        if record.status in ("stopped", "finished", "interrupted"):
+            raise BadInputError(
+                f"The checkpoints of {folder.path} are gone, so it cannot go on, and starting over would overwrite it. "
+                f"To train on from its model, start a new run with model.pretrained={folder.path}."
+            )
+        return None
+    # Only read here: code that it names is imported only if the request names the same.
+    return StoredRun(folder, load_recipe(folder.recipe, trust_code=True), record, checkpoint)
+
+
+def check_restart(folder: RunFolder, assembly: Assembly) -> None:
+    """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
+    before = dict(flat_keys(load_recipe(folder.recipe, trust_code=True)))
+    changed = [key for key, value in flat_keys(assembly.recipe) if value != before.get(key)]
+    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + DATA_KEYS)]
+    if change := _data_change(assembly, folder, folder.read_record()):
+        changed.append(f"the data ({change})")
+    if changed:
+        raise BadInputError(
+            f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
+            f"{folder.path}. Put that back, or start a new run with -o."
+        )
+    check_same_teacher(assembly.recipe, folder.read_record().teacher)
+
+
+def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: bool = False) -> Assembly:
+    requested = with_stored_names(requested, stored.recipe)
+    if requested.task != stored.recipe.task:
+        raise BadInputError(
+            f"--resume cannot change the task, which was {stored.recipe.task}. Add task={stored.recipe.task}."
+        )
+    if (requested.quantization is None) != (stored.recipe.quantization is None):
+        raise BadInputError(
+            "--resume cannot add or remove the section `quantization`. Put that back, or start a new run with -o and "
+            "model.pretrained=RUN."
+        )
+    resolved = dict(flat_keys(stored.recipe))
+    first_request = dict(flat_keys(Recipe.model_validate(stored.record.requested)))
+    first_request |= dict.fromkeys(FRAMING_KEYS, "auto")  # an earlier release filled some in, though nobody had asked
+    changes = [
+        f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
+        for key, value in flat_keys(requested)
+        if not _is_among(key, NEUTRAL_KEYS + _CHECKED_BY_EFFECT) and value not in (resolved[key], first_request[key])
+        if (first_request[key], value) != ("auto", "jacinto")  # which an earlier release imported as `auto`
+    ]
+    if changes:
+        raise BadInputError(
+            f"--resume cannot change what is computed: {some_of(changes)}. Put that back, or start a new run with -o."
+        )
+    for key, reference in stored.recipe.named_code().items():
+        if requested.named_code().get(key) != reference:
+            raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
+    tree, train = requested.as_tree(), requested.train
+    length = stored.recipe.train if train.epochs is None and train.steps is None else train
+    before, precedent = stored.recipe, precedent_of(stored.folder)
+    if precedent.division is None and not precedent.is_seeded:
+        precedent = Precedent(seen=seen_by_sources(before))
+    moved = {
+        "dino": {"knn": before.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}},
+        "recognize": {
+            "verification": before.recognize.verification.model_dump() | {"root": requested.recognize.verification.root}
+        },
+    }
+    recipe = stored.recipe.changed(
+        **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
+        data=requested.data.model_dump(include={"workers", "root", "max_unreadable"})
+        | locate_splits(requested, is_seeded=precedent.is_seeded),
+        train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
+        **{task: keys for task, keys in moved.items() if task == requested.task},
+    )
+    check_same_teacher(recipe, stored.record.teacher)
+    assembly = assemble_resolved(recipe, precedent=precedent, trust_code=trust_code)
+    if change := _data_change(assembly, stored.folder, stored.record):
+        raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
+    _check_length(assembly, stored.record)
+    return assembly
+
+
+def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> str:
+    """Empty if there is none. The record decides, and the inventory only explains."""
+    now, classes, changes = describe_splits(assembly.splits), assembly.description.classes, []
+    if now == record.data and classes == record.classes:
+        return ""
+    details = changes_since(folder.inventory, assembly.splits)
+    if classes != record.classes and not details:
+        differing = sorted(set(classes) ^ set(record.classes))
+        changes.append(f"the classes of data.train have changed ({some_of(differing) or 'their order'})")
+    for key in dict.fromkeys([*record.data, *now]):
+        before, after = (splits[key].samples if key in splits else 0 for splits in (record.data, now))
+        name = key.replace("data.val.val", "data.val")
+        if before != after:
+            changes.append(f"{name} had {before:,} images and now has {after:,}")
+        elif now.get(key) != record.data.get(key) and not details:
+            changes.append(f"{name} has other files, labels or order")
+    return "; ".join(changes + details)
+
+
+def _check_length(assembly: Assembly, record: RunRecord) -> None:
+    key = "train.epochs" if assembly.recipe.train.steps is None else "train.steps"
+    before, now = record.total_steps, assembly.clock.total
+    if now < before:
+        raise BadInputError(
+            f"--resume cannot shorten a run: {key} gives {now:,} updates, and it had {before:,}. "
+            "To end it early, set train.stop_at."
+        )
+    if now > before:
+        log.warning(
+            f"{key} makes the run longer, from {before:,} to {now:,} updates. Its schedules are stretched, "
+            "so it will differ from a run that was this long from the start."
+        )
+
+
+def _is_among(key: str, keys: tuple[str, ...]) -> bool:
+    return any(is_inside(key, other) for other in keys)
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value)

@@ -1,0 +1,41 @@
+"""What stored runs have settled about images: how they divided theirs, and which they trained on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from parfocal.config.loader import is_run
+from parfocal.config.recipe import Recipe
+from parfocal.data.splits.assignment import TRAIN, Division, Precedent, Seen
+from parfocal.training.runs.folder import RunFolder
+from parfocal.training.runs.inventory import listed_images
+
+_DEEPEST_WEIGHTS = 3
+"""A checkpoint's lie so many folders down in its run."""
+
+
+def precedent_of(folder: RunFolder | None) -> Precedent:
+    """For opening the data of that same run again."""
+    if folder is None:
+        return Precedent()
+    return Precedent(_division(folder), is_seeded=folder.read_record().version == 1)
+
+
+def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
+    """The labelled images of the runs that the starting weights and the teacher come from."""
+    sources = [Path(one) for one in (recipe.model.pretrained, recipe.classify.distill.teacher) if isinstance(one, str)]
+    runs = [next(filter(is_run, (path, *path.parents[:_DEEPEST_WEIGHTS])), None) for path in sources if path.exists()]
+    return tuple(seen for run in dict.fromkeys(runs) if run and (seen := seen_by(RunFolder(run))))
+
+
+def seen_by(folder: RunFolder) -> Seen | None:
+    """None for a run that saw no labels."""
+    record, division = folder.read_record(), _division(folder)
+    if record.requested.get("task") == "dino":
+        return None
+    names = listed_images(folder.inventory, record.data[TRAIN].samples)
+    return Seen(str(folder.path), np.empty(0, np.uint64) if division is None else division.trained_on, names)
+
+
+def _division(folder: RunFolder) -> Division | None:
+    return Division.read(folder.division) if folder.division.exists() else None

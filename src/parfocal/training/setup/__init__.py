@@ -1,0 +1,1 @@
+"""From a recipe to all that a run needs."""

@@ -1,0 +1,125 @@
+"""Everything that a recipe computes, built and checked, before any of it is laid out or written."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+import torch
+
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import decided
+from parfocal.core.callables import import_callable
+from parfocal.core.contracts import CENTERS, Batch, Task
+from parfocal.core.errors import BadInputError, first_line
+from parfocal.data.batches import Balance, Order, TrainingBatches
+from parfocal.data.decode.unreadable import check_readable
+from parfocal.data.loader import Loader
+from parfocal.data.splits.assignment import Precedent
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.distributed.process_group import Team
+from parfocal.layout.arrangement import Layout, Machine, arrange
+from parfocal.layout.devices import choose_precision, device_memory
+from parfocal.models.profile import Survey, survey_network
+from parfocal.models.weights.pretrained import Pretrained
+from parfocal.optim.groups import Scales, parameter_scales
+from parfocal.optim.optimizers import Optimization
+from parfocal.optim.schedules import TimedSchedule
+from parfocal.tasks.classify.build import build_classification
+from parfocal.tasks.dino.build import build_dino
+from parfocal.tasks.recognize.build import build_recognition
+from parfocal.training.runs.lineage import seen_by_sources
+from parfocal.training.setup.defaults import resolve_inputs
+from parfocal.training.setup.qat import range_scales, with_quantization
+from parfocal.training.setup.request import Built, Request
+
+_BUILDERS = {"classify": build_classification, "recognize": build_recognition, "dino": build_dino}
+
+
+@dataclass(frozen=True)
+class Assembly(Built):
+    survey: Survey
+    optimization: Optimization
+
+    def layout(self, team: Team) -> Layout:
+        precision = choose_precision(self.recipe.execution.precision, team.device)
+        machine = Machine(team.size, team.host_size, precision, device_memory(team.device))
+        return arrange(self.recipe.execution, self.recipe.train, self.task, self.survey, machine)
+
+    def fill_caches(self) -> None:
+        for fill in self.splits.fill_caches:
+            fill()
+
+    def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
+        recipe, images, data = self.recipe, self.splits.train, self.recipe.data
+        order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
+        batches = TrainingBatches(
+            images, self.transform, order, recipe.train.batch_size, rows, self.description.multi_label
+        )
+        return loader.load(batches, steps)
+
+
+def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True, team: Team | None = None) -> Assembly:
+    """For a new run. Without `download`, weights that are not on this machine are left unloaded.
+
+    With a `team`, its main process measures on the training images what is left to them, and all take its answer.
+    """
+    resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code)
+    assembly = assemble_resolved(
+        resolved,
+        pretrained,
+        precedent=Precedent(seen=seen_by_sources(resolved)),
+        download=download,
+        trust_code=trust_code,
+        asked=recipe,
+        team=team,
+    )
+    splits = assembly.splits
+    for images in filter(None, (splits.train, *splits.val.values(), splits.test)):
+        check_readable(images)
+    return assembly
+
+
+def assemble_resolved(
+    recipe: Recipe,
+    pretrained: Pretrained | None = None,
+    *,
+    precedent: Precedent | None = None,
+    download: bool = True,
+    device: torch.device | None = None,
+    trust_code: bool = False,
+    asked: Recipe | None = None,
+    team: Team | None = None,
+) -> Assembly:
+    """A resume comes straight here, with no starting weights: they may be long gone."""
+    preprocessing = Preprocessing.from_recipe(recipe.data)
+    request = Request(
+        recipe, preprocessing, pretrained, download, device, trust_code, asked, team, precedent or Precedent()
+    )
+    built = with_quantization(_BUILDERS[recipe.task](request), request)
+    for name in recipe.custom_task:
+        built = replace(built, task=_custom_task(name, built.task))
+    recipe, task = built.recipe, built.task
+    if recipe.train.early_stopping.patience and not built.splits.val:
+        raise BadInputError("train.early_stopping needs validation data. Set data.val.")
+    optimization = Optimization(
+        recipe.optimizer,
+        parameter_scales(task.network, recipe.optimizer)
+        | range_scales(built)
+        | ({CENTERS: Scales(1.0, 1.0)} if task.centers else {}),
+        TimedSchedule(recipe.schedule, built.clock),
+        TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
+    )
+    survey = survey_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
+    return Assembly(**vars(built), survey=survey, optimization=optimization)
+
+
+def _custom_task(name: str, task: Task) -> Task:
+    make = import_callable(name, "custom_task")
+    try:
+        own = make(task)
+    except Exception as error:
+        raise BadInputError(f"custom_task: {name}(task) fails: {type(error).__name__}: {first_line(error)}") from error
+    if not isinstance(own, Task):
+        raise BadInputError(
+            f"custom_task: {name} returned a {type(own).__name__}. Derive it from parfocal.WrappedTask."
+        )
+    return own

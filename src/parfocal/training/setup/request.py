@@ -1,0 +1,102 @@
+"""What the builders of all tasks take and give."""
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from parfocal.config.durations import Clock
+from parfocal.config.recipe import Recipe, Train
+from parfocal.core.contracts import Task
+from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.data.batches import Transform
+from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.sets import Splits
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.distributed.process_group import Team
+from parfocal.models.freeze import batch_norms
+from parfocal.models.metadata import Description
+from parfocal.models.weights.files import read_tensors
+from parfocal.models.weights.pretrained import Pretrained
+from parfocal.models.weights.state_dict import load_weights
+from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
+from parfocal.training.setup.defaults import autos
+
+_GENTLER_FINE_TUNING = 0.1
+"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate.
+Nor do calibrated ones."""
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    """With its network, preprocessing and splits resolved."""
+    preprocessing: Preprocessing
+    pretrained: Pretrained | None
+    download: bool
+    device: torch.device | None
+    trust_code: bool = False
+    asked: Recipe | None = None
+    """A new run's recipe before it was resolved: what is `auto` in it may yet be decided from the training images."""
+    team: Team | None = None
+    """The processes that decide so together. Without them nothing is measured."""
+    precedent: Precedent = field(default_factory=Precedent)
+
+    @property
+    def origin(self) -> object:
+        """What to call the starting weights in a message."""
+        return self.recipe.model.name if self.recipe.model.pretrained is True else self.recipe.model.pretrained
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.pretrained is not None and (self.download or self.pretrained.is_local)
+
+    def initialising(self, part: str = "weights") -> AbstractContextManager[object]:
+        """Modules made inside get their first weights from the seed."""
+        stack = ExitStack()
+        stack.enter_context(borrowed_globals(derive_seed(self.recipe.seed, part)))
+        stack.enter_context(self.device or nullcontext())
+        return stack
+
+    def load_into(self, network: nn.Module, heads: Collection[str], *, keep_head: bool) -> bool:
+        assert self.pretrained is not None
+        tensors = read_tensors(self.pretrained.fetch(), self.recipe.model.prefix)
+        is_guessed = self.asked is not None and self.asked.model.name == "auto" and self.pretrained.network is None
+        return load_weights(network, tensors, heads, self.origin, keep_head=keep_head, is_guessed=is_guessed)
+
+
+@dataclass(frozen=True)
+class Built:
+    recipe: Recipe
+    """Resolved: no `auto` is left in what is computed."""
+    splits: Splits
+    description: Description
+    transform: Transform
+    task: Task
+    clock: Clock
+    needs_calibration: bool = field(default=False, kw_only=True)
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """What training tells apart: the classes of the model, or the identities of the centres."""
+        return self.splits.train.classes if self.task.centers else self.description.classes
+
+
+def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
+    """The keys of `optimizer` that are still `auto`, for training with labels."""
+    rate = USUAL_RATE[recipe.optimizer.name]
+    if recipe.model.pretrained is not False and (recipe.quantization is not None or not batch_norms(backbone)):
+        rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
+    return autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name])
+
+
+def clock_of(train: Train, samples: int) -> Clock:
+    size = samples if train.epoch_size is None else train.epoch_size * (samples if train.epoch_size <= 1 else 1)
+    rounded = math.ceil if train.epoch_rounding == "ceil" else math.floor
+    epoch = max(1, rounded(round(size) / train.batch_size))
+    total = Clock(epoch, 0).updates(f"{train.epochs:.9f} epochs") if train.steps is None else train.steps
+    return Clock(epoch, total)

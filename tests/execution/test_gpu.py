@@ -1,0 +1,96 @@
+"""These need a GPU, and some need two. Each skips without."""
+
+import pytest
+import torch
+
+import parfocal
+from parfocal.distributed.process_group import alone
+
+from support import TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
+
+GPUS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a CUDA device")
+ON_GPU = {"execution.device": "cuda", "train.batch_size": 16, "train.norm_batch": 4, "ema": 0.9, "optimizer.clip": 1.0}
+SAMPLED = {"recognize.classes": 101, "recognize.sample_ratio": 0.2}
+NETWORKS = pytest.mark.parametrize("network", [TINY_VIT, TINY_RESNET], ids=["vit", "resnet"])
+
+
+@NETWORKS
+def test_the_gpu_computes_what_the_cpu_does(network):
+    result = parfocal.align("synthetic", network | ON_GPU, reference_device="cpu")
+    assert (result.aligned, result.precision) == (True, "fp32")  # not left to fp64, which would hide TF32
+
+
+@pytest.mark.parametrize(
+    "execution",
+    [
+        {"precision": "bf16", "micro_batch": 4},
+        {"precision": "fp16", "recompute": True},
+        {"precision": "bf16", "half": {"weights": True, "gradients": True, "optimizer_state": True}},
+        {"precision": "fp32", "compile": True},
+        {"precision": "fp32", "compile": True, "recompute": True},
+    ],
+)
+def test_layouts_on_one_gpu(execution):
+    assert parfocal.align("synthetic", TINY_VIT | ON_GPU | {f"execution.{k}": v for k, v in execution.items()}).aligned
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
+@NETWORKS
+@pytest.mark.parametrize("layout", [{}, {"execution.shard": True}, {"execution.pipeline": 2}, {"train.norm_batch": 16}])
+def test_layouts_on_two_gpus(network, layout):
+    assert parfocal.align(
+        "synthetic", network | ON_GPU | layout | {"execution.processes": 2, "execution.precision": "fp32"}
+    ).aligned
+
+
+@NETWORKS
+def test_an_update_never_waits_for_the_gpu(network):
+    with alone("cuda") as team:
+        bench = Bench(network | ON_GPU | {"augment.mixup": 1.0}, team)
+        bench.executor.update(bench.batch(0).pin_memory())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            bench.executor.update(bench.batch(1).pin_memory())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert bench.executor.read().means["loss"] > 0
+
+
+def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):
+    settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
+    parfocal.train(photos, settings, output="cpu")
+    parfocal.train(
+        photos, settings | {"execution.device": "cuda", "train.stop_at": 3, "data.workers": 2}, output="both"
+    )
+    parfocal.train(photos, settings, output="both", resume=True)
+    assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
+    assert parfocal.export("both").max_abs_error < 1e-4
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("layout", [{"execution.shard": True}, {"execution.pipeline": 2}])
+def test_a_checkpoint_of_two_gpus_resumes_on_the_cpu(photos, layout):
+    settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
+    parfocal.train(photos, settings, output="cpu")
+    on_gpus = layout | {"execution.device": "cuda", "execution.processes": 2, "train.stop_at": 3}
+    parfocal.train(photos, settings | on_gpus, output="both")
+    parfocal.train(photos, settings, output="both", resume=True)
+    assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY_DINO,
+        TINY_FACES | SAMPLED,
+        TINY_FACES | SAMPLED | {"execution.centers": {"host": True, "precision": "bf16"}},
+    ],
+    ids=["dino", "centres", "centres on the host"],
+)
+def test_the_other_tasks_compute_what_the_cpu_does(settings, processes):
+    if processes > GPUS:
+        pytest.skip("needs two CUDA devices")
+    on_gpus = {"execution.device": "cuda", "execution.processes": processes, "train.norm_batch": 4}
+    assert parfocal.align("synthetic", settings | on_gpus, reference_device="cpu").aligned
