@@ -3,7 +3,7 @@
     python benchmarks/aware_training.py FASHION_MNIST [--float-run RUN]
 
 The network is trained with Jacinto's recipe. Each row then starts from those weights, and scores the file of its last
-update in ONNX Runtime. The first trains on in float, to show what the further updates bring by themselves.
+step in ONNX Runtime. The first trains on in float, to show what the further steps bring by themselves.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/few_bits.py PHOTOS
 
 PHOTOS has `train/` and `val/`. The network is fine-tuned in float, and each row trains on from there with the
-`power-of-two` profile. No run sees `val/`: it scores the file of the last update, in ONNX Runtime.
+`power-of-two` profile. No run sees `val/`: it scores the file of the last step, in ONNX Runtime.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_layouts.py [MODEL]
 
-One batch is made once and used for every update, so that the loader plays no part.
+One batch is made once and used for every step, so that the loader plays no part.
 """
 
 import sys
@@ -15,7 +15,7 @@ from parfocal.config.loader import load_recipe
 from parfocal.core.messages import quiet
 from parfocal.data.loader import Loader
 from parfocal.distributed.launcher import launch
-from parfocal.distributed.mesh import World
+from parfocal.distributed.mesh import Mesh
 from parfocal.execution.executor import Executor
 from parfocal.training.setup.assembly import assemble
 
@@ -33,17 +33,19 @@ LAYOUTS = {
 }
 
 
-def measure(recipe, team):
+def measure(recipe, process_group):
     assembly = assemble(recipe)
-    executor = Executor(assembly.task, assembly.survey, assembly.optimization, World(team, assembly.layout(team)), 0)
+    executor = Executor(
+        assembly.task, assembly.profile, assembly.optimization, Mesh(process_group, assembly.layout(process_group)), 0
+    )
     batch = next(executor.batches(partial(assembly.load, Loader(0, pinned=True)), range(1)))
     for count in (WARM_UP, TIMED):
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         for _ in range(count):
-            executor.update(batch)
+            executor.step(batch)
         torch.cuda.synchronize()
-    return BATCH * TIMED / (time.perf_counter() - start), max(team.gather(torch.cuda.max_memory_allocated()))
+    return BATCH * TIMED / (time.perf_counter() - start), max(process_group.gather(torch.cuda.max_memory_allocated()))
 
 
 def main(model):

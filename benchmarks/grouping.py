@@ -24,7 +24,7 @@ from parfocal.data.audit.duplicates import MOST_DECODED
 from parfocal.data.decode.decoder import decode
 from parfocal.data.readers import open_dataset
 from parfocal.data.readers.index_cache import SETTLING_SECONDS
-from parfocal.data.splits.assignment import TRAIN, Precedent
+from parfocal.data.splits.assignment import TRAIN, Lineage
 from parfocal.data.splits.splitter import divide
 
 PER_PATIENT, CLASSES = 10, 10
@@ -67,15 +67,15 @@ def measure(root, samples):
     everywhere(partial(write_patient, root, is_linked), range(samples // PER_PATIENT))
     time.sleep(SETTLING_SECONDS)
     images, listing = timed(partial(open_dataset, root))
-    dividing = partial(divide, images, {}, load_recipe(root, ["data.val=0.1"]), Precedent(), "")
-    (division, first), again = timed(dividing), timed(dividing)[1]
+    dividing = partial(divide, images, {}, load_recipe(root, ["data.val=0.1"]), Lineage(), "")
+    (assignment, first), again = timed(dividing), timed(dividing)[1]
     decoding = (
         None if is_linked else timed(partial(everywhere, partial(decode_some, images), range(0, samples, 100)))[1]
     )
-    groups = sum(len(np.unique(part.groups)) for part in division.parts.values())
+    groups = sum(len(np.unique(part.groups)) for part in assignment.parts.values())
     cells = [f"{samples:,}", f"{first:.1f}", f"{1e6 * first / samples:.0f}", f"{first / listing:.0f}"]
     cells += ["not decoded" if is_linked else f"{first / decoding:.1f}", f"{again:.1f}", f"{groups:,}"]
-    print(f"| {' | '.join(cells)} | {1 - division.parts[TRAIN].kept.mean():.1%} |", flush=True)
+    print(f"| {' | '.join(cells)} | {1 - assignment.parts[TRAIN].kept.mean():.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from parfocal.config.loader import load_recipe
 from parfocal.core.messages import quiet
 from parfocal.data.loader import Loader
 from parfocal.distributed.launcher import run_job
-from parfocal.distributed.mesh import World
+from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.shards import local
 from parfocal.execution.executor import Executor
 from parfocal.execution.state import state_tensors
@@ -37,24 +37,24 @@ LAYOUTS = {
 }
 
 
-def measure(recipe, team):
-    """The fullest rank's peak in its second update, and the most that any holds in weights and optimizer state."""
-    on_cpu = team.device.type == "cpu"
+def measure(recipe, process_group):
+    """The fullest rank's peak in its second step, and the most that any holds in weights and optimizer state."""
+    on_cpu = process_group.device.type == "cpu"
     # From before anything is built, since the profiler sees only what is made while it runs.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) if on_cpu else nullcontext() as profiler:
         assembly = assemble(recipe)
-        world = World(team, assembly.layout(team))
-        executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, 0)
+        mesh = Mesh(process_group, assembly.layout(process_group))
+        executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, 0)
         batches = executor.batches(partial(assembly.load, Loader(0)), range(2))
-        executor.update(next(batches))
+        executor.step(next(batches))
         gc.collect()
         if not on_cpu:
             torch.cuda.reset_peak_memory_stats()
         with record_function("measured"):
-            executor.update(next(batches))
+            executor.step(next(batches))
     peak = profiled_peak(profiler.profiler.kineto_results.events()) if on_cpu else torch.cuda.max_memory_allocated()
     resting = sum(local(tensor).nbytes for tensor in state_tensors(executor).values())
-    return [max(figures) for figures in zip(*team.gather((peak, resting)), strict=True)]
+    return [max(figures) for figures in zip(*process_group.gather((peak, resting)), strict=True)]
 
 
 def profiled_peak(events):

@@ -13,7 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from measuring import ONE_THREAD, called, compare, heading, timed_updates
+from measuring import ONE_THREAD, called, compare, heading, timed_steps
 from PIL import Image
 
 BATCH = 16
@@ -27,7 +27,7 @@ def ours(folder, batches, settings):
     usual = {"model.name": "vit_tiny_patch16_224", "model.pretrained": False, "data.val": 0, "train.batch_size": BATCH}
     assembly = assemble(load_recipe(folder, usual | settings))
     assembly.fill_caches()
-    return timed_updates(lambda _: None, assembly.load(Loader(0), range(BATCH), range(10**6)), batches, BATCH)
+    return timed_steps(lambda _: None, assembly.load(Loader(0), range(BATCH), range(10**6)), batches, BATCH)
 
 
 def mosaics(photos, folder, size, tile, count, quality):

@@ -13,7 +13,7 @@ from pathlib import Path
 from parfocal.core.system.allocator import TUNABLES
 
 WARM_UP = 3
-"""Updates that are not timed."""
+"""Steps that are not timed."""
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _VALUE = "value: "
 
@@ -65,7 +65,7 @@ def trained(recipe, output=None, **environment):
 
 
 def training_speed(recipe, updates, **environment):
-    """The value is images per second, over so many updates after the first few."""
+    """The value is images per second, over so many steps after the first few."""
     train = recipe["train"] | {"steps": 1000 + updates, "stop_at": WARM_UP + updates}
     every = max(count for count in range(1, WARM_UP + 1) if WARM_UP % count == 0 and updates % count == 0)
     run = trained(recipe | {"train": train, "log": {"every": every}}, **environment)
@@ -73,7 +73,7 @@ def training_speed(recipe, updates, **environment):
     return replace(run, value=statistics.harmonic_mean(speeds))
 
 
-def timed_updates(update, batches, updates, batch_size):
+def timed_steps(update, batches, updates, batch_size):
     """Images per second of a peer's loop, measured as `training_speed` does."""
     import torch
 

@@ -1,6 +1,6 @@
 """What the engine adds to a bare loop on the same network and batch.
 
-Processes differ by more than that, so here the two take turns in one, update by update.
+Processes differ by more than that, so here the two take turns in one, step by step.
 """
 
 import copy
@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from parfocal.config.loader import load_recipe
 from parfocal.data.loader import Loader
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
 from parfocal.kernels.fast_paths import tune
 from parfocal.training.setup.assembly import assemble
@@ -22,11 +22,13 @@ from parfocal.training.setup.assembly import assemble
 
 def overhead(recipe, updates):
     """The quartiles of the engine's time over the bare loop's, which has the same fast paths."""
-    assembly, team = assemble(load_recipe(recipe)), Team(device())
+    assembly, process_group = assemble(load_recipe(recipe)), ProcessGroup(device())
     network = copy.deepcopy(assembly.task.network).to(device(), memory_format=torch.channels_last).train()
     tune(network, device())
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=2e-5, nesterov=True, fused=True)
-    executor = Executor(assembly.task, assembly.survey, assembly.optimization, World(team, assembly.layout(team)), 0)
+    executor = Executor(
+        assembly.task, assembly.profile, assembly.optimization, Mesh(process_group, assembly.layout(process_group)), 0
+    )
     rows = range(assembly.recipe.train.batch_size)
     batch = next(assembly.load(Loader(0), rows, range(1))).to(device())
     (images,) = assembly.task.inputs(batch, rows)
@@ -37,7 +39,7 @@ def overhead(recipe, updates):
         optimizer.zero_grad()
 
     def engine():
-        executor.update(batch)
+        executor.step(batch)
         executor.read()
 
     def seconds(update):

@@ -13,7 +13,7 @@ import time
 
 from measuring import called, trained
 
-BATCH, WIDTH, UPDATES = 128, 512, 5
+BATCH, WIDTH, STEPS = 128, 512, 5
 
 
 def backbone():
@@ -42,7 +42,7 @@ def dense_head(classes, ratio, fused):
         optimizer.zero_grad()
 
     seconds = []
-    for _ in range(UPDATES if ratio < 1 else 3):
+    for _ in range(STEPS if ratio < 1 else 3):
         start = time.perf_counter()
         update()
         seconds.append(time.perf_counter() - start)
@@ -60,7 +60,7 @@ def ours(classes, ratio, storage="fp32"):
         "task": "recognize",
         "model": {"name": "partial_fc:backbone"},
         "data": {"train": "synthetic", "val": 0, "size": 4, "synthetic": {"classes": classes, "samples": classes}},
-        "train": {"steps": UPDATES, "batch_size": BATCH},
+        "train": {"steps": STEPS, "batch_size": BATCH},
         "optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 5e-4},
         "log": {"every": 1, "tensorboard": False},
         "execution": {"device": "cpu", "centers": {"precision": storage}},
@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--largest", type=int, default=5_000_000)
     arguments = parser.parse_args()
     classes = arguments.classes
-    print("| Head | Classes | Ratio | Seconds per update | Speed | Peak GB |\n|---|---|---|---|---|---|")
+    print("| Head | Classes | Ratio | Seconds per step | Speed | Peak GB |\n|---|---|---|---|---|---|")
     for ratio in (0.1, 1.0):
         plain = peer(classes, ratio, tuned=False)
         row("Plain dense", classes, ratio, plain, plain)

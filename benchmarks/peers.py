@@ -13,7 +13,7 @@ import timm.loss
 import timm.optim
 import timm.scheduler
 import torch
-from measuring import device, timed_updates
+from measuring import device, timed_steps
 from torch.nn import functional
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
@@ -46,10 +46,10 @@ def timm_trainer(name, classes, tuned, pretrained=False, **settings):
     return network, optimizer, update
 
 
-def timm_updates(name, folder, batch_size, updates, tuned):
+def timm_steps(name, folder, batch_size, updates, tuned):
     loader = timm_loader(folder, 224, batch_size)
     *_, update = timm_trainer(name, len(loader.dataset.reader.class_to_idx), tuned)
-    return timed_updates(update, itertools.chain.from_iterable(itertools.repeat(loader)), updates, batch_size)
+    return timed_steps(update, itertools.chain.from_iterable(itertools.repeat(loader)), updates, batch_size)
 
 
 def timm_epochs(name, folder, size, batch_size, epochs, tuned, augment, trainer):
@@ -75,7 +75,7 @@ def timm_epochs(name, folder, size, batch_size, epochs, tuned, augment, trainer)
 def timm_loading(folder, batch_size, batches):
     """Decode, crop and flip to a batch of bytes, in this process."""
     loader = timm_loader(folder, 224, batch_size, color_jitter=0, num_workers=0, persistent_workers=False).loader
-    return timed_updates(lambda _: None, itertools.chain.from_iterable(itertools.repeat(loader)), batches, batch_size)
+    return timed_steps(lambda _: None, itertools.chain.from_iterable(itertools.repeat(loader)), batches, batch_size)
 
 
 def lightly_loader(folder, batch_size, workers, normalize):
@@ -89,10 +89,10 @@ def lightly_loader(folder, batch_size, workers, normalize):
 
 
 def lightly_loading(folder, batch_size, batches):
-    return timed_updates(lambda _: None, lightly_loader(folder, batch_size, 0, normalize=False), batches, batch_size)
+    return timed_steps(lambda _: None, lightly_loader(folder, batch_size, 0, normalize=False), batches, batch_size)
 
 
-def lightly_updates(folder, batch_size, updates, tuned):
+def lightly_steps(folder, batch_size, updates, tuned):
     """As lightly's DINO example, with a call for each view. Tuned, the views of one size go through together."""
     from lightly.loss import DINOLoss
     from lightly.models.modules import DINOProjectionHead
@@ -118,7 +118,7 @@ def lightly_updates(folder, batch_size, updates, tuned):
         optimizer.step()
         optimizer.zero_grad()
 
-    return timed_updates(update, lightly_loader(folder, batch_size, 4, normalize=True), updates, batch_size)
+    return timed_steps(update, lightly_loader(folder, batch_size, 4, normalize=True), updates, batch_size)
 
 
 def product_rate():
@@ -127,4 +127,4 @@ def product_rate():
     as_pixels = rows.view(1, 64, 32, -1).permute(0, 3, 1, 2), weight[..., None, None]
     torch.backends.cudnn.allow_tf32 = False
     ways = [lambda _: rows @ weight, lambda _: functional.conv2d(*as_pixels)]
-    return max(timed_updates(way, itertools.repeat(None), 10, 2 * 2048**3 / 1e9) for way in ways for _ in range(3))
+    return max(timed_steps(way, itertools.repeat(None), 10, 2 * 2048**3 / 1e9) for way in ways for _ in range(3))

@@ -21,7 +21,7 @@ from onnxruntime import quantization as peer
 
 import parfocal
 from parfocal.config.sections.quantization import Quantization
-from parfocal.exports.comparison import Judge, calibration_pool, with_located_data
+from parfocal.exports.comparison import FloatComparison, calibration_pool, with_located_data
 from parfocal.exports.onnx_profile import latencies
 from parfocal.inference.source import find_model
 from parfocal.training.setup.calibration_images import CalibrationImages
@@ -94,11 +94,11 @@ def main():
     source = with_located_data(find_model(arguments.run, arguments.overrides, also_used=["quantization"]))
     pool, held_out = calibration_pool(source)
     count = (source.settings.quantization or Quantization()).calibration.samples
-    chosen = CalibrationImages.choose(pool, count, source.settings.seed, source.description, torch.device("cpu"))
+    chosen = CalibrationImages.choose(pool, count, source.settings.seed, source.metadata, torch.device("cpu"))
     images = torch.cat(
         [batch for part in (chosen.fitting, chosen.held_out) for batch in chosen.batches(part, "reading")]
     )
-    judge = Judge(source, held_out or chosen.held_out)
+    judge = FloatComparison(source, held_out or chosen.held_out)
     print("| File | Metric | Agreement | SQNR, dB | Speed | Seconds to make |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -39,7 +39,7 @@ def networks(folder, options):
     peak, shares = called("peers.product_rate").value, []
     for name in options.networks:
         recipe = as_timm_does(name, folder, options.batch)
-        sides = both_ways("timm", "peers.timm_updates", name, folder, options.batch, options.updates)
+        sides = both_ways("timm", "peers.timm_steps", name, folder, options.batch, options.updates)
         speed = compare(name, {"Parfocal": partial(training_speed, recipe, options.updates)} | sides, options.rounds)
         # Two operations a multiply-add, in three products of the forward pass's size.
         shares.append(f"{name} {6 * parfocal.train(recipe, dry_run=True).macs * speed / 1e9 / peak:.0%}")
@@ -56,7 +56,7 @@ def dino(folder, options):
         "dino": {"head": {"outputs": 65536, "freeze": 0}, "views": {"local_crops": 8}},
         "execution": {"precision": "fp32"},
     }
-    sides = both_ways("lightly", "peers.lightly_updates", folder, batch_size, options.updates)
+    sides = both_ways("lightly", "peers.lightly_steps", folder, batch_size, options.updates)
     compare("DINO, ViT-Tiny", {"Parfocal": partial(training_speed, recipe, options.updates)} | sides, options.rounds)
 
 

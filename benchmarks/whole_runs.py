@@ -74,7 +74,7 @@ def fine_tune(photos, options):
     run = trained({"data": {"train": photos}, "train": {"epochs": 2}, "execution": {"precision": "fp32"}}, options.keep)
     for entry in (entry for entry in run.value if entry["kind"] == "eval"):
         top1, seconds = entry["metrics"]["top1"], entry["time"]
-        print(f"| Parfocal, update {entry['step']} | {top1:.1%} | {seconds:.0f} | {theirs.seconds / seconds:.1f} × |")
+        print(f"| Parfocal, step {entry['step']} | {top1:.1%} | {seconds:.0f} | {theirs.seconds / seconds:.1f} × |")
     print(f"The whole run took {run.seconds:.0f} s and {run.memory:.2f} GB; timm's took {theirs.memory:.2f} GB.")
 
 

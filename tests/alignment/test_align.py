@@ -124,7 +124,7 @@ def test_planted_faults_are_caught(optimizer):
         "a missing unscale": VIT | plain | execution(precision="fp16", loss_scale=128),
         "clipping per stage": staged | {"optimizer.clip": 1000.0},
         "statistics moved twice": RESNET | plain,
-        "an update that changes nothing": VIT | plain,
+        "a step that changes nothing": VIT | plain,
         "masks by place in the micro-batch": VIT | plain,
     }
     results = on_ranks(2, {fault: Align(overrides, fault, updates=1) for fault, overrides in cases.items()})
@@ -139,7 +139,7 @@ def test_it_does_not_pass_on_nothing():
     result = parfocal.align("synthetic", TINY_RESNET | asleep, updates=1)
     assert (result.aligned, result.not_exercised) == (True, [])
     assert "layer1.0.bn2.weight" in result.perturbed
-    idle = Align(TINY_RESNET | asleep, "an update that changes nothing", updates=1)
+    idle = Align(TINY_RESNET | asleep, "a step that changes nothing", updates=1)
     assert on_ranks(1, {"idle": idle})["idle"].worst_by_kind["update"] > 0.5
     overflowing = parfocal.align("synthetic", TINY_CNN | execution(precision="fp16", loss_scale=1e30))
     assert (overflowing.aligned, overflowing.updates) == (False, 0)

@@ -153,7 +153,7 @@ def test_a_resume_moves_exports_away_and_a_folder_keeps_its_edited_card(photos, 
 
     parfocal.export("run", output="run/export/")
     assert card.read_bytes() == before["export/README.md"]
-    assert "4 updates" in card.with_name("README.new.md").read_text()
+    assert "4 steps" in card.with_name("README.new.md").read_text()
     assert json.loads(card.with_name("config.json").read_text())["num_classes"] == 3
 
 

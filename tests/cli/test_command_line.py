@@ -70,7 +70,7 @@ def test_results_read_well_and_a_dry_run_is_a_recipe(command, run, photos):
     output = command("train", run.run, "--dry-run")[1]
     Path("saved.yaml").write_text(output)
     assert load_recipe("saved.yaml") == load_recipe(run.run)
-    assert "# updates: 40" in output
+    assert "# steps: 40" in output
     assert json.loads(command("schema")[1])["properties"].keys() >= {"extends", "model"}
 
 

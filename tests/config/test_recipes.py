@@ -136,7 +136,7 @@ def test_a_cycle_is_named():
     [(7, 7), ("7", 7), ("2 epochs", 40), ("0.5 epoch", 10), ("10%", 30), ("5 epochs - 1", 99), ("0.01%", 1), (0, 0)],
 )
 def test_durations(duration, updates):
-    assert Clock(epoch=20, total=300).updates(duration) == updates
+    assert Clock(epoch=20, total=300).steps(duration) == updates
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -260,7 +260,7 @@ def test_two_hosts_restart_after_a_killed_rank_and_end_as_if_undisturbed(photos)
         Path("gate").unlink()
         assert hosts.exit_codes(240) == [0, 0]
         printed = "".join(log.read_text() for log in hosts.logs)
-    assert (printed.count("Resuming from update"), printed.count("Finished after 60 updates")) == (1, 1)
+    assert (printed.count("Resuming from step"), printed.count("Finished after 60 steps")) == (1, 1)
     assert_identical(last_state("run"), last_state(undisturbed.run))
     assert [entry["step"] for entry in logged("run", "train")] == [1, *range(2, 61, 2)]
 

@@ -46,12 +46,12 @@ def test_layouts_on_two_gpus(network, layout):
 
 @NETWORKS
 def test_an_update_never_waits_for_the_gpu(network):
-    with alone("cuda") as team:
-        bench = Bench(network | ON_GPU | {"augment.mixup": 1.0}, team)
-        bench.executor.update(bench.batch(0).pin_memory())
+    with alone("cuda") as process_group:
+        bench = Bench(network | ON_GPU | {"augment.mixup": 1.0}, process_group)
+        bench.executor.step(bench.batch(0).pin_memory())
         torch.cuda.set_sync_debug_mode("error")
         try:
-            bench.executor.update(bench.batch(1).pin_memory())
+            bench.executor.step(bench.batch(1).pin_memory())
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert bench.executor.read().means["loss"] > 0

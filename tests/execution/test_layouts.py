@@ -10,7 +10,7 @@ import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.config.sections.execution import LossScale
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.state import state_tensors
 from parfocal.layout.arrangement import Machine, arrange
@@ -19,7 +19,7 @@ from parfocal.layout.partition import Root, cut_network
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.layers.noise import sample_keys
-from parfocal.models.profile import survey_network
+from parfocal.models.profile import profile_network
 from parfocal.training.setup.assembly import assemble
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, assert_identical
@@ -81,9 +81,9 @@ def test_what_cannot_be_laid_out_is_refused_before_any_rank_starts(settings, mes
 def test_timm_families_compute_the_same_once_cut(name):
     size = 224 if name.startswith(("levit", "pit")) else 160 if name == "test_vit" else 64
     network, images = timm.create_model(name, num_classes=5, drop_rate=0.2), torch.randn(2, 3, size, size)
-    survey, names = survey_network(network, images), list(network.state_dict())
-    masks, root = RandomLayers(network, survey.random_layers), Root(network)
-    pieces = cut_network(root, choose_cuts(3, network, survey))
+    profile, names = profile_network(network, images), list(network.state_dict())
+    masks, root = RandomLayers(network, profile.random_layers), Root(network)
+    pieces = cut_network(root, choose_cuts(3, network, profile))
     for training in (False, True):
         set_training(network, training)
         with masks.keyed(sample_keys(0, range(2), range(1))):
@@ -103,11 +103,11 @@ def test_timm_families_compute_the_same_once_cut(name):
 def test_blocks_are_found_and_stages_balanced(name, first, count):
     with torch.device("meta"):
         network = timm.create_model(name)
-        survey = survey_network(network, torch.zeros(2, 3, 224, 224))
-    blocks = [block for block in find_blocks(network, survey) if "downsample" not in block]
+        profile = profile_network(network, torch.zeros(2, 3, 224, 224))
+    blocks = [block for block in find_blocks(network, profile) if "downsample" not in block]
     assert (blocks[0], len(blocks)) == (first, count)
     if name.startswith("vit"):
-        assert choose_cuts(4, network, survey) == ("blocks.3", "blocks.6", "blocks.9")
+        assert choose_cuts(4, network, profile) == ("blocks.3", "blocks.6", "blocks.9")
 
 
 def test_recomputation_keeps_far_less_for_the_backward_pass():
@@ -122,10 +122,10 @@ def test_recomputation_keeps_far_less_for_the_backward_pass():
 
 def test_the_automatic_micro_batch_follows_the_memory_and_respects_norm_batch():
     assembly = assemble(load_recipe("synthetic", TINY_RESNET | {"train.batch_size": 240, "train.norm_batch": 12}))
-    per_sample, recipe = assembly.survey.kept_bytes.total(), assembly.recipe
+    per_sample, recipe = assembly.profile.kept_bytes.total(), assembly.recipe
     sizes = [
         arrange(
-            recipe.execution, recipe.train, assembly.task, assembly.survey, Machine(1, 1, "fp32", room * per_sample)
+            recipe.execution, recipe.train, assembly.task, assembly.profile, Machine(1, 1, "fp32", room * per_sample)
         ).micro_batch
         for room in (1, 100, 1000)
     ]
@@ -165,14 +165,14 @@ def test_half_precision_stores_and_computes_where_it_is_told_to():
             lambda _, __, y, name=name: computed.update({name: y.dtype})
         )
     pending = bench.executor.backward(bench.batch(0))
-    weights, stepper = bench.executor.stepper.weights, bench.executor.stepper
+    weights, optimizer_step = bench.executor.optimizer_step.weights, bench.executor.optimizer_step
     assert {weight.grad.dtype for weight in weights.values()} == {torch.bfloat16}
     bench.executor.apply(pending)
     assert list(computed.values()) == [torch.float32, torch.bfloat16]
     names = ("head", "blocks.1.norm1", "blocks.0.norm1", "blocks.0.mlp.fc1")
     assert [weights[f"{name}.weight"].itemsize for name in names] == [2, 2, 4, 4]
-    assert [stepper.state["head.weight"][key].itemsize for key in ("exp_avg", "exp_avg_sq")] == [2, 4]
-    assert stepper.masters["head.weight"].dtype == pending.sums["loss"].dtype == torch.float32
+    assert [optimizer_step.state["head.weight"][key].itemsize for key in ("exp_avg", "exp_avg_sq")] == [2, 4]
+    assert optimizer_step.masters["head.weight"].dtype == pending.sums["loss"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -213,13 +213,13 @@ def test_an_update_on_the_meta_device_neither_mixes_devices_nor_reads(network, o
         "train.norm_batch": 2,
         "execution": {"micro_batch": 4, "recompute": 2, "pipeline": 2},
     }
-    bench = Bench(network | everything, Team(torch.device("meta")))
+    bench = Bench(network | everything, ProcessGroup(torch.device("meta")))
     batches = [bench.batch(step) for step in range(3)]
     with OneDevice():
         for batch in batches:
-            bench.executor.update(batch)
+            bench.executor.step(batch)
     assert all(tensor.is_meta for name, tensor in state_tensors(bench.executor).items() if not name.endswith("/step"))
-    assert bench.executor.stepper.steps_taken == 3
+    assert bench.executor.optimizer_step.steps_taken == 3
 
 
 @pytest.mark.parametrize(
@@ -232,8 +232,8 @@ def test_an_update_on_the_meta_device_neither_mixes_devices_nor_reads(network, o
     ids=["dino", "sampled centres", "all centres"],
 )
 def test_nor_does_an_update_of_the_other_tasks(settings):
-    bench = Bench(settings, Team(torch.device("meta")))
+    bench = Bench(settings, ProcessGroup(torch.device("meta")))
     batch = bench.batch(0)
     with OneDevice():
-        bench.executor.update(batch)
-    assert bench.executor.stepper.steps_taken == 1
+        bench.executor.step(batch)
+    assert bench.executor.optimizer_step.steps_taken == 1

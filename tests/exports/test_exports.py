@@ -30,8 +30,8 @@ def test_the_file_has_the_promised_inputs_outputs_and_metadata(exported):
         ("logits", ["batch", 3]),
         ("embeddings", ["batch", 8]),
     ]
-    described = json.loads(session.get_modelmeta().custom_metadata_map["parfocal"])
-    assert (described["version"], described["classes"]) == (1, ["blue", "green", "red"])
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["parfocal"])
+    assert (metadata["version"], metadata["classes"]) == (1, ["blue", "green", "red"])
     assert (exported.opset, model.opset_import[0].version) == (18, 18)
     assert exported.max_abs_error < 1e-4
     assert str(PROJECT).encode() not in exported.path.read_bytes()

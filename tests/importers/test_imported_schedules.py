@@ -1,4 +1,4 @@
-"""Converted schedules, at every update, against each system's own rule written out plainly."""
+"""Converted schedules, at every step, against each system's own rule written out plainly."""
 
 import math
 

@@ -23,7 +23,7 @@ def test_class_names_stay_text(command):
     folder = write_photos(Path("d"), 2, classes=NAMES)
     run = parfocal.train(folder, TINY_CNN | {"train.steps": 1}).run
     assert json.loads((run / "run.json").read_text())["classes"] == sorted(NAMES)
-    assert find_model(run).description.classes == tuple(sorted(NAMES))
+    assert find_model(run).metadata.classes == tuple(sorted(NAMES))
     assert json.loads(command("eval", run, "--json")[1])["per_class"].keys() == set(NAMES)
     for arguments in (["eval", run], ["predict", run, folder, "--top", 7]):
         output = command(*arguments)[1]
@@ -62,8 +62,10 @@ def test_a_table_trains_and_scores_as_its_folders_do(photos, task):
 
 
 def test_no_batch_that_is_kept_holds_shared_memory(run, photos):
-    with alone("cpu") as team:
-        runner = model_runner(find_model(run.run, ["data.workers=1", "execution.micro_batch=4"]), "logits", team)
+    with alone("cpu") as process_group:
+        runner = model_runner(
+            find_model(run.run, ["data.workers=1", "execution.micro_batch=4"]), "logits", process_group
+        )
         batches = [batch for _, batch in runner.outputs(unlabelled_images([photos / "val"]), "reading")]
     assert [batch.indices.is_shared() or batch.labels.is_shared() for batch in batches] == [False] * 4
 

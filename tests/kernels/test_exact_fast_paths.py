@@ -15,7 +15,7 @@ from parfocal.kernels.fast_paths import tune
 from parfocal.kernels.feature_cache import trained_head
 from parfocal.models.heads import WithEmbeddings, append_module
 from parfocal.models.memory_format import avoid_strided_pointwise, settle_memory_format, to_channels_last
-from parfocal.models.profile import survey_network
+from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_DINO, TINY_RESNET, TINY_VIT, VIT_SHAPE, Bench, last_state, worst_error
 
@@ -158,7 +158,7 @@ class Counting(nn.Module):
 )
 def test_features_are_remembered_only_where_they_are_fixed_and_the_head_ends_the_network(before, after, is_remembered):
     network = nn.Sequential(nn.Flatten(), nn.Linear(12, 4).requires_grad_(False), before, nn.Linear(4, 2), after)
-    head = trained_head(network, survey_network(network, torch.zeros(2, 3, 2, 2)))
+    head = trained_head(network, profile_network(network, torch.zeros(2, 3, 2, 2)))
     assert head is (network[3] if is_remembered else None)
 
 

@@ -106,7 +106,7 @@ def test_weights_are_channels_last_and_the_optimizer_is_fused():
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "lars"])
 def test_the_device_holds_back_a_non_finite_update_without_being_read(optimizer):
     benches = [Bench(TINY_CNN | {"optimizer.name": optimizer, "ema": 0.5}) for _ in range(2)]
-    benches[0].executor.reads_each_update = False
+    benches[0].executor.reads_each_step = False
     for bench in benches:
         for step in (0, 2):
             with bench.network.blocks[0].register_forward_hook(lambda _, __, output: output * torch.nan):

@@ -1,4 +1,4 @@
-"""BatchNorm groups and keyed random layers, which make an update independent of its micro-batches."""
+"""BatchNorm groups and keyed random layers, which make a step independent of its micro-batches."""
 
 import pytest
 import timm
@@ -9,7 +9,7 @@ from torch.nn import functional
 from parfocal import BadInputError
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.layers.noise import keyed_uniform, sample_keys
-from parfocal.models.profile import survey_network
+from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_RESNET, TINY_VIT, VIT_DROPOUT, VIT_SHAPE, Bench, worst_error
 
@@ -78,7 +78,7 @@ def test_a_micro_batch_that_would_split_a_group_is_refused_with_what_would_work(
 
 
 def keyed(network, inputs, positions=None, view=0):
-    layers = RandomLayers(network, survey_network(network, inputs[:2]).random_layers)
+    layers = RandomLayers(network, profile_network(network, inputs[:2]).random_layers)
     with layers.keyed(sample_keys(0, positions or range(len(inputs)), range(view, view + 1))):
         return network(inputs)
 
@@ -113,5 +113,5 @@ def test_attention_with_vanishing_dropout_is_pytorchs_attention():
     network = timm.create_model("vit_tiny_patch16_224", img_size=16, **VIT_SHAPE, **dict.fromkeys(VIT_DROPOUT, 1e-12))
     images = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     expected = network.eval()(images)
-    assert "blocks.0.attn" in survey_network(network, images).drawing
+    assert "blocks.0.attn" in profile_network(network, images).drawing
     torch.testing.assert_close(keyed(network, images), expected)

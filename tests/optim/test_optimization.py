@@ -52,7 +52,7 @@ def test_three_updates_match_a_plain_loop(name, make):
     network = stock_copy(bench)
     optimizer = make(network.parameters())
     for step in range(3):
-        bench.executor.update(bench.batch(step))
+        bench.executor.step(bench.batch(step))
         plain_step(bench, network, optimizer, step)
     assert worst_error(bench.weights(), network.state_dict()) < 1e-4
 
@@ -78,7 +78,7 @@ def test_the_average_follows_its_formula(warmup):
     bench = Bench(PLAIN | {"ema": {"decay": 0.8, "warmup": warmup}, "optimizer.lr": 0.05})
     average = bench.weights()
     for step in range(4):
-        bench.executor.update(bench.batch(step))
+        bench.executor.step(bench.batch(step))
         decay = min(0.8, (1 + step) / (10 + step)) if warmup else 0.8
         average = {
             n: decay * average[n] + (1 - decay) * t if t.is_floating_point() else t for n, t in bench.weights().items()

@@ -132,5 +132,5 @@ def test_a_warm_up_longer_than_the_run_is_just_cut_short():
 
 
 def test_a_window_that_ends_before_it_begins_is_refused():
-    with pytest.raises(BadInputError, match=r"schedule.windows.0 ends at update 3"):
+    with pytest.raises(BadInputError, match=r"schedule.windows.0 ends at step 3"):
         rates([{"begin": 5, "end": 3}], 1.0, 2, 10)

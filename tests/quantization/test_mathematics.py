@@ -12,7 +12,7 @@ from torch.nn import functional
 from parfocal.config.sections.quantization import Quantization
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.building import build_network
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.quantization.fidelity import Fidelity
 from parfocal.quantization.grids import Format
 from parfocal.quantization.ptq.calibrator import Calibrator
@@ -33,7 +33,7 @@ PREPROCESSING = Preprocessing(
     mean=(0,) * 3,
     std=(1,) * 3,
 )
-DESCRIPTION = Description(classes=tuple("abcde"), preprocessing=PREPROCESSING, network="test", network_args={})
+DESCRIPTION = ModelMetadata(classes=tuple("abcde"), preprocessing=PREPROCESSING, network="test", network_args={})
 NOTHING = {"equalize": False, "rounding": False, "bias": False}
 
 

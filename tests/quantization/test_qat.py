@@ -66,7 +66,7 @@ def test_a_range_moves_once_toward_the_mean_of_the_samples_peaks():
     bench = Bench(TINY_CNN | AWARE | {"execution.micro_batch": 2, "train.norm_batch": 2})
     peak, batch = bench.network.quantization.activation("blocks.0.conv:input").peak, bench.batch(30)
     before, (images,) = peak.value.clone(), bench.assembly.task.inputs(batch, range(8))
-    bench.executor.update(batch)
+    bench.executor.step(batch)
     wanted = torch.stack([-images.amin((1, 2, 3)), images.amax((1, 2, 3))]).clamp_min(0).mean(1, keepdim=True)
     torch.testing.assert_close(peak.value, 0.95 * before + 0.05 * wanted)
     assert not any(mean.is_collecting for mean in bench.network.modules() if isinstance(mean, RunningMean))

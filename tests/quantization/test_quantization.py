@@ -16,7 +16,7 @@ from onnx import numpy_helper
 import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.inference.source import find_model
-from parfocal.models.metadata import read_description, write_weights
+from parfocal.models.metadata import read_metadata, write_weights
 from parfocal.quantization import qdq
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_VIT, as_arguments, child_environment, write_people
@@ -48,7 +48,7 @@ def lifelike_run(photos, name, **settings):
     for norm in (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum, norm.weight.data = 1.0, torch.rand_like(norm.weight) + 0.5
     network.train()(torch.randn(16, 3, 1, 1) + torch.randn(16, 3, 32, 32))
-    write_weights(run / "model.safetensors", network.state_dict(), read_description(run / "model.safetensors"))
+    write_weights(run / "model.safetensors", network.state_dict(), read_metadata(run / "model.safetensors"))
     return run
 
 
@@ -154,7 +154,7 @@ def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities
     assert result.float == parfocal.eval(run).metrics
     assert result.agreement > 0.99
     assert result.integer_operators["QLinearConv"] == 13
-    assert find_model(result.path).description.recognition == find_model(run).description.recognition
+    assert find_model(result.path).metadata.recognition == find_model(run).metadata.recognition
 
 
 @pytest.mark.parametrize(

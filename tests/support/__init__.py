@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from parfocal.config.loader import load_recipe
 from parfocal.data.loader import Loader
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
 from parfocal.training.setup.assembly import assemble
 
@@ -146,11 +146,11 @@ def worst_error(actual, expected):
 class Bench:
     """An executor on synthetic images, to be stepped by hand."""
 
-    def __init__(self, overrides, team=None):
+    def __init__(self, overrides, process_group=None):
         self.assembly = assembly = assemble(load_recipe("synthetic", overrides))
-        team = team or Team(torch.device("cpu"))
-        world = World(team, assembly.layout(team))
-        self.executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
+        process_group = process_group or ProcessGroup(torch.device("cpu"))
+        mesh = Mesh(process_group, assembly.layout(process_group))
+        self.executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, assembly.recipe.seed)
         self.network = assembly.task.network
 
     def batch(self, step):
@@ -161,7 +161,7 @@ class Bench:
         return {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
 
     def change(self, step=0):
-        """What one update adds to each weight and buffer."""
+        """What one step adds to each weight and buffer."""
         before = self.weights()
-        self.executor.update(self.batch(step))
+        self.executor.step(self.batch(step))
         return {name: tensor.double() - before[name] for name, tensor in self.weights().items()}

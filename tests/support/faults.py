@@ -120,7 +120,7 @@ def board_points(run):
     ]
 
 
-def train_as_last_rank_meets(fault, job, team):
-    if team.rank == team.size - 1:
+def train_as_last_rank_meets(fault, job, process_group):
+    if process_group.rank == process_group.size - 1:
         Striker(fault, job.folder.path)
-    return job(team)
+    return job(process_group)

@@ -121,7 +121,7 @@ def notes(file, overrides=()):
 
 
 def rates(recipe, epoch):
-    """The rate of every update, with `epoch` of them in an epoch."""
+    """The rate of every step, with `epoch` of them in an epoch."""
     total = recipe.train.steps or round(recipe.train.epochs * epoch)
     schedule = TimedSchedule(recipe.schedule, Clock(epoch, total))
     return [schedule(recipe.optimizer.lr, step) for step in range(total)]

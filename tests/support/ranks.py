@@ -20,7 +20,7 @@ from parfocal.execution.batch_norm import RunningStatistics
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.executor import Executor
-from parfocal.execution.optimizer_step import Stepper
+from parfocal.execution.optimizer_step import OptimizerStep
 from parfocal.execution.running_means import RunningMeans
 from parfocal.execution.state import gathered_rows, state_tensors
 from parfocal.layout.precision import DTYPES
@@ -36,15 +36,15 @@ def on_ranks(processes, jobs, device="cpu"):
     """Run each of the named jobs on all the processes, and give the main one's results by name."""
     if processes > 1:
         return launch(partial(_each, jobs), processes, device)
-    with alone(device) as team:
-        return _each(jobs, team)
+    with alone(device) as process_group:
+        return _each(jobs, process_group)
 
 
-def _each(jobs, team):
+def _each(jobs, process_group):
     results = {}
     for name, job in jobs.items():
         try:
-            results[name] = job(team)
+            results[name] = job(process_group)
         except Exception as error:
             raise RuntimeError(f"in the case {name!r}") from error
     return results
@@ -56,19 +56,19 @@ class Align:
     fault: str | None = None
     updates: int = 2
 
-    def __call__(self, team):
+    def __call__(self, process_group):
         with ExitStack() as stack:
             if self.fault:
                 owner, name, broken = FAULTS[self.fault]
                 original = getattr(owner, name)
                 stack.enter_context(mock.patch.object(owner, name, lambda *a, **k: broken(original, *a, **k)))
-            return AlignmentJob(load_recipe("synthetic", self.overrides), self.updates)(team)
+            return AlignmentJob(load_recipe("synthetic", self.overrides), self.updates)(process_group)
 
 
 def _dropped_stage(backward, executor, batch):
     pending = backward(executor, batch)
-    if executor.world.is_first:
-        executor.stepper.discard_gradients()
+    if executor.mesh.is_first:
+        executor.optimizer_step.discard_gradients()
     return pending
 
 
@@ -86,7 +86,7 @@ def _moved_twice(commit, statistics, finite):
 
 def _teacher_moved_early(loss, executor, batch, outputs, rows):
     if rows.start:
-        executor._followers[0].move(batch.step, None)
+        executor._ema_models[0].move(batch.step, None)
     return loss(executor, batch, outputs, rows)
 
 
@@ -130,10 +130,10 @@ FAULTS = {
     ),
     "a lost micro-batch": (Executor, "_loss", lambda loss, *args: loss(*args) * (args[-1].start > 0)),
     "a dropped stage": (Executor, "backward", _dropped_stage),
-    "a missing unscale": (Stepper, "measure", lambda measure, self, _: measure(self, 1.0)),
-    "clipping per stage": (Stepper, "measure", _norm_of_own_stage),
+    "a missing unscale": (OptimizerStep, "measure", lambda measure, self, _: measure(self, 1.0)),
+    "clipping per stage": (OptimizerStep, "measure", _norm_of_own_stage),
     "statistics moved twice": (RunningStatistics, "commit", _moved_twice),
-    "an update that changes nothing": (Stepper, "step", lambda *_: None),
+    "a step that changes nothing": (OptimizerStep, "step", lambda *_: None),
     "masks by place in the micro-batch": (
         Executor,
         "_forward",
@@ -146,11 +146,11 @@ def held_values(overrides):
     return partial(_held_values, overrides)
 
 
-def _held_values(overrides, team):
-    """How many values of weights and optimizer state each rank has after an update."""
-    bench = Bench(overrides, team)
-    bench.executor.update(bench.batch(0))
-    return team.gather(
+def _held_values(overrides, process_group):
+    """How many values of weights and optimizer state each rank has after a step."""
+    bench = Bench(overrides, process_group)
+    bench.executor.step(bench.batch(0))
+    return process_group.gather(
         sum(local(t).numel() for name, t in state_tensors(bench.executor).items() if "/step" not in name)
     )
 
@@ -159,16 +159,18 @@ def overflow_on_last_rank(overrides):
     return partial(_overflow_on_last_rank, overrides)
 
 
-def _overflow_on_last_rank(overrides, team):
-    bench = Bench(overrides, team)
+def _overflow_on_last_rank(overrides, process_group):
+    bench = Bench(overrides, process_group)
     executor = bench.executor
-    executor.update(bench.batch(0))
+    executor.step(bench.batch(0))
     before = {name: local(tensor).clone() for name, tensor in state_tensors(executor).items()}
-    if team.rank == team.size - 1:  # in a pipeline, the gradient of this one bias reaches no other stage
+    if (
+        process_group.rank == process_group.size - 1
+    ):  # in a pipeline, the gradient of this one bias reaches no other stage
         bench.network.head.register_forward_hook(lambda head, _, logits: logits + _Overflow.apply(head.bias))
-    executor.update(bench.batch(1))
+    executor.step(bench.batch(1))
     same = all(torch.equal(local(tensor), before[name]) for name, tensor in state_tensors(executor).items())
-    return team.gather(("unchanged" if same else "moved", executor.scaler.scale))
+    return process_group.gather(("unchanged" if same else "moved", executor.scaler.scale))
 
 
 class _Overflow(torch.autograd.Function):
@@ -176,25 +178,27 @@ class _Overflow(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: torch.full_like(gradient, torch.inf))
 
 
-def as_two_hosts(photos, overrides, second_host, team):
+def as_two_hosts(photos, overrides, second_host, process_group):
     """What training says when the second rank, on a host of its own, has other settings or another folder."""
-    settings = overrides | (second_host if team.rank else {})
+    settings = overrides | (second_host if process_group.rank else {})
     folder = RunFolder(Path(settings.pop("output")))
     job = TrainingJob(load_recipe(photos, settings), folder, resume=False, trust_code=False)
     with mock.patch.object(host_checks, "_SECONDS_FOR_FILES_TO_SHOW", 0.5), pytest.raises(BadInputError) as refusal:
-        job(replace(team, host_size=1))
+        job(replace(process_group, host_size=1))
     return str(refusal.value)
 
 
-def train_on(overrides, folder, team):
+def train_on(overrides, folder, process_group):
     """Train or resume, and give all the centres that the ranks hold at the end."""
     with mock.patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
-        TrainingJob(load_recipe("synthetic", overrides), RunFolder(Path(folder)), resume=True, trust_code=False)(team)
+        TrainingJob(load_recipe("synthetic", overrides), RunFolder(Path(folder)), resume=True, trust_code=False)(
+            process_group
+        )
     executor = finish.call_args.args[0]._executor
     return gathered_rows(executor, executor.centers.table.tensors)
 
 
-def train_in_parts(overrides, folder, stops, team):
+def train_in_parts(overrides, folder, stops, process_group):
     for stop in stops:
         recipe = load_recipe("synthetic", overrides | {"train.stop_at": stop})
-        TrainingJob(recipe, RunFolder(folder), resume=True, trust_code=False)(team)
+        TrainingJob(recipe, RunFolder(folder), resume=True, trust_code=False)(process_group)

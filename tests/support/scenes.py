@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from parfocal.config.loader import load_recipe
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import locate_splits, open_splits
 
 
@@ -37,7 +37,7 @@ def write_scenes(paths, first_seed=0):
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, overrides)
-    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
+    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
 
 
 def names(images):

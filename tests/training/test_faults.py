@@ -119,7 +119,7 @@ def test_whichever_file_cannot_be_written_the_run_says_so_and_loses_nothing(undi
     for pattern in files:
         error = train_with(Fault(kind, pattern), "synthetic", BUSY, "run").error
         cause = "File too large" if kind == "full" else "Read-only file system"
-        assert re.match(f"Cannot write .*/run.*: {cause}. The checkpoint of update 2 is kept. .*--resume", error), error
+        assert re.match(f"Cannot write .*/run.*: {cause}. The checkpoint of step 2 is kept. .*--resume", error), error
         assert [name for name in checkpoints_of("run") if name != ".partial" or kind == "full"] == ["step-00000002"]
     resume()
     assert_same_run("run", undisturbed[0])
@@ -134,7 +134,7 @@ def test_a_run_that_could_not_begin_begins_later(undisturbed, fault):
 
 def test_a_failed_save_is_noticed_before_the_next_one(monkeypatch):
     settings = BUSY | {"train.steps": 1000, "checkpoint.every": 0, "evaluate.every": 0, "quantization": "portable"}
-    settings |= {"quantization.calibration.samples": 8}  # calibration is saved at once, as update 0
+    settings |= {"quantization.calibration.samples": 8}  # calibration is saved at once, as step 0
     monkeypatch.setattr("safetensors.torch.save", mock.Mock(side_effect=OSError(28, "No space left on device")))
     with pytest.raises(RunFailedError, match=r"Cannot write a checkpoint.*No space left"):
         resume(settings)
@@ -144,7 +144,7 @@ def test_a_failed_save_is_noticed_before_the_next_one(monkeypatch):
 def test_the_rank_that_cannot_write_its_centres_gives_the_cause(faces):
     shutil.copytree(faces, "run", ignore=shutil.ignore_patterns("step-00000004"))
     job = TrainingJob(load_recipe("synthetic", FACES), RunFolder(Path("run").absolute()), True, False)
-    with pytest.raises(RunFailedError, match=r"Cannot write a checkpoint.*File too large.*update 2 is kept"):
+    with pytest.raises(RunFailedError, match=r"Cannot write a checkpoint.*File too large.*step 2 is kept"):
         launch(partial(train_as_last_rank_meets, Fault("full", "centers"), job), 2, "cpu")
     assert checkpoints_of("run") == ["step-00000002"]
 
@@ -165,7 +165,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(faces, name, damage, m
     shutil.copytree(faces, "run")
     damage(next(Path("run/checkpoints/step-00000004").glob(name)))
     resume(FACES)
-    assert any(re.search("step-00000004 is damaged.*Going back to update 2", message) for message in messages)
+    assert any(re.search("step-00000004 is damaged.*Going back to step 2", message) for message in messages)
     assert_same_run("run", faces)
     (centres,) = (path.relative_to(faces) for path in faces.glob("checkpoints/step-00000004/centers/*"))
     assert_identical(load_file("run" / centres), load_file(faces / centres))

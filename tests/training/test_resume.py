@@ -53,7 +53,7 @@ def test_a_stopped_run_resumes_bit_for_bit_with_other_workers(photos, undisturbe
     assert 0 < saved < 60
     if stop != signal.SIGKILL:
         assert (process.returncode, "Traceback" in errors) == (128 + stop, False)
-        assert f"at update {saved}, and saved update {saved}" in errors
+        assert f"at step {saved}, and saved step {saved}" in errors
     Path("gate").unlink()
     resumed = parfocal.train(photos, RICH | {"data.workers": 0}, output="run", resume=True)
     assert_identical(last_state("run"), last_state(undisturbed.run))
@@ -106,7 +106,7 @@ def test_repeating_the_command_of_an_ended_run_changes_nothing(photos, stop_at):
         ({"data.size": "auto"}, "data.size was 16"),
         ({"model.args.drop_rate": 0.1}, "model.args"),
         ({"data.val": 0.3}, "data.train had 36 images and now has 24"),
-        ({"train.steps": 5}, "train.steps gives 5 updates.*train.stop_at"),
+        ({"train.steps": 5}, "train.steps gives 5 steps.*train.stop_at"),
     ],
 )
 def test_a_change_in_what_is_computed_is_refused_by_name(photos, change, message):
@@ -157,11 +157,11 @@ def test_a_change_in_the_data_is_described(photos, has_moved):
     Path("original/blue/0.jpg").unlink()
     source = Path(shutil.copytree("original", "first" if has_moved else "d"))
     parfocal.train(source, SHORT | {"train.stop_at": 1}, output="run")
-    for description, change in DATA_CHANGES.items():
+    for metadata, change in DATA_CHANGES.items():
         shutil.rmtree("d", ignore_errors=True)
         shutil.copytree("original", "d")
         change()
-        with pytest.raises(BadInputError, match=description):
+        with pytest.raises(BadInputError, match=metadata):
             parfocal.train("d", SHORT, output="run", resume=True)
     os.truncate("run/images.jsonl.gz", 60)
     with pytest.raises(BadInputError, match=r"the classes of data.train have changed \(pink, red\)"):

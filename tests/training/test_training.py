@@ -13,10 +13,10 @@ import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.config.loader import bundled_recipes
 from parfocal.config.recipe import EarlyStopping
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.training import throughput
-from parfocal.training.best_model import Standing
-from parfocal.training.runs.record import Deployed
+from parfocal.training.best_model import Selection
+from parfocal.training.runs.record import BestModel
 
 from support import TINY_CNN, TINY_RESNET, assert_identical, last_state, logged, write_photos
 
@@ -119,9 +119,9 @@ def test_early_stopping_ends_the_run_for_good(photos):
 
 
 def test_patience_counts_from_the_last_gain_that_was_large_enough():
-    standing, stopping, given_up = Standing(), EarlyStopping(patience=2, min_gain=0.05), []
+    standing, stopping, given_up = Selection(), EarlyStopping(patience=2, min_gain=0.05), []
     for step, top1 in enumerate([0.5, 0.53, 0.6, 0.62, 0.4]):
-        standing.consider([Deployed(step=step, weights="raw", chosen_by="top1", metrics={"top1": top1})], stopping)
+        standing.consider([BestModel(step=step, weights="raw", chosen_by="top1", metrics={"top1": top1})], stopping)
         given_up.append(standing.has_given_up(stopping))
     assert (given_up, standing.best.step) == ([False, False, False, False, True], 3)
 
@@ -173,7 +173,7 @@ def test_code_in_a_run_is_imported_only_on_trust(photos):
 
 def test_a_loss_that_stays_non_finite_names_its_layer(photos):
     own = {"model.name": "support.user_code:takes_log_of_negatives", "model.args": {}, "train.steps": 500}
-    with pytest.raises(RunFailedError, match=r"up to update 10, .* not finite is 5 \(Logarithm\)"):
+    with pytest.raises(RunFailedError, match=r"up to step 10, .* not finite is 5 \(Logarithm\)"):
         parfocal.train(photos, TINY_CNN | own | {"evaluate.every": 0}, output="run")
     assert json.loads(Path("run/run.json").read_text())["status"] == "failed"
 
@@ -192,9 +192,9 @@ def test_divergence_keeps_the_last_good_checkpoint(photos):
 
 
 def test_a_tie_that_no_loss_decides_goes_to_the_later_weights():
-    standing = Standing()
+    standing = Selection()
     for step in (0, 5):
-        standing.consider([Deployed(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], EarlyStopping())
+        standing.consider([BestModel(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], EarlyStopping())
     assert standing.best.step == 5
 
 
@@ -213,7 +213,7 @@ def test_the_wait_leaves_out_evaluation_and_only_a_long_one_brings_advice(
     seconds = []
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
     monkeypatch.setattr(throughput, "usable_cores", lambda: 4)
-    meter = throughput.Pace(Team(torch.device("cpu")))
+    meter = throughput.Throughput(ProcessGroup(torch.device("cpu")))
     for _ in meter.timed(seconds.append(wait) for wait in (500, waiting, waiting)):  # workers are slow to start
         seconds.append(9)
         with meter.paused():

@@ -17,7 +17,7 @@ _FLOOR = 1e-3
 class Difference:
     name: str
     kind: str
-    """`loss`, `gradient`, `update`, `optimizer state`, `buffer`, the task's `state`, or the name of a follower."""
+    """`loss`, `gradient`, `update`, `optimizer state`, `buffer`, the task's `state`, or the name of an EMA model."""
     error: float
     step: int
 

@@ -10,7 +10,7 @@ from parfocal.alignment.perturbation import exercised, in_fp64, unkeyed_draws
 from parfocal.alignment.trial import Findings, Trial
 from parfocal.config.recipe import Recipe
 from parfocal.core.messages import log, quiet
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name, find_device
 from parfocal.layout.precision import Precision
 from parfocal.training.setup.assembly import assemble
@@ -54,28 +54,34 @@ class AlignmentJob:
     reference_device: str | None = None
     trust_code: bool = False
 
-    def check(self, team: Team) -> None:
+    def check(self, process_group: ProcessGroup) -> None:
         find_device(self.reference_device or "cpu")
-        assemble(self.recipe, trust_code=self.trust_code).layout(team)
+        assemble(self.recipe, trust_code=self.trust_code).layout(process_group)
 
-    def __call__(self, team: Team) -> AlignResult:
-        device = team.device if self.reference_device is None else find_device(self.reference_device)
+    def __call__(self, process_group: ProcessGroup) -> AlignResult:
+        device = process_group.device if self.reference_device is None else find_device(self.reference_device)
         recipe = self.recipe
-        if recipe.execution.precision == "auto" and device.type != team.device.type:
+        if recipe.execution.precision == "auto" and device.type != process_group.device.type:
             recipe = recipe.changed(execution={"precision": "fp32"})  # no half precision suits both
         assembly, perturbed = exercised(assemble(recipe, trust_code=self.trust_code))
-        layout, task = assembly.layout(team), assembly.task
+        layout, task = assembly.layout(process_group), assembly.task
         assembly.fill_caches()
-        log.info(f"Comparing {device_name(team.device)}: {layout}\n     with a plain loop on {device_name(device)}.")
+        log.info(
+            f"Comparing {device_name(process_group.device)}: {layout}\n     with a plain loop on {device_name(device)}."
+        )
         trainable = [name for name, weight in task.network.named_parameters() if weight.requires_grad]
-        unkeyed = team.from_main(
+        unkeyed = process_group.from_main(
             lambda: unkeyed_draws(
-                copy.deepcopy(task.network), assembly.survey.random_layers, task.example_inputs(_PROBED_SAMPLES)[0]
+                copy.deepcopy(task.network), assembly.profile.random_layers, task.example_inputs(_PROBED_SAMPLES)[0]
             )
         )
-        trials = [Trial(assembly, layout, team, device, layout.precision.name).run(self.updates)]
-        widest = "fp32" if "mps" in (team.device.type, device.type) else "fp64"
-        while team.from_main(lambda: _may_be_rounding(trials[-1])) and trials[-1].precision != widest and not unkeyed:
+        trials = [Trial(assembly, layout, process_group, device, layout.precision.name).run(self.updates)]
+        widest = "fp32" if "mps" in (process_group.device.type, device.type) else "fp64"
+        while (
+            process_group.from_main(lambda: _may_be_rounding(trials[-1]))
+            and trials[-1].precision != widest
+            and not unkeyed
+        ):
             last = trials[-1]
             wider = "fp64" if last.precision == "fp32" else "fp32"
             log.info(f"{last.precision} differs by {_worst(last).error:.1e}. Repeating in {wider}, with less rounding.")
@@ -85,11 +91,11 @@ class AlignmentJob:
             if wider == "fp64":
                 in_fp64(assembly.task)
             trials.append(
-                Trial(assembly, replace(layout, precision=Precision()), team, device, wider).run(self.updates)
+                Trial(assembly, replace(layout, precision=Precision()), process_group, device, wider).run(self.updates)
             )
-        decisive = team.from_main(lambda: _decisive(trials))
+        decisive = process_group.from_main(lambda: _decisive(trials))
         findings = trials[decisive]
-        return team.from_main(
+        return process_group.from_main(
             lambda: AlignResult(
                 aligned=findings.agrees,
                 worst=_worst(findings),
@@ -133,7 +139,7 @@ def _worst_tensors(findings: Findings) -> list[Difference]:
 
 def _worst(findings: Findings) -> Difference:
     if not findings.exercised:
-        return Difference("no update with a finite, non-zero gradient", "update", math.inf, 0)
+        return Difference("no step with a finite, non-zero gradient", "update", math.inf, 0)
     return _worst_tensors(findings)[0]
 
 

@@ -1,4 +1,4 @@
-"""Making sure that a few updates put every part of the arithmetic to work. A first update often proves nothing."""
+"""Making sure that a few steps put every part of the arithmetic to work. A first step often proves nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _SLOWEST_FOLLOWER = 0.9
 
 
 def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
-    """The assembly at its peak rate, with brisk followers, no freeze and no weight at zero; and those that were."""
+    """The assembly at its peak rate, with brisk EMA models, no freeze and no weight at zero; and those that were."""
     generator, perturbed = torch.Generator().manual_seed(derive_seed(assembly.recipe.seed, "perturb")), []
     with torch.no_grad():
         for name, weight in assembly.task.network.named_parameters():
@@ -31,7 +31,7 @@ def exercised(assembly: Assembly) -> tuple[Assembly, list[str]]:
                 weight.add_(torch.randn(weight.shape, generator=generator), alpha=_PERTURBATION)
                 perturbed.append(name)
     task = assembly.task
-    task.followers = {name: replace(one, decay=partial(_brisk, one.decay)) for name, one in task.followers.items()}
+    task.ema_models = {name: replace(one, decay=partial(_brisk, one.decay)) for name, one in task.ema_models.items()}
     task.frozen = lambda step: ()  # type: ignore[method-assign]
     constant = TimedSchedule(Schedule(kind="constant", warmup=0), assembly.clock)
     settings = assembly.optimization.settings

@@ -42,7 +42,7 @@ class Gradients:
     loss: float
     by_name: dict[str, Tensor]
     buffers: State
-    """What the passes themselves move, after the update: their networks' buffers, and the task's state."""
+    """What the passes themselves move, after the step: their networks' buffers, and the task's state."""
 
 
 class Reference:
@@ -64,7 +64,7 @@ class Reference:
         avoid_strided_pointwise(self.network, device)
         self._masks = RandomLayers(self.network, random_layers)
         for name, network in self._networks.items():
-            set_training(network, name == TRAINED, () if name == TRAINED else task.followers[name].training_modules)
+            set_training(network, name == TRAINED, () if name == TRAINED else task.ema_models[name].training_modules)
             if half is not None:
                 if recipe.execution.fast_paths and cpu_half.is_slow(device, half):
                     cpu_half.compute_in_fp32(network)  # PyTorch's own kernels would also round their sums otherwise
@@ -133,7 +133,7 @@ def updated(
     batch: Batch,
     applied: int,
 ) -> State:
-    """The state after clipping these gradients, one step of the stock optimizer, and moving the followers."""
+    """The state after clipping these gradients, one step of the stock optimizer, and moving the EMA models."""
     step, centers = batch.step, task.centers
     after = {name: tensor.clone() for name, tensor in before.items()}
     after |= buffers
@@ -166,11 +166,11 @@ def updated(
         sampled = centers.sample(step, batch.labels, range(centers.classes))
         for name in (name for name in before if CENTERS in name.split("/")):
             after[name] = before[name].index_copy(0, sampled, after[name][sampled])
-    for follower_name, follower in task.followers.items():
-        for name in (*(weights.keys() - {CENTERS}), *(() if follower.buffers == "own" else part_of(buffers, TRAINED))):
-            own, leading, kept = before[f"{follower_name}/{name}"], after[f"{TRAINED}/{name}"], follower.decay(step)
-            is_averaged = name in weights or (follower.buffers == "average" and ".running_" in f".{name}")
-            after[f"{follower_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading
+    for ema_name, ema_model in task.ema_models.items():
+        for name in (*(weights.keys() - {CENTERS}), *(() if ema_model.buffers == "own" else part_of(buffers, TRAINED))):
+            own, leading, kept = before[f"{ema_name}/{name}"], after[f"{TRAINED}/{name}"], ema_model.decay(step)
+            is_averaged = name in weights or (ema_model.buffers == "average" and ".running_" in f".{name}")
+            after[f"{ema_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading
     return after
 
 

@@ -1,4 +1,4 @@
-"""A few updates in a layout, each compared with the reference from the same state."""
+"""A few steps in a layout, each compared with the reference from the same state."""
 
 from collections.abc import Iterable
 from contextlib import closing
@@ -15,8 +15,8 @@ from parfocal.core.contracts import CENTERS, TRAINED, Batch
 from parfocal.core.errors import RunFailedError
 from parfocal.core.progress import Progress
 from parfocal.data.loader import Loader
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution import state
 from parfocal.execution.centers.table import WEIGHT
 from parfocal.execution.executor import Executor
@@ -52,63 +52,77 @@ class Findings:
 
     @property
     def steady_error(self) -> float:
-        """The worst error of the best update. A fault shows in each, and a value that crosses a kink only in some."""
+        """The worst error of the best step. A fault shows in each, and a value that crosses a kink only in some."""
         steps = {difference.step for difference in self.differences}
         return min(max(one.error for one in self.differences if one.step == step) for step in steps)
 
 
 class Trial:
     def __init__(
-        self, assembly: Assembly, layout: Layout, team: Team, reference_device: torch.device, precision: str
+        self,
+        assembly: Assembly,
+        layout: Layout,
+        process_group: ProcessGroup,
+        reference_device: torch.device,
+        precision: str,
     ) -> None:
-        self._assembly, self._layout, self._team, self._device = assembly, layout, team, reference_device
+        self._assembly, self._layout, self._process_group, self._device = (
+            assembly,
+            layout,
+            process_group,
+            reference_device,
+        )
         self.findings = Findings(precision)
         task = assembly.task
-        if team.is_main:
-            reference = partial(Reference, task, assembly.recipe, assembly.survey.random_layers, reference_device)
+        if process_group.is_main:
+            reference = partial(Reference, task, assembly.recipe, assembly.profile.random_layers, reference_device)
             self._reference = reference(torch.float64 if precision == "fp64" else layout.precision.dtype)
             self._in_fp32 = self._reference if precision == "fp32" else reference(torch.float32)
         settings = assembly.optimization.settings
         if settings.clip.norm is not None:
-            clip = team.from_main(lambda: biting_clip(settings.clip, self._first_gradients().by_name))
+            clip = process_group.from_main(lambda: biting_clip(settings.clip, self._first_gradients().by_name))
             settings = settings.model_copy(update={"clip": clip})
         self._optimization = replace(assembly.optimization, settings=settings)
-        self._executor = Executor(task, assembly.survey, self._optimization, World(team, layout), assembly.recipe.seed)
+        self._executor = Executor(
+            task, assembly.profile, self._optimization, Mesh(process_group, layout), assembly.recipe.seed
+        )
 
     def run(self, updates: int) -> Findings:
         findings, load = self.findings, partial(self._assembly.load, Loader(0))
         batches = self._executor.batches(load, range(updates + _MOST_OVERFLOWS))
         with closing(batches), Progress(f"comparing in {findings.precision}", updates) as progress:
             for batch in batches:
-                if self._compare_update(batch):
+                if self._compare_step(batch):
                     findings.updates += 1
                     progress.advance()
                 else:
                     findings.overflows += 1
-                # Updates that fail for good would end in the error of a diverged run, and not in a verdict.
-                if findings.updates == updates or self._executor.tally.failing >= 3:
+                # Steps that fail for good would end in the error of a diverged run, and not in a verdict.
+                if findings.updates == updates or self._executor.metric_sums.failing >= 3:
                     break
         return findings
 
-    def _compare_update(self, batch: Batch) -> bool:
-        """Whether the update was applied. Every process takes part; only the main one compares."""
+    def _compare_step(self, batch: Batch) -> bool:
+        """Whether the step was applied. Every process takes part; only the main one compares."""
         executor = self._executor
         before, loss_scale = self._state(), executor.scaler.scale
         # Hooks would break a compiled graph into pieces, and it is the whole graph that is on trial.
         with watching(None if self._layout.settings.compile else executor.placed[TRAINED].network) as energies:
             pending = executor.backward(batch)
-        found = {name: weight.grad for name, weight in executor.stepper.weights.items() if weight.grad is not None}
+        found = {
+            name: weight.grad for name, weight in executor.optimizer_step.weights.items() if weight.grad is not None
+        }
         gradients = {name: gradient / loss_scale for name, gradient in state.gathered(executor, found).items()}
         if (centers := executor.centers) is not None:
             parts = [centers.table.tensors[WEIGHT][:0], *(part for _, _, part in centers.gradients(of_all=True))]
             gradients |= state.gathered_rows(executor, {CENTERS: torch.cat([part.cpu() for part in parts])})
         executor.apply(pending)
         applied, after, everyones_energies = (
-            not executor.tally.take().skipped,
+            not executor.metric_sums.take().skipped,
             self._state(),
-            self._team.gather(energies),
+            self._process_group.gather(energies),
         )
-        if applied and self._team.is_main:
+        if applied and self._process_group.is_main:
             whole_batch = self._whole_batch(batch.step)
             expected, expected_energies = self._expected(before, whole_batch, loss_scale)
             self._record(whole_batch, float(pending.sums["loss"]), gradients, expected, before, after)
@@ -169,7 +183,7 @@ class Trial:
             "optimizer state": _by_key(part_of(after, "optimizer"), moments)
             | changes("optimizer", of_centers, centers_as),
             "update": changes(TRAINED, network, weights_as) | changes(TRAINED, gradients.keys() - network, centers_as),
-            **{name: changes(name, network | buffers, weights_as) for name in task.followers},
+            **{name: changes(name, network | buffers, weights_as) for name in task.ema_models},
         }
         for kind, found in by_kind.items():
             self.findings.differences += [Difference(name, kind, error, batch.step) for name, error in found.items()]
@@ -198,7 +212,7 @@ class Trial:
 
     def _first_gradients(self) -> Gradients:
         task = self._assembly.task
-        start = {f"{w}/{name}": t for w in (TRAINED, *task.followers) for name, t in task.network.state_dict().items()}
+        start = {f"{w}/{name}": t for w in (TRAINED, *task.ema_models) for name, t in task.network.state_dict().items()}
         start |= {f"task/{name}": tensor for name, tensor in task.state.items()}
         if task.centers is not None:
             start[f"{TRAINED}/{CENTERS}"] = task.centers.initial(range(task.centers.classes))

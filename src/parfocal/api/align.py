@@ -16,7 +16,7 @@ def align(
     reference_device: str | None = None,
     trust_code: bool = False,
 ) -> AlignResult:
-    """Make a few updates in the recipe's `execution` and in a plain PyTorch loop, and compare them tensor by tensor.
+    """Make a few steps in the recipe's `execution` and in a plain PyTorch loop, and compare them tensor by tensor.
 
     The loop runs on the layout's own device, or on `reference_device`: `cpu` compares a GPU with the CPU.
     """

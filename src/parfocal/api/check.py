@@ -15,9 +15,9 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.audit.scan import Place, audit
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Reader, Splits, locate_splits, open_splits
-from parfocal.data.splits.splitter import Ties
+from parfocal.data.splits.splitter import SampleGroups
 from parfocal.tasks.recognize.data.splits import open_identity_splits
 
 _SYNTHETIC_SIZE = (32, 32)
@@ -74,13 +74,13 @@ class CheckResult:
     groups: int = 0
     """How many the training images form, which no split parts."""
     grouped_by: list[str] = field(default_factory=list)
-    """What groups them, beside likeness."""
+    """What groups them, beside near-duplicates."""
     left_out: list[str] = field(default_factory=list)
     """Validation and test images that training would not score, as they belong with images of an earlier split."""
 
     @property
     def has_failed(self) -> bool:
-        """Duplicates alone do little harm, likeness is only a hint, and data may have no labels at all."""
+        """Duplicates alone do little harm, near-duplicates are only a hint, and data may have no labels at all."""
         is_refused = self.refusal is not None and bool(self.splits["train"].class_counts)
         return bool(self.unreadable or self.shared or self.conflicts) or is_refused
 
@@ -90,7 +90,7 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
     recipe = recipe_from(data, overrides, trust_code=True)  # none of its code is imported here
     named, refusal = _open(recipe)
     sets = list(named.values())
-    found, ties = audit(sets), Ties.among(sets, recipe.data.group, most_decoded=math.inf)
+    found, ties = audit(sets), SampleGroups.among(sets, recipe.data.group, most_decoded=math.inf)
     repeats = ties.repeats(sets, has_test="test" in named)
 
     def paths(group: Sequence[Place]) -> list[str]:
@@ -136,17 +136,17 @@ def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
     located = locate_splits(recipe)
     located |= {"val": 0.0} if isinstance(located["val"], float) else {}
     recipe = recipe.changed(data=located | {"group": False}, evaluate={"folds": None, "fold": None})
-    refusal, precedent = None, Precedent()
+    refusal, lineage = None, Lineage()
 
     def each_apart() -> Splits:
-        reader = Reader(recipe.data, _SYNTHETIC_SIZE, precedent, {"needs_labels": False})
+        reader = Reader(recipe.data, _SYNTHETIC_SIZE, lineage, {"needs_labels": False})
         return Splits(reader.training(), reader.validation(), test=reader.test())
 
     try:
         if recipe.task == "recognize":
-            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE, precedent)
+            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE, lineage)
         else:
-            splits = each_apart() if recipe.task == "dino" else open_splits(recipe, _SYNTHETIC_SIZE, precedent)
+            splits = each_apart() if recipe.task == "dino" else open_splits(recipe, _SYNTHETIC_SIZE, lineage)
     except BadInputError as error:
         with quiet():
             splits, refusal = each_apart(), str(error)

@@ -22,7 +22,7 @@ from parfocal.core.patterns import is_inside
 from parfocal.data.readers import find_splits
 from parfocal.data.splits.sets import scored_path
 from parfocal.distributed.launcher import run_job
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import Scoring, scoring_of
 from parfocal.inference.runner import execution_of, model_runner
 from parfocal.inference.source import ModelSource, find_model
@@ -51,8 +51,8 @@ def eval(
     return run_job(partial(_evaluate, scoring), execution_of(source), lambda _: scoring.datasets())
 
 
-def _evaluate(scoring: Scoring, team: Team) -> EvalResult:
-    runner = model_runner(scoring.source, scoring.output, team)
+def _evaluate(scoring: Scoring, process_group: ProcessGroup) -> EvalResult:
+    runner = model_runner(scoring.source, scoring.output, process_group)
     scores = scoring(runner)
     if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")

@@ -31,12 +31,12 @@ def export(
         target = folder_target(path, source, overwrite=overwrite)
     else:
         target = export_target(path, source.file, overwrite=overwrite)
-    check_opset(target.path, opset, is_quantized=source.description.quantization is not None)
-    opset = choose_opset(opset, source.description)
+    check_opset(target.path, opset, is_quantized=source.metadata.quantization is not None)
+    opset = choose_opset(opset, source.metadata)
     target.check()
     if is_folder:
         return ExportResult(path, opset, export_folder(source, target, opset))
     network = source.load_network()
     with target.staged() as trial:
-        error = write_verified(network, source.description, trial, opset)
+        error = write_verified(network, source.metadata, trial, opset)
     return ExportResult(path, opset if path.suffix.lower() == ".onnx" else None, error)

@@ -24,7 +24,7 @@ from parfocal.distributed.process_group import is_main_process
 from parfocal.inference.arrays import as_batch, is_pixels
 from parfocal.inference.gallery import GalleryJob, GallerySearch, open_gallery
 from parfocal.inference.prediction_table import write_predictions
-from parfocal.inference.predictions import EmbeddingJob, LabellingJob
+from parfocal.inference.predictions import EmbeddingJob, PredictionJob
 from parfocal.inference.runner import execution_of, unlabelled_images
 from parfocal.inference.source import ModelSource, find_model
 
@@ -67,7 +67,7 @@ def predict(
     _report_skipped(skipped, len(predictions))
     if target is not None and is_main_process():
         with target.staged() as trial:
-            write_predictions(trial, predictions, top, multi_label=gallery is None and source.description.multi_label)
+            write_predictions(trial, predictions, top, multi_label=gallery is None and source.metadata.multi_label)
     return PredictResult(predictions, skipped, target.path if target else None, search)
 
 
@@ -99,11 +99,11 @@ def embed(
 
 def _labelling_job(
     source: ModelSource, images: Dataset, top: int, gallery: PathLike | None, threshold: float | None
-) -> LabellingJob | GalleryJob:
-    described = source.description
+) -> PredictionJob | GalleryJob:
+    metadata = source.metadata
     if (
         threshold is not None
-        and not (-1 if gallery is not None else 0 if described.multi_label else 2) <= threshold <= 1
+        and not (-1 if gallery is not None else 0 if metadata.multi_label else 2) <= threshold <= 1
     ):
         raise BadInputError(
             "--threshold goes with --gallery, and is a cosine from -1 to 1; or with a multi-label model, from 0 to 1."
@@ -111,11 +111,11 @@ def _labelling_job(
     if gallery is not None:
         known = open_gallery(user_path(gallery), source.settings.recognize.identity_depth)
         return GalleryJob(source, images, known, top, threshold)
-    if not described.classes:
+    if not metadata.classes:
         raise BadInputError(
             f"{source.name} has no classes to predict. Give it known images with --gallery, or use `parfocal embed`."
         )
-    return LabellingJob(source, images, top, 0.5 if threshold is None and described.multi_label else threshold)
+    return PredictionJob(source, images, top, 0.5 if threshold is None and metadata.multi_label else threshold)
 
 
 def _expectation(search: GallerySearch) -> str:
@@ -146,7 +146,7 @@ def _target(output: PathLike | None, suffix: str, what: str, items: Any, overwri
 
 def _items(images: Pictures, source: ModelSource) -> Any:
     if is_pixels(images):
-        return as_batch(images, source.description.preprocessing.channels)
+        return as_batch(images, source.metadata.preprocessing.channels)
     items: Any = [images] if isinstance(images, str | os.PathLike | Image) else images
     return items if hasattr(items, "__getitem__") and hasattr(items, "__len__") else list(items)
 

@@ -17,7 +17,7 @@ from parfocal.data.readers.objects import keep_dataset
 from parfocal.importers.importer import load_any_recipe
 from parfocal.models.object_names import network_name
 from parfocal.models.weights.pretrained import data_defaults, input_config
-from parfocal.training.setup.defaults import FRAMING_KEYS, autos
+from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS, autos
 
 AnySource = Source | Dataset[Any]
 
@@ -55,7 +55,7 @@ def recipe_from(source: AnySource, overrides: Overrides, *, trust_code: bool) ->
     recipe = load_any_recipe(source, named(overrides), trust_code=trust_code)
     refuse_other_processes(recipe.execution.processes, [recipe.model.name, *recipe.data.places])
     if is_in_memory(name := recipe.model.name) and (config := input_config(name)):
-        own = {key: value for key, value in data_defaults(config).items() if f"data.{key}" not in FRAMING_KEYS}
+        own = {key: value for key, value in data_defaults(config).items() if f"data.{key}" not in CROP_AND_FLIP_KEYS}
         recipe = recipe.changed(data=autos(recipe.data, **own))
     return recipe
 

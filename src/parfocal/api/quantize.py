@@ -11,7 +11,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.distributed.process_group import alone
 from parfocal.exports.comparison import with_located_data
-from parfocal.exports.quantized import QuantizeResult, Quantizing
+from parfocal.exports.quantized import QuantizationJob, QuantizeResult
 from parfocal.exports.writer import check_opset, choose_opset, export_target
 from parfocal.inference.source import ModelSource, find_model
 from parfocal.training.runs.stale_exports import FINDINGS_SUFFIX
@@ -39,19 +39,19 @@ def quantize(
     target = export_target(path, source.file, overwrite=overwrite)
     target = replace(target, companions=[path.with_suffix(FINDINGS_SUFFIX).name])
     check_opset(path, opset, is_quantized=True)
-    opset = choose_opset(opset, source.description.quantized(settings))
+    opset = choose_opset(opset, source.metadata.quantized(settings))
     target.check()
     if source.settings.execution.processes > 1:
         log.warning("execution.processes has no effect on `quantize`, which runs in one.")
-    with alone(source.settings.execution.device) as team:
-        result = Quantizing(with_located_data(source), settings, opset, team.device).write(target)
+    with alone(source.settings.execution.device) as process_group:
+        result = QuantizationJob(with_located_data(source), settings, opset, process_group.device).write(target)
     if source.run is not None and path.parent.samefile(source.run.path):
         report_if_wanted(source.run.path, source.settings.execution.device, trust_code=trust_code)
     return result
 
 
 def _settings(source: ModelSource) -> Quantization:
-    asked, trained = source.settings.quantization, source.description.quantization
+    asked, trained = source.settings.quantization, source.metadata.quantization
     if trained is None or asked is None:
         return trained or asked or Quantization()
     keys = {key.split(".")[1] for key in source.given if key.startswith("quantization.")}

@@ -13,7 +13,7 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import borrowed_globals
 from parfocal.distributed.process_group import alone, is_main_process
 from parfocal.models.weights.pretrained import is_hub_name
-from parfocal.reports.context import Probe, with_overrides
+from parfocal.reports.context import ReportContext, with_overrides
 from parfocal.reports.documents import Document, report_of_one, report_of_several
 from parfocal.reports.history import History
 from parfocal.reports.html.page import has_section
@@ -98,8 +98,8 @@ def report_if_wanted(run: Path, device: str, *, trust_code: bool, overwrite: boo
 
 def _of_one(run: History, overrides: Overrides, images: int, trust_code: bool) -> Document:
     recipe = with_overrides(run, overrides)
-    with borrowed_globals(), alone(recipe.execution.device) as team:
-        return report_of_one(Probe(run, recipe, overrides, images, trust_code, team))
+    with borrowed_globals(), alone(recipe.execution.device) as process_group:
+        return report_of_one(ReportContext(run, recipe, overrides, images, trust_code, process_group))
 
 
 def _target(path: Path, overwrite: bool) -> Output:

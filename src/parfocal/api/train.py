@@ -15,7 +15,7 @@ from parfocal.config.recipe import Recipe
 from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
 from parfocal.distributed.launcher import run_job
-from parfocal.distributed.process_group import Team, is_main_process
+from parfocal.distributed.process_group import ProcessGroup, is_main_process
 from parfocal.exports.preflight import PlannedExports
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
@@ -127,19 +127,19 @@ def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
 
 def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRunResult:
     processes = recipe.execution.processes
-    team = Team(find_device(recipe.execution.device, processes), size=processes, host_size=processes)
-    assembly = assemble(recipe, trust_code=trust_code, download=False, team=Team(team.device))
+    process_group = ProcessGroup(find_device(recipe.execution.device, processes), size=processes, host_size=processes)
+    assembly = assemble(recipe, trust_code=trust_code, download=False, process_group=ProcessGroup(process_group.device))
     planned.rehearse(assembly)
     network, splits = assembly.task.network, assembly.splits
     return DryRunResult(
         recipe=assembly.recipe.as_tree(),
         steps=assembly.clock.total,
         parameters=count_parameters(network),
-        macs=count_macs(network, assembly.description.preprocessing.shape),
+        macs=count_macs(network, assembly.metadata.preprocessing.shape),
         classes=len(assembly.classes),
         class_names=list(assembly.classes[:_MOST_CLASS_NAMES]),
         samples={"train": len(splits.train)}
         | ({name: len(images) for name, images in splits.val.items()} or {"val": 0})
         | {"test": len(splits.test or ())},
-        layout=str(assembly.layout(team)),
+        layout=str(assembly.layout(process_group)),
     )

@@ -30,7 +30,7 @@ def audit(result: CheckResult) -> str:
     }
     parts = [_splits(result.splits), _classes(result.splits), "\n".join(_findings(findings))]
     if result.groups < result.splits["train"].samples:
-        reasons = " and by ".join([*result.grouped_by, *["likeness"] * bool(similar or result.duplicates)])
+        reasons = " and by ".join([*result.grouped_by, *["near-duplicates"] * bool(similar or result.duplicates)])
         parts.append(f"The training images form {result.groups:,} groups, which no split parts, by {reasons}.")
     return "\n\n".join(filter(None, [*parts, result.refusal and f"Training would stop: {result.refusal}"]))
 

@@ -240,7 +240,7 @@ def quantize(
 def align(
     source: Source,
     overrides: Overrides = None,
-    updates: Annotated[int, typer.Option("--updates", metavar="N", help="How many updates to compare.")] = 3,
+    updates: Annotated[int, typer.Option("--updates", metavar="N", help="How many steps to compare.")] = 3,
     reference_device: Annotated[
         str | None, typer.Option("--reference-device", metavar="DEVICE", help="cpu compares a GPU with the CPU.")
     ] = None,

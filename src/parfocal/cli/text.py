@@ -34,8 +34,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def training(result: results.TrainResult) -> str:
     lines = [
         *_expectation(result),
-        f"{result.status.capitalize()} after {result.steps:,} updates.",
-        f"{result.run / 'model.safetensors'} holds the {result.weights} weights of update {result.best_step:,}"
+        f"{result.status.capitalize()} after {result.steps:,} steps.",
+        f"{result.run / 'model.safetensors'} holds the {result.weights} weights of step {result.best_step:,}"
         + (f". On validation: {_metrics(result.metrics)}" if result.metrics else "."),
     ]
     lines += map(export, result.exports)
@@ -83,7 +83,7 @@ def dry_run(result: results.DryRunResult) -> str:
         f"images: {', '.join(f'{count:,} {name}' for name, count in result.samples.items())}",
         f"parameters: {result.parameters:,}",
         f"multiply-adds per image: {result.macs:,}",
-        f"updates: {result.steps:,}",
+        f"steps: {result.steps:,}",
         f"layout: {result.layout}",
     ]
     return to_yaml(result.recipe) + "\n" + "\n".join(f"# {line}" for line in summary)
@@ -167,7 +167,7 @@ def conversion(result: ConvertResult) -> str:
 def alignment(result: AlignResult) -> str:
     verdict = "Aligned" if result.aligned else "NOT ALIGNED"
     lines = [
-        f"{verdict}: the worst error in {result.updates} updates is {result.worst.error:.1e}, "
+        f"{verdict}: the worst error in {result.updates} steps is {result.worst.error:.1e}, "
         f"and the limit in {result.precision} is {result.limit:.0e}."
     ]
     if result.worst_tensors:
@@ -175,7 +175,7 @@ def alignment(result: AlignResult) -> str:
         tensors = [(one.name, one.kind, f"{one.error:.1e}") for one in result.worst_tensors]
         lines += ["", table([("compared", "error"), *kinds]), "", table([("worst tensors", "", "error"), *tensors]), ""]
     else:
-        lines.append("No update could be applied: every gradient overflowed, or the loss is not finite.")
+        lines.append("No step could be applied: every gradient overflowed, or the loss is not finite.")
     if result.first_departure:
         lines.append(f"The first to depart is {result.first_departure}.")
     lines += [
@@ -202,7 +202,7 @@ def plan(result: PlanResult) -> str:
         "gradients": "gradients",
         "activations": "activations",
         "peak_memory": "peak memory",
-        "traffic": "sent per update",
+        "traffic": "sent per step",
     }
     rows = [(label, *(_size(getattr(one, key)) for one in shown.values())) for key, label in labels.items()]
     lines = [

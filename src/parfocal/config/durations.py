@@ -1,4 +1,4 @@
-"""Durations as people write them (`500`, `2 epochs`, `10%`, `5 epochs - 1`), and their length in updates."""
+"""Durations as people write them (`500`, `2 epochs`, `10%`, `5 epochs - 1`), and their length in steps."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from fractions import Fraction
 
 _TERM = re.compile(r"\s*([+-]?)\s*(\d+\.?\d*|\.\d+)\s*(%|[a-z]*)\s*")
 _UNITS = {
-    **dict.fromkeys(["", "update", "updates", "step", "steps"], ("updates", 1)),
+    **dict.fromkeys(["", "update", "updates", "step", "steps"], ("steps", 1)),
     **dict.fromkeys(["epoch", "epochs"], ("epochs", 1)),
     "%": ("percent", 1),
     **dict.fromkeys(["s", "sec", "second", "seconds"], ("seconds", 1)),
@@ -20,14 +20,14 @@ _UNITS = {
 class Amount:
     """A duration, summed by unit."""
 
-    updates: Fraction = Fraction(0)
+    steps: Fraction = Fraction(0)
     epochs: Fraction = Fraction(0)
     percent: Fraction = Fraction(0)
     seconds: Fraction = Fraction(0)
 
     @property
-    def counts_updates(self) -> bool:
-        return bool(self.updates or self.epochs or self.percent)
+    def counts_steps(self) -> bool:
+        return bool(self.steps or self.epochs or self.percent)
 
 
 def parse_duration(duration: int | str) -> Amount:
@@ -36,25 +36,25 @@ def parse_duration(duration: int | str) -> Amount:
     while position < len(text) or not sums:
         term = _TERM.match(text, position)
         if term is None or term[3] not in _UNITS or term[1] not in (("+", "-") if sums else ("",)):
-            raise ValueError("write a number of updates, or a duration such as '2 epochs' or '10%'")
+            raise ValueError("write a number of steps, or a duration such as '2 epochs' or '10%'")
         unit, size = _UNITS[term[3]]
         sums[unit] = sums.get(unit, Fraction(0)) + Fraction(term[1] + term[2]) * size
         position = term.end()
     amount = Amount(**sums)
-    if amount.updates.denominator != 1:
-        raise ValueError("a bare number counts whole updates; for a share write '0.5 epochs' or '10%'")
+    if amount.steps.denominator != 1:
+        raise ValueError("a bare number counts whole steps; for a share write '0.5 epochs' or '10%'")
     return amount
 
 
 @dataclass(frozen=True)
 class Clock:
-    """The length of an epoch and of the run, in updates."""
+    """The length of an epoch and of the run, in steps."""
 
     epoch: int
     total: int
 
-    def updates(self, duration: int | str) -> int:
-        """The nearest whole number of updates, and at least one for any positive duration."""
+    def steps(self, duration: int | str) -> int:
+        """The nearest whole number of steps, and at least one for any positive duration."""
         amount = parse_duration(duration)
-        exact = amount.updates + amount.epochs * self.epoch + amount.percent * self.total / 100
+        exact = amount.steps + amount.epochs * self.epoch + amount.percent * self.total / 100
         return max(1, math.floor(exact + Fraction(1, 2))) if exact > 0 else 0

@@ -80,15 +80,15 @@ class Train(Section):
     epochs: Positive | None = None
     """The length of the run in epochs, which may be a fraction. Default: 10, or 100 for DINO."""
     steps: Natural | None = None
-    """Or its length in updates. An override of one replaces the other."""
+    """Or its length in steps. An override of one replaces the other."""
     batch_size: Count = 64
-    """Samples per optimizer update, over all devices and micro-batches."""
+    """Samples per optimizer step, over all devices and micro-batches."""
     norm_batch: Auto | Count = "auto"
     """Samples that share BatchNorm statistics. `auto` is the largest divisor of the batch from 8 to 32, else all."""
     epoch_size: Positive | None = None
     """What counts as an epoch: up to 1, a fraction of the data; above, a number of samples. Default: all of it."""
     epoch_rounding: Literal["ceil", "floor"] = "ceil"
-    """How an epoch is rounded to whole updates: `ceil` or `floor`. No sample is dropped either way."""
+    """How an epoch is rounded to whole steps: `ceil` or `floor`. No sample is dropped either way."""
     stop_at: Duration | None = None
     """End the run here without changing its schedules. `--resume` can go on from there."""
     early_stopping: EarlyStopping = EarlyStopping()
@@ -110,7 +110,7 @@ class Evaluate(Section):
     every: Duration = "1 epoch"
     """The time between evaluations; 0 evaluates only at the end."""
     at_start: Auto | bool = "auto"
-    """Evaluate before update 0. `auto`: if the head was fitted or calibrated, and for recognition and DINO."""
+    """Evaluate before step 0. `auto`: if the head was fitted or calibrated, and for recognition and DINO."""
     samples: Positive | None = None
     """While training, score only this many images of each set, or up to 1 this fraction: always the same."""
     top_k: Several[Count] = (1, 5)
@@ -132,14 +132,14 @@ class Evaluate(Section):
 
 class Checkpoint(Section):
     every: Interval = "10 min"
-    """The time between checkpoints: updates, `2 epochs` or `10 min`. There is always one at the end."""
+    """The time between checkpoints: steps, `2 epochs` or `10 min`. There is always one at the end."""
     keep: Count | Literal["all"] = 2
     """How many of the newest to keep, or `all`."""
 
 
 class Log(Section):
     every: Duration = 10
-    """The time between lines of `metrics.jsonl`, each with the means since the last. Update 1 is logged too."""
+    """The time between lines of `metrics.jsonl`, each with the means since the last. Step 1 is logged too."""
     tensorboard: bool = True
     """Write TensorBoard events too."""
     mlflow: bool | Text = False

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 T = TypeVar("T")
 
 TRAINED = "raw"
-"""The name of the weights that the optimizer moves, beside those of the followers."""
+"""The name of the weights that the optimizer moves, beside those of the EMA models."""
 CENTERS = "class_centers"
 """The name of a task's `centers` among the trained weights."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive samples of one update, or of one pass over a data set."""
+    """Consecutive samples of one step, or of one pass over a data set."""
 
     images: tuple[Tensor, ...]
     """uint8, (samples, channels, height, width), one tensor per view. Empty on later pipeline stages."""
@@ -33,7 +33,7 @@ class Batch:
     """int64, (samples,): which images of the data set these are. Stays on the CPU."""
     step: int = 0
     first_row: int = 0
-    """The place of the first sample among the `batch_size` samples of the update."""
+    """The place of the first sample among the `batch_size` samples of the step."""
     skipped: tuple[str, ...] = ()
     """Images that could not be read."""
 
@@ -41,7 +41,7 @@ class Batch:
         return len(self.labels)
 
     def local(self, rows: range) -> slice:
-        """Where the update's `rows` lie in this batch's tensors."""
+        """Where the step's `rows` lie in this batch's tensors."""
         return slice(rows.start - self.first_row, rows.stop - self.first_row)
 
     def pin_memory(self) -> Self:
@@ -54,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pass:
-    """One call of a network in an update. Its input stacks `views` views of the samples, view after view."""
+    """One call of a network in a step. Its input stacks `views` views of the samples, view after view."""
 
     weights: str = TRAINED
     views: int = 1
@@ -66,15 +66,15 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Follower:
-    """A copy of the trained network that moves toward it after each update: a weight average, or a teacher."""
+class EmaModel:
+    """A copy of the trained network that moves toward it after each step: a weight average, or a teacher."""
 
     decay: Callable[[int], float]
-    """The share of its own weights that the follower keeps at a step."""
+    """The share of its own weights that the EMA model keeps at a step."""
     buffers: Literal["average", "copy", "own"] = "average"
     """`own`: its BatchNorm statistics come from its own passes."""
     training_modules: Sequence[str] = ()
-    """In an update's passes a follower is in evaluation mode, but for these modules themselves."""
+    """In a step's passes an EMA model is in evaluation mode, but for these modules themselves."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class ClassCenters:
     initial: Callable[[range], Tensor]
     """The first values of these classes' rows."""
     sample: Callable[[int, Tensor, range], Tensor]
-    """(step, the whole update's labels, some classes): those of them that are in this update's softmax, in order."""
+    """(step, the whole step's labels, some classes): those of them that are in this step's softmax, in order."""
     sample_ratio: float
     dense_update: bool
     """Whether the optimizer also steps the rows that were not sampled."""
@@ -126,7 +126,7 @@ class Outcomes:
 
     indices: Tensor
     """Of the images that were scored."""
-    merits: Tensor
+    correctness: Tensor
     """How right the model is about each, from 0 to 1."""
     rescore: Callable[[Tensor], Scores]
     """From a flag for each of them to the scores of those that have it."""
@@ -156,7 +156,7 @@ class Task(ABC):
 
     network: nn.Module
     """The trained network. The executor takes it over, and may cut or shard it in place."""
-    followers: Mapping[str, Follower]
+    ema_models: Mapping[str, EmaModel]
     passes: Sequence[Pass] = (Pass(),)
     candidates: Sequence[str]
     """The weights that may be deployed. Without validation the last of them is."""
@@ -180,7 +180,7 @@ class Task(ABC):
 
     @abstractmethod
     def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
-        """The input of each pass, for these rows of the update. Decisions follow from `batch.step` alone."""
+        """The input of each pass, for these rows of the step. Decisions follow from `batch.step` alone."""
 
     @abstractmethod
     def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
@@ -191,7 +191,7 @@ class Task(ABC):
         """Score the runner's weights. Every process calls this, and gets the same answer."""
 
     def prepare(self, runner_for: Callable[[nn.Module], Runner]) -> bool:
-        """Work on `network` before update 0, and say whether there was any. Never called on a resume."""
+        """Work on `network` before step 0, and say whether there was any. Never called on a resume."""
         return False
 
     def cross_validate(
@@ -201,15 +201,15 @@ class Task(ABC):
         return None
 
     def adjust(self, network: nn.Module, step: int) -> None:
-        """Before each update: set what schedules decide about `network`, which is the trained one or a copy."""
+        """Before each step: set what schedules decide about `network`, which is the trained one or a copy."""
         return
 
     def frozen(self, step: int) -> Sequence[str]:
-        """The parameters whose gradients are dropped in this update."""
+        """The parameters whose gradients are dropped in this step."""
         return ()
 
     def next_state(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """`state` after an applied update, from the loss's statistics as means over the whole batch."""
+        """`state` after an applied step, from the loss's statistics as means over the whole batch."""
         return {}
 
     def figures(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

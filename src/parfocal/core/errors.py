@@ -25,7 +25,7 @@ class RunFailedError(ParfocalError):
 
 
 class DivergedError(RunFailedError):
-    """The updates from `step` on were not finite."""
+    """The steps from `step` on were not finite."""
 
     def __init__(self, message: str, step: int = 0) -> None:
         super().__init__(message)

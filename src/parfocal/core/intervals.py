@@ -17,18 +17,18 @@ def wilson(share: float, trials: float) -> Interval:
     return max(0.0, min(share, (centre - reach) / (1 + pull))), min(1.0, max(share, (centre + reach) / (1 + pull)))
 
 
-def effective_samples(groups: npt.NDArray[np.int64], merits: npt.NDArray[np.float64] | None = None) -> float:
-    """How many independent samples would make the mean of `merits` as certain.
+def effective_samples(groups: npt.NDArray[np.int64], correctness: npt.NDArray[np.float64] | None = None) -> float:
+    """How many independent samples would make the mean of `correctness` as certain.
 
     It follows from the variance between groups. Where that cannot be told, each group counts as one sample would.
     """
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     count, kinds = len(groups), len(sizes)
     fewest = float(count**2 / np.square(sizes).sum())
-    if merits is None or kinds in (1, count) or not np.ptp(merits):
+    if correctness is None or kinds in (1, count) or not np.ptp(correctness):
         return fewest
-    between = np.square(np.bincount(group, merits - merits.mean())).sum() / count**2 * kinds / (kinds - 1)
-    measured = min(count, merits.var(ddof=1) / max(between, 1e-300))
+    between = np.square(np.bincount(group, correctness - correctness.mean())).sum() / count**2 * kinds / (kinds - 1)
+    measured = min(count, correctness.var(ddof=1) / max(between, 1e-300))
     # Few groups measure their own variance poorly, which Korn and Graubard allow for in this way.
     return max(fewest, float(measured) * (_student(count - 1) / _student(kinds - 1)) ** 2)
 

@@ -58,6 +58,6 @@ class Progress:
             Progress._display.update(self._bar, completed=self._done, note=note)
         elif (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            pace = (now - self._started) / max(1, self._done - self._done_at_start)
-            left = timedelta(seconds=round(pace * (self._total - self._done)))
+            throughput = (now - self._started) / max(1, self._done - self._done_at_start)
+            left = timedelta(seconds=round(throughput * (self._total - self._done)))
             log.info("  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", note, f"{left} left"])))

@@ -12,7 +12,7 @@ from parfocal.core.contracts import Batch, Images
 from parfocal.core.errors import BadInputError, ParfocalError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed, numpy_random, seed_globals
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.transforms.preprocessing import Pixels
+from parfocal.data.decode.pixels import Pixels
 
 Transform = Callable[[Image.Image], Sequence[Pixels]]
 """From an opened image to its views."""
@@ -70,7 +70,7 @@ class Order:
 
 @dataclass
 class TrainingBatches:
-    """`self[step]` holds the given rows of that update."""
+    """`self[step]` holds the given rows of that step."""
 
     images: Images
     transform: Transform

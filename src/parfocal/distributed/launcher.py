@@ -28,11 +28,11 @@ from parfocal.core.io.files import writing
 from parfocal.core.messages import log, quiet
 from parfocal.core.system import processes
 from parfocal.core.system.exit_status import how_it_ended
-from parfocal.distributed.process_group import Team, alone, joined, joined_under_torchrun, launched_by_torchrun
+from parfocal.distributed.process_group import ProcessGroup, alone, joined, joined_under_torchrun, launched_by_torchrun
 from parfocal.layout.devices import find_device
 
 T = TypeVar("T")
-Job = Callable[[Team], T]
+Job = Callable[[ProcessGroup], T]
 
 _LOST_PEER = (
     "Connection closed by peer",
@@ -43,17 +43,17 @@ _LOST_PEER = (
 )
 
 
-def run_job(job: Job[T], execution: Execution, check: Callable[[Team], object]) -> T:
+def run_job(job: Job[T], execution: Execution, check: Callable[[ProcessGroup], object]) -> T:
     """Run `job` on each process, and return the main one's result. `check` refuses bad input before any is started."""
     if launched_by_torchrun():
-        with _lost_peer_explained(), joined_under_torchrun(execution.device) as team:
-            return job(team)
+        with _lost_peer_explained(), joined_under_torchrun(execution.device) as process_group:
+            return job(process_group)
     if execution.processes == 1:
-        with alone(execution.device) as team:
-            return job(team)
+        with alone(execution.device) as process_group:
+            return job(process_group)
     device = find_device(execution.device, execution.processes)
     with quiet():
-        check(Team(device, size=execution.processes, host_size=execution.processes))
+        check(ProcessGroup(device, size=execution.processes, host_size=execution.processes))
     return launch(job, execution.processes, execution.device)
 
 
@@ -151,9 +151,9 @@ def _rank(order: _Order[Any], folder: str, rank: int, parent: int, outbox: "Conn
     outcome: Any = None
     try:
         store = dist.FileStore(str(Path(folder, "store")), order.count)
-        with _lost_peer_explained(), joined(order.device, store, rank, order.count, rank, order.count) as team:
+        with _lost_peer_explained(), joined(order.device, store, rank, order.count, rank, order.count) as process_group:
             try:
-                outcome = order.job(team)
+                outcome = order.job(process_group)
             except Interrupted as interruption:  # all ranks stop together, so they can part in good order
                 outcome = interruption
     except ParfocalError as error:

@@ -23,7 +23,7 @@ _PATIENCE = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -93,36 +93,38 @@ def is_main_process() -> bool:
 
 
 @contextmanager
-def alone(device_name: str) -> Iterator[Team]:
+def alone(device_name: str) -> Iterator[ProcessGroup]:
     device = find_device(device_name)
     with using(device):
-        yield Team(device)
+        yield ProcessGroup(device)
 
 
 @contextmanager
-def joined(device_name: str, store: dist.Store, rank: int, size: int, host_rank: int, host_size: int) -> Iterator[Team]:
+def joined(
+    device_name: str, store: dist.Store, rank: int, size: int, host_rank: int, host_size: int
+) -> Iterator[ProcessGroup]:
     device = find_device(device_name, host_size, host_rank)
     backend = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}.get(device.type)
     if backend is None:
         raise BadInputError(f"Processes cannot work together on {device.type}. Use one, or execution.device=cpu.")
     with using(device), quiet(rank > 0):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        team = Team(device, rank, size, host_size, new_message_group())
-        yield team
+        process_group = ProcessGroup(device, rank, size, host_size, new_message_group())
+        yield process_group
         # Not after a failure: the others may be gone, and waiting for them would hide the cause.
-        dist.barrier(group=team.messages)
+        dist.barrier(group=process_group.messages)
         dist.destroy_process_group()
 
 
 @contextmanager
-def joined_under_torchrun(device_name: str) -> Iterator[Team]:
+def joined_under_torchrun(device_name: str) -> Iterator[ProcessGroup]:
     store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
     host_rank, host_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     with (
-        joined(device_name, _fresh_keys(store, rank, size), rank, size, host_rank, host_size) as team,
+        joined(device_name, _fresh_keys(store, rank, size), rank, size, host_rank, host_size) as process_group,
         heartbeat(new_message_group()),
     ):
-        yield team
+        yield process_group
 
 
 def new_message_group() -> Any:

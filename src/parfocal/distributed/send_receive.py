@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parfocal.distributed.mesh import World
+from parfocal.distributed.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,23 @@ class Outline:
         return _mapped(self.structure, put_back)
 
 
-def send(world: World, values: Any, note: Any) -> None:
+def send(mesh: Mesh, values: Any, note: Any) -> None:
     """Send values of any shape on, with a small Python object beside them."""
     outline, tensors = Outline.of(values)
-    receiver = world.rank_of_stage(world.stage + 1)
-    dist.send_object_list([outline, note], receiver, group=world.team.messages)
+    receiver = mesh.rank_of_stage(mesh.stage + 1)
+    dist.send_object_list([outline, note], receiver, group=mesh.process_group.messages)
     for tensor in tensors:
-        dist.send(tensor, receiver, group=world.pipeline)
+        dist.send(tensor, receiver, group=mesh.pipeline)
 
 
-def receive(world: World) -> tuple[Any, Any]:
+def receive(mesh: Mesh) -> tuple[Any, Any]:
     message: list[Any] = [None, None]
-    sender = world.rank_of_stage(world.stage - 1)
-    dist.recv_object_list(message, sender, group=world.team.messages)
+    sender = mesh.rank_of_stage(mesh.stage - 1)
+    dist.recv_object_list(message, sender, group=mesh.process_group.messages)
     outline, note = message
-    tensors = [torch.empty(slot.shape, dtype=slot.dtype, device=world.device) for slot in outline.slots]
+    tensors = [torch.empty(slot.shape, dtype=slot.dtype, device=mesh.device) for slot in outline.slots]
     for tensor in tensors:
-        dist.recv(tensor, sender, group=world.pipeline)
+        dist.recv(tensor, sender, group=mesh.pipeline)
     return outline.filled(iter(tensors)), note
 
 

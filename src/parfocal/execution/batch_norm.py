@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 from parfocal.models.freeze import batch_norms
 
 _TINY = 2.0**-40
@@ -48,19 +48,19 @@ class _GroupedForward:
 
 
 class RunningStatistics:
-    """Moves the running statistics once per update, toward the mean over all its groups.
+    """Moves the running statistics once per step, toward the mean over all its groups.
 
-    While an update runs, the buffers hold sums and `num_batches_tracked` their count. A recomputation doubles both.
+    While a step runs, the buffers hold sums and `num_batches_tracked` their count. A recomputation doubles both.
     """
 
-    def __init__(self, networks: Iterable[nn.Module], world: World) -> None:
+    def __init__(self, networks: Iterable[nn.Module], mesh: Mesh) -> None:
         norms = (norm for network in networks for norm in batch_norms(network).values())
-        self._world = world
+        self._mesh = mesh
         self._follow([norm for norm in norms if norm.running_mean is not None])
 
     def _follow(self, norms: list[Any]) -> None:
-        self._norms, world = norms, self._world
-        self._groups = world.layout.batch_size // (world.layout.norm_batch or world.layout.batch_size)
+        self._norms, mesh = norms, self._mesh
+        self._groups = mesh.layout.batch_size // (mesh.layout.norm_batch or mesh.layout.batch_size)
         self._momenta = [norm.momentum for norm in self._norms]
         self._statistics = [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
         self._counters = [norm.num_batches_tracked for norm in self._norms]
@@ -68,11 +68,11 @@ class RunningStatistics:
         self._norm_of_value = (
             (torch.arange(len(self._sizes)) // 2)
             .repeat_interleave(torch.tensor(self._sizes, dtype=torch.int64))
-            .to(world.device)
+            .to(mesh.device)
         )
         # A momentum of None is PyTorch's plain mean over all batches, marked here by a negative share.
         shares = [-1.0 if momentum is None else 1 - (1 - momentum) ** self._groups for momentum in self._momenta]
-        self._shares = torch.tensor(shares).to(world.device)
+        self._shares = torch.tensor(shares).to(mesh.device)
         self._proposed: tuple[Tensor, Tensor] | None = None
 
     @contextmanager
@@ -91,7 +91,7 @@ class RunningStatistics:
         try:
             yield
             sums = summed(
-                torch.cat([*self._statistics, torch.stack(self._counters).to(before.dtype)]), self._world.replicas
+                torch.cat([*self._statistics, torch.stack(self._counters).to(before.dtype)]), self._mesh.replicas
             )
         finally:
             for norm, momentum in zip(self._norms, self._momenta, strict=True):

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.distributed.shards import local
 
 
 def first_non_finite(
-    network: nn.Module, weights: Mapping[str, Tensor], team: Team, repeat: Callable[[], Tensor]
+    network: nn.Module, weights: Mapping[str, Tensor], process_group: ProcessGroup, repeat: Callable[[], Tensor]
 ) -> str:
-    """Repeat the failed update's passes under watch, and say in words where it went wrong. `repeat` gives the loss."""
+    """Repeat the failed step's passes under watch, and say in words where it went wrong. `repeat` gives the loss."""
     layers: list[str] = []
 
     def watch(name: str, module: nn.Module, _: Any, output: Any) -> None:
@@ -28,7 +28,7 @@ def first_non_finite(
             stack.enter_context(module.register_forward_hook(partial(watch, name)))
         loss = repeat()
     gradients = [name for name, w in weights.items() if w.grad is not None and not local(w.grad).isfinite().all()]
-    findings = team.gather((layers, gradients))  # ranks are in the order of the stages
+    findings = process_group.gather((layers, gradients))  # ranks are in the order of the stages
     if layer := next((found[0] for found, _ in findings if found), None):
         return f"The first layer whose output is not finite is {layer}."
     if not loss.isfinite():

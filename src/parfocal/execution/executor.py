@@ -1,4 +1,4 @@
-"""The one executor: it makes a task's updates on any layout."""
+"""The one executor: it makes a task's steps on any layout."""
 
 import copy
 from collections.abc import Callable, Generator, Iterator
@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from parfocal.core.contracts import TRAINED, Batch, Task
 from parfocal.core.errors import DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
-from parfocal.distributed.mesh import World
+from parfocal.distributed.mesh import Mesh
 from parfocal.execution.batch_norm import RunningStatistics
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.divergence import first_non_finite
-from parfocal.execution.ema import Following
+from parfocal.execution.ema import EmaUpdater
 from parfocal.execution.loss_scaler import LossScaler
-from parfocal.execution.micro_batches import Flow, InTurn, Pipelined, Work
-from parfocal.execution.optimizer_step import Stepper, clip_factor
-from parfocal.execution.placement import Placed
-from parfocal.execution.runner import BatchRunner, Feed
+from parfocal.execution.micro_batches import Accumulation, Flow, Pipeline, Work
+from parfocal.execution.optimizer_step import OptimizerStep, clip_factor
+from parfocal.execution.placement import PlacedNetwork
+from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.execution.running_means import RunningMeans
-from parfocal.execution.step_metrics import Reading, Tally, UpdateSums
+from parfocal.execution.step_metrics import MetricSums, Reading, StepSums
 from parfocal.layout.partition import Values
 from parfocal.models.layers.noise import sample_keys
-from parfocal.models.profile import Survey, buffers_kept
+from parfocal.models.profile import NetworkProfile, buffers_kept
 from parfocal.optim.optimizers import Optimization
 
 FAILURES_TO_DIVERGE = 10
@@ -35,53 +35,58 @@ FAILURES_TO_DIVERGE = 10
 
 @dataclass(frozen=True)
 class Pending:
-    """An update whose gradients are on the parameters, and which has changed nothing yet."""
+    """A step whose gradients are on the parameters, and which has changed nothing yet."""
 
     batch: Batch
     sums: dict[str, Tensor]
 
 
 class Executor:
-    def __init__(self, task: Task, survey: Survey, optimization: Optimization, world: World, seed: int) -> None:
-        self.world, self._layout, self._task, self._seed = world, world.layout, task, seed
-        copies = {name: Placed(copy.deepcopy(task.network), survey, world, one) for name, one in task.followers.items()}
-        trained = Placed(task.network, survey, world)
-        trained.remember_features(in_training=task.repeats_inputs)
+    def __init__(self, task: Task, profile: NetworkProfile, optimization: Optimization, mesh: Mesh, seed: int) -> None:
+        self.mesh, self._layout, self._task, self._seed = mesh, mesh.layout, task, seed
+        copies = {
+            name: PlacedNetwork(copy.deepcopy(task.network), profile, mesh, one)
+            for name, one in task.ema_models.items()
+        }
+        trained = PlacedNetwork(task.network, profile, mesh)
+        trained.cache_features(in_training=task.repeats_inputs)
         self.placed = {TRAINED: trained, **copies}
-        self.stepper = Stepper(optimization, trained.weights, world)
+        self.optimizer_step = OptimizerStep(optimization, trained.weights, mesh)
         self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
-        self.tally = Tally(world.device)
-        self.reads_each_update = world.device.type == "cpu" or self._layout.precision.name == "fp16"
-        """Elsewhere a read would stall the device, so the device itself holds back an update that is not finite."""
-        self._followers = [Following(task.followers[n], copies[n], trained, self.stepper.masters) for n in copies]
+        self.metric_sums = MetricSums(mesh.device)
+        self.reads_each_step = mesh.device.type == "cpu" or self._layout.precision.name == "fp16"
+        """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite."""
+        self._ema_models = [
+            EmaUpdater(task.ema_models[n], copies[n], trained, self.optimizer_step.masters) for n in copies
+        ]
         self._in_passes = nn.ModuleList(
             self.placed[name].network for name in dict.fromkeys(p.weights for p in task.passes)
         )
-        self.task_state = task.state = {name: tensor.to(world.device) for name, tensor in task.state.items()}
-        self._statistics = RunningStatistics(self._in_passes, world)
-        self._means, self._sums = RunningMeans(trained.network, world), UpdateSums(world)
+        self.task_state = task.state = {name: tensor.to(mesh.device) for name, tensor in task.state.items()}
+        self._statistics = RunningStatistics(self._in_passes, mesh)
+        self._means, self._sums = RunningMeans(trained.network, mesh), StepSums(mesh)
         wide = torch.promote_types(next(task.network.parameters(), torch.empty(0)).dtype, torch.float32)
-        self.centers = SplitCenters(task.centers, optimization, world, seed, wide) if task.centers else None
+        self.centers = SplitCenters(task.centers, optimization, mesh, seed, wide) if task.centers else None
         self._clip = optimization.settings.clip
-        self._flow: Flow = InTurn(trained.entry, world)
-        if world.pipeline is not None:
-            self._flow = Pipelined(trained.entry, world, [one.is_trained for one in task.passes])
+        self._flow: Flow = Accumulation(trained.entry, mesh)
+        if mesh.pipeline is not None:
+            self._flow = Pipeline(trained.entry, mesh, [one.is_trained for one in task.passes])
         self._latest: Batch | None = None
 
     def batches(self, load: Callable[[range, range], Generator[Batch]], steps: range) -> Generator[Batch]:
         """This process's batches, from `load(rows, steps)`. Its rows are widened to whole groups of the task."""
-        own, group = self._layout.rows(self.world.replica), self._task.sample_group
+        own, group = self._layout.rows(self.mesh.replica), self._task.sample_group
         rows = range(own.start // group * group, -(-own.stop // group) * group)
-        if self.world.is_first or (self.world.is_last and self._task.loss_reads_images):
+        if self.mesh.is_first or (self.mesh.is_last and self._task.loss_reads_images):
             return load(rows, steps)
         blank = torch.zeros(len(rows), dtype=torch.int64)
         return (Batch((), blank, blank, step, rows.start) for step in steps)
 
-    def update(self, batch: Batch) -> None:
+    def step(self, batch: Batch) -> None:
         self.apply(self.backward(batch))
 
     def backward(self, batch: Batch) -> Pending:
-        on_host, batch = batch, self._with_labels(batch.to(self.world.device))
+        on_host, batch = batch, self._with_labels(batch.to(self.mesh.device))
         work = Work(partial(self._inputs, batch), partial(self._forward, batch.step), partial(self._loss, batch))
         self._task.adjust(self.placed[TRAINED].network, batch.step)
         # DDP regroups its buckets after its first pass, which changes the order in which three or more replicas
@@ -92,7 +97,7 @@ class Executor:
                 self._flow.prepare(work)
         self._latest = on_host
         for _ in range(1 + settles_buckets):
-            self.stepper.discard_gradients()
+            self.optimizer_step.discard_gradients()
             self._sums.clear()
             if self.centers is not None:
                 self.centers.begin(on_host)
@@ -109,61 +114,64 @@ class Executor:
     def apply(self, pending: Pending) -> None:
         step, loss_is_finite = pending.batch.step, pending.sums["loss"].isfinite()
         frozen = self._task.frozen(step)
-        self.stepper.discard_gradients(frozen)
+        self.optimizer_step.discard_gradients(frozen)
         norm, factors, centers_factor = self._measure()
         finite = norm.isfinite() & loss_is_finite
         means = {name: total / self._layout.batch_size for name, total in pending.sums.items()}
-        figures = {**self._task.figures(means), "grad_norm": norm}
-        self.tally.add(figures, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
-        applies = bool(finite) if self.reads_each_update else True
+        metrics = {**self._task.figures(means), "grad_norm": norm}
+        self.metric_sums.add(metrics, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
+        applies = bool(finite) if self.reads_each_step else True
         if applies:
-            unread = None if self.reads_each_update else finite
+            unread = None if self.reads_each_step else finite
             if self.centers is not None:
-                self.centers.step(step, self.stepper.steps_taken, centers_factor, unread)
-            self.stepper.step(step, factors, unread, frozen)
+                self.centers.step(step, self.optimizer_step.steps_taken, centers_factor, unread)
+            self.optimizer_step.step(step, factors, unread, frozen)
             for name, value in self._task.next_state(means).items():
                 self.task_state[name].copy_(value.where(finite, self.task_state[name]))
             self._statistics.commit(finite)
             self._means.commit(finite)
-            for follower in self._followers:
-                follower.move(step, unread)
-        self.stepper.discard_gradients()
+            for ema_model in self._ema_models:
+                ema_model.move(step, unread)
+        self.optimizer_step.discard_gradients()
         if not applies:
             self.check_health()
         self.scaler.record(overflowed=not applies)
 
     def read(self) -> Reading:
-        """What the updates since the last call have reported. This waits for the device."""
+        """What the steps since the last call have reported. This waits for the device."""
         self.check_health()
-        return self.tally.take()
+        return self.metric_sums.take()
 
     def is_healthy(self) -> bool:
-        return not self.tally.failing
+        return not self.metric_sums.failing
 
     def check_health(self, failures_allowed: int = FAILURES_TO_DIVERGE - 1) -> None:
-        if (failures := int(self.tally.failing)) > failures_allowed and (batch := self._latest) is not None:
+        if (failures := int(self.metric_sums.failing)) > failures_allowed and (batch := self._latest) is not None:
             where = first_non_finite(
-                self._task.network, self.stepper.weights, self.world.team, lambda: self.backward(batch).sums["loss"]
+                self._task.network,
+                self.optimizer_step.weights,
+                self.mesh.process_group,
+                lambda: self.backward(batch).sums["loss"],
             )
             fix = "Lower optimizer.lr, lengthen schedule.warmup or set optimizer.clip"
             if self._layout.precision.name == "fp16":
                 fix += "; or try execution.precision=bf16, or another execution.loss_scale"
             raise DivergedError(
-                f"Training diverged: the last {failures} updates, up to update {batch.step + 1}, were not finite. "
+                f"Training diverged: the last {failures} steps, up to step {batch.step + 1}, were not finite. "
                 f"{where} {fix}. The last good checkpoint is kept.",
                 step=batch.step + 1 - failures,
             )
 
-    def runner(self, weights: str, feed: Feed) -> BatchRunner:
+    def runner(self, weights: str, eval_loader: EvalLoader) -> BatchRunner:
         placed = self.placed[weights]
-        return BatchRunner(placed.infer, feed, self.world.team, self.world, placed.evaluating)
+        return BatchRunner(placed.infer, eval_loader, self.mesh.process_group, self.mesh, placed.evaluating)
 
     def _measure(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradient's norm, the network's factors, and the centres' one. Unclipped centres stay out of the norm."""
         if self.centers is None or not self.centers.is_clipped or self._clip.norm is None:
-            return *self.stepper.measure(self.scaler.scale), None
+            return *self.optimizer_step.measure(self.scaler.scale), None
         squares = self.centers.squared_norm()
-        norm, factors = self.stepper.measure(self.scaler.scale, squares)
+        norm, factors = self.optimizer_step.measure(self.scaler.scale, squares)
         return norm, factors, clip_factor(self._clip, norm if self._clip.scope == "global" else squares.sqrt())
 
     def _inputs(self, batch: Batch, rows: range) -> list[Values]:
@@ -177,7 +185,7 @@ class Executor:
             if one.is_trained and placed.draws:
                 views = range(one.first_view, one.first_view + one.views)
                 keys = sample_keys(self._seed, range(first + rows.start, first + rows.stop), views)
-                keys = keys.to(self.world.device, non_blocking=True)
+                keys = keys.to(self.mesh.device, non_blocking=True)
             count = len(rows) * one.views
             outputs.append(placed.run(values, count, keys) if one.is_trained else placed.infer(values, count))
         return outputs
@@ -193,19 +201,19 @@ class Executor:
 
     def _with_labels(self, batch: Batch) -> Batch:
         """Only the first stage reads images, so only it knows which were replaced, and with what label."""
-        world = self.world
-        if world.pipeline is None:
+        mesh = self.mesh
+        if mesh.pipeline is None:
             return batch
         labels = batch.labels.clone()
-        dist.broadcast(labels, world.rank_of_stage(0), group=world.pipeline)
+        dist.broadcast(labels, mesh.rank_of_stage(0), group=mesh.pipeline)
         return replace(batch, labels=labels)
 
     @contextmanager
     def _unkeyed_draws(self, step: int) -> Iterator[None]:
         """A draw that sample keys do not cover at least repeats after a resume on the same layout."""
-        seed = derive_seed(self._seed, "unkeyed", step, self.world.team.rank)
-        if self.world.device.type in ("cuda", "xpu", "mps"):
-            getattr(torch, self.world.device.type).manual_seed(seed)
+        seed = derive_seed(self._seed, "unkeyed", step, self.mesh.process_group.rank)
+        if self.mesh.device.type in ("cuda", "xpu", "mps"):
+            getattr(torch, self.mesh.device.type).manual_seed(seed)
         with borrowed_globals(seed):
             yield
 

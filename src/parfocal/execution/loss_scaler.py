@@ -12,9 +12,9 @@ class LossScaler:
     settings: LossScale
     scale: float
     clean: int = 0
-    """Updates in a row without an overflow."""
+    """Steps in a row without an overflow."""
     overflows: int = 0
-    """Updates in a row with one."""
+    """Steps in a row with one."""
 
     @classmethod
     def for_precision(cls, precision: str, settings: LossScale) -> "LossScaler":

@@ -1,4 +1,4 @@
-"""How the micro-batches of an update flow through the processes: one after another, or down a pipeline."""
+"""How the micro-batches of a step flow through the processes: one after another, or down a pipeline."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
-from parfocal.distributed.mesh import World
+from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.send_receive import Outline, receive, send
 from parfocal.layout.partition import Values
 
 
 @dataclass(frozen=True)
 class Work:
-    """One update's work on this process, by micro-batch. Lists have one entry for each pass of the task."""
+    """One step's work on this process, by micro-batch. Lists have one entry for each pass of the task."""
 
     inputs: Callable[[range], list[Values]]
     forward: Callable[[list[Values], range], list[Values]]
@@ -27,17 +27,17 @@ class Work:
 
 class Flow(Protocol):
     def prepare(self, work: Work) -> None:
-        """Called before each update, while running statistics are still safe from trial passes."""
+        """Called before each step, while running statistics are still safe from trial passes."""
 
     def run(self, work: Work) -> None:
         """Leave the reduced gradients on the parameters."""
 
 
-class InTurn:
+class Accumulation:
     """Each micro-batch goes forward and backward before the next starts."""
 
-    def __init__(self, entry: nn.Module, world: World) -> None:
-        self._entry, self._micro_batches = entry, world.layout.micro_batches(world.replica)
+    def __init__(self, entry: nn.Module, mesh: Mesh) -> None:
+        self._entry, self._micro_batches = entry, mesh.layout.micro_batches(mesh.replica)
 
     def prepare(self, work: Work) -> None:
         return
@@ -53,12 +53,12 @@ class InTurn:
                 self._entry(work=partial(loss_of, rows)).backward()
 
 
-class Pipelined:
+class Pipeline:
     """Runs one stage under `torch.distributed.pipelining`, which hands on flat tuples of tensors of fixed shapes."""
 
-    def __init__(self, entry: nn.Module, world: World, trained: Sequence[bool]) -> None:
-        self._entry, self._world, self._trained = entry, world, trained
-        self._micro_batches = world.layout.micro_batches(world.replica)
+    def __init__(self, entry: nn.Module, mesh: Mesh, trained: Sequence[bool]) -> None:
+        self._entry, self._mesh, self._trained = entry, mesh, trained
+        self._micro_batches = mesh.layout.micro_batches(mesh.replica)
         self._schedule: Any = None
         self._incoming: list[Outline] = []
         entry.register_forward_pre_hook(_number_as_int, prepend=True, with_kwargs=True)
@@ -67,32 +67,32 @@ class Pipelined:
         """Send one micro-batch down the pipeline, once, to learn what crosses each cut."""
         if self._schedule is not None:
             return
-        world, rows = self._world, self._micro_batches[0]
-        values = work.inputs(rows) if world.is_first else receive(world)[0]
+        mesh, rows = self._mesh, self._micro_batches[0]
+        values = work.inputs(rows) if mesh.is_first else receive(mesh)[0]
         self._incoming = [Outline.of(one)[0] for one in values]
-        takes = (torch.zeros(1, dtype=torch.int64),) if world.is_first else self._examples(values)
+        takes = (torch.zeros(1, dtype=torch.int64),) if mesh.is_first else self._examples(values)
         root = self._entry.module if isinstance(self._entry, DistributedDataParallel) else self._entry
         with torch.no_grad():
             outputs = root(work=partial(work.forward, values, rows))
-        if not world.is_last:
-            send(world, outputs, None)
-        gives = (torch.zeros((), device="meta", requires_grad=True),) if world.is_last else self._examples(outputs)
+        if not mesh.is_last:
+            send(mesh, outputs, None)
+        gives = (torch.zeros((), device="meta", requires_grad=True),) if mesh.is_last else self._examples(outputs)
         stage = PipelineStage(
-            self._entry, world.stage, world.layout.stages, world.device, takes, gives, group=world.pipeline
+            self._entry, mesh.stage, mesh.layout.stages, mesh.device, takes, gives, group=mesh.pipeline
         )
         count = len(self._micro_batches)
         # 1F1B needs a micro-batch for each stage; with fewer the two schedules would be the same anyway.
-        is_1f1b = world.layout.settings.pipeline_schedule == "1f1b" and count >= world.layout.stages
+        is_1f1b = mesh.layout.settings.pipeline_schedule == "1f1b" and count >= mesh.layout.stages
         schedule = Schedule1F1B if is_1f1b else ScheduleGPipe
         self._schedule = schedule(stage, count, loss_fn=lambda loss, _: loss, scale_grads=False)
 
     def run(self, work: Work) -> None:
         numbers = torch.arange(len(self._micro_batches), device="cpu")
         self._schedule.step(
-            *((numbers,) if self._world.is_first else ()),
+            *((numbers,) if self._mesh.is_first else ()),
             number=numbers,
             work=partial(self._stage, work),
-            target=numbers if self._world.is_last else None,
+            target=numbers if self._mesh.is_last else None,
             return_outputs=False,
         )
 
@@ -100,9 +100,9 @@ class Pipelined:
         rows = self._micro_batches[number]
         # Cloned, because the piece may start with an in-place operation.
         tensors = (tensor.clone() for tensor in received)
-        values = work.inputs(rows) if self._world.is_first else [outline.filled(tensors) for outline in self._incoming]
+        values = work.inputs(rows) if self._mesh.is_first else [outline.filled(tensors) for outline in self._incoming]
         outputs = work.forward(values, rows)
-        if self._world.is_last:
+        if self._mesh.is_last:
             return work.loss(outputs, rows)
         return tuple(
             # What comes from frozen layers has no history, but the next stage still sends back a gradient.

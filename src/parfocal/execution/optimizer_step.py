@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from parfocal.config.sections.optimization import Clip
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 from parfocal.distributed.shards import local
 from parfocal.optim.optimizers import FUSABLE, Optimization
 
@@ -16,22 +16,22 @@ _VALUES_AT_ONCE = 1 << 24
 """Where a step needs copies, such as of half tensors in fp32, it takes this much at a time."""
 
 
-class Stepper:
+class OptimizerStep:
     """Holds the optimizer's state by parameter name, which is what frees a checkpoint from its layout."""
 
-    def __init__(self, optimization: Optimization, weights: Mapping[str, Tensor], world: World) -> None:
-        self._optimization, self._world, self._precision = optimization, world, world.layout.precision
+    def __init__(self, optimization: Optimization, weights: Mapping[str, Tensor], mesh: Mesh) -> None:
+        self._optimization, self._mesh, self._precision = optimization, mesh, mesh.layout.precision
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         keeps_masters = self._precision.half.master_weights
         self.masters = {n: w.detach().float() for n, w in self.weights.items() if keeps_masters and w.itemsize < 4}
         self.state: dict[str, dict[str, Tensor]] = {name: {} for name in self.weights}
         self.steps_taken = 0
         name = optimization.settings.name
-        is_sharded_sgd = world.layout.shards > 1 and name in ("sgd", "nesterov")  # which has no fused form
-        self.is_fused = name in FUSABLE and world.device.type != "meta" and not is_sharded_sgd
+        is_sharded_sgd = mesh.layout.shards > 1 and name in ("sgd", "nesterov")  # which has no fused form
+        self.is_fused = name in FUSABLE and mesh.device.type != "meta" and not is_sharded_sgd
         self._groups = sorted(set(optimization.scales.values()))
         own_groups = [self._groups.index(optimization.scales[name]) for name in self.weights]
-        self._group_of = torch.tensor(own_groups, dtype=torch.int64).to(world.device)
+        self._group_of = torch.tensor(own_groups, dtype=torch.int64).to(mesh.device)
 
     def measure(self, loss_scale: float, more_squares: Tensor | float = 0.0) -> tuple[Tensor, Tensor | None]:
         """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any.
@@ -39,13 +39,13 @@ class Stepper:
         `more_squares` is the squared norm of a part of the gradient that is not here.
         """
         gradients = [local(gradient_of(weight)) for weight in self.weights.values()]
-        squares = torch.zeros(0, device=self._world.device)
+        squares = torch.zeros(0, device=self._mesh.device)
         if gradients:
             wide = torch.promote_types(gradients[0].dtype, torch.float32)
             norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
-            squares = summed((norms / loss_scale).square(), self._world.shards).float()
+            squares = summed((norms / loss_scale).square(), self._mesh.shards).float()
         by_group = summed(
-            squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares), self._world.pipeline
+            squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares), self._mesh.pipeline
         )
         clip = self._optimization.settings.clip
         norm = (by_group.sum() + more_squares).sqrt()
@@ -60,7 +60,7 @@ class Stepper:
 
     @torch.no_grad()
     def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
-        """Update the weights. `finite` is given where only the device knows whether the gradients can be used."""
+        """Step the weights. `finite` is given where only the device knows whether the gradients can be used."""
         factor_of = {} if factors is None else dict(zip(self.weights, factors.unbind(), strict=True))
         for names in self._chunks(frozen):
             wide = {name: self._widened(name) for name in names}
@@ -86,7 +86,7 @@ class Stepper:
         """Make room for one stored tensor of the optimizer's state."""
         weight = self.weights[name]
         if key == "step" or shape != tuple(weight.shape):
-            blank = torch.zeros(shape, device=self._world.device if self.is_fused else "cpu")
+            blank = torch.zeros(shape, device=self._mesh.device if self.is_fused else "cpu")
         else:
             blank = torch.zeros_like(weight, dtype=self._stored_dtype(key, weight), requires_grad=False)
         self.state[name][key] = blank

@@ -12,58 +12,64 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from parfocal.core.contracts import Follower
+from parfocal.core.contracts import EmaModel
 from parfocal.core.patterns import outermost
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 from parfocal.execution.batch_norm import NormGroups
 from parfocal.execution.optimizer_step import gradient_of
 from parfocal.kernels.fast_paths import tune
-from parfocal.kernels.feature_cache import Remembering, trained_head
+from parfocal.kernels.feature_cache import FeatureCache, trained_head
 from parfocal.layout.partition import Root, Values, cut_network
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.memory_format import avoid_strided_pointwise, choose_memory_format, to_channels_last
 from parfocal.models.metadata import QUANTIZERS
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 
 _HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
 _LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}
 
 
-class Placed:
+class PlacedNetwork:
     """Takes a whole network on the CPU, and keeps this process's part of it on the device."""
 
     def __init__(
-        self, network: nn.Module, survey: Survey, world: World, follower: Follower | None = None, *, tuned: bool = True
+        self,
+        network: nn.Module,
+        profile: NetworkProfile,
+        mesh: Mesh,
+        ema_model: EmaModel | None = None,
+        *,
+        tuned: bool = True,
     ) -> None:
-        layout, trained = world.layout, follower is None
-        self._mode = (trained, follower.training_modules if follower else ())
-        self.network, self._world, self._root = network, world, Root(network)
+        layout, trained = mesh.layout, ema_model is None
+        self._mode = (trained, ema_model.training_modules if ema_model else ())
+        self.network, self._mesh, self._root = network, mesh, Root(network)
         fast = layout.settings.fast_paths
         # Both come first: they must tell the network's own methods from those that are put in their place here.
-        self._head = trained_head(network, survey) if fast and trained else None
-        avoid_strided_pointwise(network, world.device)
+        self._head = trained_head(network, profile) if fast and trained else None
+        avoid_strided_pointwise(network, mesh.device)
         if tuned and fast:
             tune(
                 network,
-                world.device,
+                mesh.device,
                 layout.cuts,
                 dtype=layout.precision.dtype,
                 compiled=layout.settings.compile,
             )
         if not fast:
             choose_memory_format(network, fast=False)
-        self._random = RandomLayers(network, survey.random_layers)
-        self._norms = NormGroups(network, layout.norm_batch, world.norm_group)
-        self.draws = bool(survey.drawing)
+        self._random = RandomLayers(network, profile.random_layers)
+        self._norms = NormGroups(network, layout.norm_batch, mesh.norm_group)
+        self.draws = bool(profile.drawing)
         self._pieces = cut_network(self._root, layout.cuts) if layout.cuts else None
         if self._pieces is not None:
-            self._pieces.keep_only(self._root, layout.pieces(world.stage))
+            self._pieces.keep_only(self._root, layout.pieces(mesh.stage))
         for name, parameter in network.named_parameters():
-            parameter.requires_grad_(trained and parameter.requires_grad and name not in survey.unused)
-        layout.precision.apply(network, world.device, trained=trained)
-        if world.device.type != "cpu" and layout.shards == 1:  # FSDP moves one unit at a time, as it shards it
-            self._root.to(world.device)
+            parameter.requires_grad_(trained and parameter.requires_grad and name not in profile.unused)
+        layout.precision.apply(network, mesh.device, trained=trained)
+        if mesh.device.type != "cpu" and layout.shards == 1:  # FSDP moves one unit at a time, as it shards it
+            self._root.to(mesh.device)
         if fast and layout.shards == 1:  # FSDP takes only contiguous weights
             to_channels_last(network)
         self._compile_and_recompute(layout.recomputed if trained else ())
@@ -74,20 +80,20 @@ class Placed:
         """As they are stored between passes: under FSDP, this process's shards."""
         set_training(network, *self._mode)
 
-    def remember_features(self, *, in_training: bool) -> None:
+    def cache_features(self, *, in_training: bool) -> None:
         """Where the backbone is frozen, and this process has all of it."""
-        layout = self._world.layout
+        layout = self._mesh.layout
         is_whole = not layout.cuts and layout.shards == 1 and not hasattr(self.network, QUANTIZERS)
         if is_whole and self._head is not None:
-            self.network.forward = Remembering(self.network, self._head, in_training=in_training)
+            self.network.forward = FeatureCache(self.network, self._head, in_training=in_training)
 
     def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
         """This process's pieces of one pass over `rows` rows. Call it within `entry`."""
-        layout = self._world.layout
-        with self._passing(rows, keys), layout.precision.autocast(self._world.device):
+        layout = self._mesh.layout
+        with self._passing(rows, keys), layout.precision.autocast(self._mesh.device):
             if self._pieces is None:
                 return (self.network(*values),)
-            return self._pieces.run(self._root, layout.pieces(self._world.stage), values)
+            return self._pieces.run(self._root, layout.pieces(self._mesh.stage), values)
 
     def infer(self, values: Values, rows: int = 1) -> Values:
         """The same without gradients or randomness, and past DDP, whose replicas may have unequal work here."""
@@ -97,8 +103,8 @@ class Placed:
     def finish_reduction(self) -> None:
         """Average over the replicas whatever gradients DDP could not."""
         if gradients := [gradient_of(weight) for weight in self._reduced_by_hand]:
-            flat = torch.cat([gradient.flatten() for gradient in gradients]) / self._world.layout.replicas
-            parts = summed(flat, self._world.replicas).split([gradient.numel() for gradient in gradients])
+            flat = torch.cat([gradient.flatten() for gradient in gradients]) / self._mesh.layout.replicas
+            parts = summed(flat, self._mesh.replicas).split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.copy_(part.view(gradient.shape))
 
@@ -121,7 +127,7 @@ class Placed:
     def _passing(self, rows: int, keys: Tensor | None, calls: Mapping[str, int] | None = None) -> Iterator[None]:
         self._rows = rows
         self._norms.set_rows(rows)
-        with self._random.keyed(keys, calls), self._world.layout.precision.wide_norms(self._world.device):
+        with self._random.keyed(keys, calls), self._mesh.layout.precision.wide_norms(self._mesh.device):
             yield
 
     def replay(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,7 +146,7 @@ class Placed:
         return bound
 
     def _compile_and_recompute(self, recomputed: tuple[str, ...]) -> None:
-        layout = self._world.layout
+        layout = self._mesh.layout
         if layout.settings.compile:
             # Block by block where something must happen between the blocks, outside the compiler's sight.
             in_blocks = layout.cuts or layout.recomputed or layout.shards > 1
@@ -152,35 +158,35 @@ class Placed:
             module.forward = _Recomputed(self, module.forward)
 
     def _distribute(self, trained: bool) -> nn.Module:
-        world, precision = self._world, self._world.layout.precision
+        mesh, precision = self._mesh, self._mesh.layout.precision
         gradient_dtype = None if precision.name == "fp32" else precision.gradient_dtype
-        if world.shard_mesh is not None:
+        if mesh.shard_mesh is not None:
             # FSDP wants one type in each unit, so modules stored in another are units of their own.
             usual = precision.weight_dtype if trained else torch.float32
             odd = [m for m in self.network.modules() if any(p.dtype != usual for p in m.parameters(recurse=False))]
-            blocks = [self.network.get_submodule(name) for name in world.layout.blocks]
+            blocks = [self.network.get_submodule(name) for name in mesh.layout.blocks]
             units = [m for m in reversed(list(self.network.modules())) if m in {*odd, *blocks} and list(m.parameters())]
             policy = MixedPrecisionPolicy(reduce_dtype=gradient_dtype, cast_forward_inputs=False)
             for unit in units:
-                fully_shard(unit, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=world.pipeline is None)
-            fully_shard(self._root, mesh=world.shard_mesh, mp_policy=policy, reshard_after_forward=False)
+                fully_shard(unit, mesh=mesh.shard_mesh, mp_policy=policy, reshard_after_forward=mesh.pipeline is None)
+            fully_shard(self._root, mesh=mesh.shard_mesh, mp_policy=policy, reshard_after_forward=False)
             return self._root
         trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         retyped = [parameter for parameter in trainable if gradient_dtype not in (None, parameter.dtype)]
         for parameter in retyped:
             parameter.grad_dtype = gradient_dtype
         # DDP takes only gradients of their weight's own type.
-        self._reduced_by_hand = trainable if retyped and world.replicas is not None else []
-        if world.replicas is None or retyped or not trainable:
+        self._reduced_by_hand = trainable if retyped and mesh.replicas is not None else []
+        if mesh.replicas is None or retyped or not trainable:
             return self._root
         return DistributedDataParallel(
-            self._root, process_group=world.replicas, gradient_as_bucket_view=True, **_LEAVE_BUFFERS
+            self._root, process_group=mesh.replicas, gradient_as_bucket_view=True, **_LEAVE_BUFFERS
         )
 
 
 @dataclass(frozen=True, eq=False)
 class _Recomputed:
-    placed: Placed
+    placed: PlacedNetwork
     forward: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

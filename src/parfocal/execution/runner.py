@@ -15,8 +15,8 @@ from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.decode.unreadable import check_unreadable
 from parfocal.data.loader import Loader
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.distributed.send_receive import receive, send
 from parfocal.layout.partition import Values
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Feed:
+class EvalLoader:
     """How images reach a network outside training."""
 
     preprocessing: Preprocessing
@@ -36,72 +36,76 @@ class Feed:
     max_unreadable: float = 1.0
     """The share of a set that may be so."""
 
-    def skipped_by(self, team: Team) -> list[str]:
+    def skipped_by(self, process_group: ProcessGroup) -> list[str]:
         """The images that any process could not read."""
-        return sorted(set().union(*team.gather(self.skipped)))
+        return sorted(set().union(*process_group.gather(self.skipped)))
 
 
 @dataclass(frozen=True)
 class BatchRunner:
-    """The `Runner` of the contracts. Without a `world`, each process has the whole network."""
+    """The `Runner` of the contracts. Without a `mesh`, each process has the whole network."""
 
     forward: Callable[[Values], Values]
-    feed: Feed
-    team: Team
-    world: World | None = None
+    eval_loader: EvalLoader
+    process_group: ProcessGroup
+    mesh: Mesh | None = None
     mode: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @classmethod
-    def of_whole(cls, network: Callable[[Tensor], Tensor], feed: Feed, team: Team) -> "BatchRunner":
+    def of_whole(
+        cls, network: Callable[[Tensor], Tensor], eval_loader: EvalLoader, process_group: ProcessGroup
+    ) -> "BatchRunner":
         if isinstance(network, nn.Module):
-            network.eval().to(team.device)
-        return cls(torch.no_grad()(lambda values: (network(*values),)), feed, team)
+            network.eval().to(process_group.device)
+        return cls(torch.no_grad()(lambda values: (network(*values),)), eval_loader, process_group)
 
     def gather(self, value: T) -> list[T]:
-        return self.team.gather(value)
+        return self.process_group.gather(value)
 
     def skipped(self) -> list[str]:
-        return self.feed.skipped_by(self.team)
+        return self.eval_loader.skipped_by(self.process_group)
 
     def outputs(self, images: Images, title: str) -> Iterator[tuple[Tensor, Batch]]:
-        world = self.world
-        replica, replicas = (world.replica, world.layout.replicas) if world else (self.team.rank, self.team.size)
+        mesh = self.mesh
+        replica, replicas = (
+            (mesh.replica, mesh.layout.replicas) if mesh else (self.process_group.rank, self.process_group.size)
+        )
         batches = EvaluationBatches(
-            images, self.feed.transform, range(replica, len(images), replicas), self.feed.batch_size
+            images, self.eval_loader.transform, range(replica, len(images), replicas), self.eval_loader.batch_size
         )
         # Shards gather their weights together, so all take as many turns as the one with the most images.
-        turns = range(-(-len(images) // (replicas * self.feed.batch_size)))
-        is_first = world is None or world.is_first
+        turns = range(-(-len(images) // (replicas * self.eval_loader.batch_size)))
+        is_first = mesh is None or mesh.is_first
         skipped, not_finite = set[str](), 0
-        arrivals = self._loaded(batches, turns, skipped) if is_first else (receive(world) for _ in turns)  # type: ignore[arg-type]
+        arrivals = self._loaded(batches, turns, skipped) if is_first else (receive(mesh) for _ in turns)  # type: ignore[arg-type]
         with self.mode(), closing(arrivals), Progress(title, len(images)) as progress:
             for turn, (values, batch) in enumerate(arrivals):
-                if len(batch) or world is not None:
+                if len(batch) or mesh is not None:
                     values = self.forward(values)
-                if world is not None and not world.is_last:
-                    send(world, values, batch)
+                if mesh is not None and not mesh.is_last:
+                    send(mesh, values, batch)
                 elif len(batch):
                     outputs = values[0].float().cpu()
                     not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
                     yield outputs, batch
-                per_turn = replicas * self.feed.batch_size
+                per_turn = replicas * self.eval_loader.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
         if not_finite:
             log.warning(
                 f"The network's output is not finite for {not_finite:,} images, which spoils their scores. "
                 "If it computes in fp16, it may have overflowed: try execution.precision=bf16 or fp32."
             )
-        if self.feed.max_unreadable < 1:
-            check_unreadable(set().union(*self.gather(skipped)), len(images), self.feed.max_unreadable)
+        if self.eval_loader.max_unreadable < 1:
+            check_unreadable(set().union(*self.gather(skipped)), len(images), self.eval_loader.max_unreadable)
 
     def _loaded(self, batches: EvaluationBatches, turns: range, skipped: set[str]) -> Generator[tuple[Values, Batch]]:
-        normalize = Normalizer(self.feed.preprocessing)
-        blank = torch.zeros(1, *self.feed.preprocessing.shape, dtype=torch.uint8)
-        with closing(self.feed.loader.load(batches, turns)) as loaded:
+        normalize = Normalizer(self.eval_loader.preprocessing)
+        blank = torch.zeros(1, *self.eval_loader.preprocessing.shape, dtype=torch.uint8)
+        with closing(self.eval_loader.loader.load(batches, turns)) as loaded:
             for batch in loaded:
-                self.feed.skipped.update(batch.skipped)
+                self.eval_loader.skipped.update(batch.skipped)
                 skipped.update(batch.skipped)
-                pixels = (batch.images[0] if len(batch) else blank).to(self.team.device, non_blocking=True)
+                pixels = (batch.images[0] if len(batch) else blank).to(self.process_group.device, non_blocking=True)
                 # Copies, as a worker's tensors each hold a block of shared memory for as long as they are kept.
                 kept = replace(batch, images=(), labels=batch.labels.clone(), indices=batch.indices.clone())
                 yield (normalize(pixels),), kept

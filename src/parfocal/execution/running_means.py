@@ -1,4 +1,4 @@
-"""Moving a network's running means once per update, alike on all replicas."""
+"""Moving a network's running means once per step, alike on all replicas."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 from parfocal.models.layers.running_means import RunningMean, moving_means
 
 
 class RunningMeans:
     """A recomputation doubles both a sum and its count."""
 
-    def __init__(self, network: nn.Module, world: World) -> None:
-        self._network, self._replicas = network, world.replicas
+    def __init__(self, network: nn.Module, mesh: Mesh) -> None:
+        self._network, self._replicas = network, mesh.replicas
         self._has_any = any(isinstance(module, RunningMean) for module in network.modules())
         self._proposed: list[tuple[Tensor, Tensor]] = []
 

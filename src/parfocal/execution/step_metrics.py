@@ -1,4 +1,4 @@
-"""Sums of what the updates report, kept on the device until someone asks."""
+"""Sums of what the steps report, kept on the device until someone asks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 
 
-class UpdateSums:
-    """The loss and the task's statistics of one update, summed over micro-batches and then over processes."""
+class StepSums:
+    """The loss and the task's statistics of one step, summed over micro-batches and then over processes."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._sums: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] | None = None
         self._dtype = torch.float32
@@ -28,14 +28,16 @@ class UpdateSums:
             self._sums[name] = self._sums[name] + value if name in self._sums else value
 
     def reduced(self) -> dict[str, Tensor]:
-        world = self._world
-        if world.everyone is None:
+        mesh = self._mesh
+        if mesh.everyone is None:
             return self._sums
         if self._shapes is None:  # only the last stage has seen them
-            seen = world.team.gather({name: (value.shape, value.dtype) for name, value in self._sums.items()})[-1]
+            seen = mesh.process_group.gather({name: (value.shape, value.dtype) for name, value in self._sums.items()})[
+                -1
+            ]
             self._shapes, self._dtype = {name: shape for name, (shape, _) in seen.items()}, seen["loss"][1]
-        own = [self._sums.get(name, torch.zeros(shape, device=world.device)) for name, shape in self._shapes.items()]
-        flat = summed(torch.cat([value.to(self._dtype).flatten() for value in own]), world.everyone)
+        own = [self._sums.get(name, torch.zeros(shape, device=mesh.device)) for name, shape in self._shapes.items()]
+        flat = summed(torch.cat([value.to(self._dtype).flatten() for value in own]), mesh.everyone)
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
 
@@ -43,23 +45,23 @@ class UpdateSums:
 @dataclass(frozen=True)
 class Reading:
     means: dict[str, float]
-    """Over the applied updates since the last reading."""
+    """Over the applied steps since the last reading."""
     skipped: int
-    """Updates since then that were not applied, because their gradients were not finite."""
+    """Steps since then that were not applied, because their gradients were not finite."""
     failing: int
-    """How many of the latest updates in a row have failed, other than while the loss scale backs off."""
+    """How many of the latest steps in a row have failed, other than while the loss scale backs off."""
 
 
-class Tally:
+class MetricSums:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._names: list[str] = []
         self._totals: Tensor | None = None
         self.failing = torch.zeros((), device=device)
 
-    def add(self, figures: Mapping[str, Tensor], finite: Tensor, failed: Tensor) -> None:
-        self._names = list(figures)
-        values = torch.stack([value.float() for value in figures.values()]).where(finite, 0)
+    def add(self, metrics: Mapping[str, Tensor], finite: Tensor, failed: Tensor) -> None:
+        self._names = list(metrics)
+        values = torch.stack([value.float() for value in metrics.values()]).where(finite, 0)
         values = torch.cat([values, torch.stack([finite, ~finite]).float()])
         self._totals = values if self._totals is None else self._totals + values
         self.failing = (self.failing + 1) * failed

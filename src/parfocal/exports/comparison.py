@@ -12,7 +12,7 @@ from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.sets import locate_splits, open_split, validation_paths
 from parfocal.data.splits.training_split import training_split
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import Scoring, scoring_of
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.runner import model_runner
@@ -25,14 +25,12 @@ def with_located_data(source: ModelSource) -> ModelSource:
     settings = source.settings
     if settings.data.train is None:
         raise BadInputError(f"Calibration needs images, and {source.name} has none. Add data.train=FOLDER.")
-    return replace(
-        source, settings=settings.changed(data=locate_splits(settings, is_seeded=source.precedent.is_seeded))
-    )
+    return replace(source, settings=settings.changed(data=locate_splits(settings, is_seeded=source.lineage.is_seeded)))
 
 
 def calibration_pool(source: ModelSource) -> tuple[Dataset, Dataset | None]:
     """The training images, and those that `data.val` holds out of them. Neither needs labels."""
-    splits = training_split(source.settings, source.description.preprocessing.size, source.precedent)
+    splits = training_split(source.settings, source.metadata.preprocessing.size, source.lineage)
     return splits.train, splits.val.get("val") if isinstance(source.settings.data.val, float) else None
 
 
@@ -42,7 +40,7 @@ class Verdict:
     fidelity: Fidelity
 
 
-class Judge:
+class FloatComparison:
     """By the task's metrics where the validation images have the model's labels, and always by agreement."""
 
     def __init__(self, source: ModelSource, otherwise: Dataset) -> None:
@@ -56,7 +54,7 @@ class Judge:
         except BadInputError as error:
             if not isinstance(data.val, float):
                 first = next(iter(validation_paths(data).values()))
-                self._images = open_split(str(first), data, source.description.preprocessing.size, needs_labels=False)
+                self._images = open_split(str(first), data, source.metadata.preprocessing.size, needs_labels=False)
             log.warning(f"Only agreement with the float model is measured, and no accuracy: {error}")
 
     def set_float(self, path: Path) -> dict[str, float]:
@@ -65,13 +63,18 @@ class Judge:
 
     def __call__(self, path: Path) -> Verdict:
         metrics, outputs = self._run(path)
-        fidelity = Fidelity(self._source.description)
+        fidelity = Fidelity(self._source.metadata)
         for actual, expected in zip(outputs, self._floats, strict=True):
             fidelity.add(actual, expected)
         return Verdict(metrics, fidelity)
 
     def _run(self, path: Path) -> tuple[dict[str, float], list[Tensor]]:
-        model, outputs, source, team = OnnxModel(path), list[Tensor](), self._source, Team(torch.device("cpu"))
+        model, outputs, source, process_group = (
+            OnnxModel(path),
+            list[Tensor](),
+            self._source,
+            ProcessGroup(torch.device("cpu")),
+        )
 
         def recorded(images: Tensor) -> Sequence[Tensor]:
             outputs.append((results := model(images))[0])
@@ -80,11 +83,13 @@ class Judge:
         metrics = {}
         if (scoring := self._scoring) is not None:
             # Embeddings are also scored with mirror images and a gallery, which are not validation images.
-            runner = model_runner(source, scoring.output, team, recorded if scoring.output == "logits" else model)
+            runner = model_runner(
+                source, scoring.output, process_group, recorded if scoring.output == "logits" else model
+            )
             metrics = joined_metrics(scoring(runner))
             self.skipped.update(runner.skipped())
         if not outputs:
-            runner = model_runner(source, source.description.outputs[0], team, recorded)
+            runner = model_runner(source, source.metadata.outputs[0], process_group, recorded)
             if not sum(1 for _ in runner.outputs(self._images, "comparing")):
                 raise BadInputError(f"None of the images of {self._images.origin} could be read.")
             self.skipped.update(runner.skipped())

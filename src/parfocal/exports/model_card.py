@@ -14,7 +14,7 @@ from parfocal.core.messages import one_cell
 from parfocal.data.splits.assignment import TEST
 from parfocal.inference.source import ModelSource
 from parfocal.models.building import timm_config
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import download_from_hub
 from parfocal.models.weights.pretrained import is_hub_name
 from parfocal.version import __version__
@@ -27,28 +27,28 @@ _UNKNOWN = "not stated where the weights are; find it out before you share this 
 
 
 def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
-    described, steps = source.description, source.description.preprocessing
+    metadata, steps = source.metadata, source.metadata.preprocessing
     recipe = None if source.run is None else load_recipe(source.run.recipe, trust_code=True)
-    origins = list(_origins(recipe) if recipe else [_origin("Weights", source.name, described.network)])
+    origins = list(_origins(recipe) if recipe else [_origin("Weights", source.name, metadata.network)])
     bases = [match[1] for _, where, _ in origins if (match := re.fullmatch(r"hf[-_]hub:([^@]+).*", where))]
     about = {
         "library_name": "timm" if for_timm else "onnx",
-        "pipeline_tag": "image-classification" if described.classes else "image-feature-extraction",
+        "pipeline_tag": "image-classification" if metadata.classes else "image-feature-extraction",
         "tags": ["parfocal", "onnx"],
     } | ({"base_model": bases[0]} if bases else {})
-    classes = ", ".join(map(_code, described.classes[:_MOST_CLASSES_SHOWN]))
+    classes = ", ".join(map(_code, metadata.classes[:_MOST_CLASSES_SHOWN]))
     facts = {
-        "Network": _code(described.network),
+        "Network": _code(metadata.network),
         "Input": f"{'×'.join(map(str, steps.shape))}, {'grey' if steps.channels == 1 else steps.channel_order.upper()}",
         "Resize": f"{steps.resize}, {steps.interpolation}, to {'×'.join(map(str, steps.resize_to))}; then the centre",
         "Mean and std": f"{list(steps.mean)} and {list(steps.std)}, of pixels from 0 to 1",
     }
     if classes:
-        facts[f"{len(described.classes):,} classes"] = classes + ", …" * (len(described.classes) > _MOST_CLASSES_SHOWN)
+        facts[f"{len(metadata.classes):,} classes"] = classes + ", …" * (len(metadata.classes) > _MOST_CLASSES_SHOWN)
     parts = [
         f"---\n{to_yaml(about).strip()}\n---\n{_MARK}",
         f"# {_code(name)}",
-        f"{_KINDS[described.task]}, exported by Parfocal {__version__}.",
+        f"{_KINDS[metadata.task]}, exported by Parfocal {__version__}.",
         _table(("", ""), [*facts.items(), *_training(source, recipe)]),
         "## Starting weights and licences",
         _table(("", "Source", "Licence"), [(role, _code(where), terms) for role, where, terms in origins])
@@ -56,7 +56,7 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
         else "It was trained from random weights.",
         "The terms of the training images apply too. This card grants no licence of its own.",
         "## Use",
-        _usage(described, for_timm=for_timm),
+        _usage(metadata, for_timm=for_timm),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -65,7 +65,7 @@ def _training(source: ModelSource, recipe: Recipe | None) -> Iterator[tuple[str,
     if source.run is None or recipe is None or (model := (record := source.run.read_record()).model) is None:
         return
     sizes = [split.samples for split in record.data.values()]
-    yield "Training", f"{model.step:,} updates of {recipe.train.batch_size}, on {sizes[0]:,} images"
+    yield "Training", f"{model.step:,} steps of {recipe.train.batch_size}, on {sizes[0]:,} images"
     if (one := record.estimate) is not None:
         interval = f"95% interval: {one.low:.1%} to {one.high:.1%}"
         # What follows the method are class names, which would have to be escaped.
@@ -115,13 +115,13 @@ def _origin(role: str, where: str | bool, network: str) -> tuple[str, str, str]:
     return role, where, stated[1] if stated else _UNKNOWN
 
 
-def _usage(described: Description, *, for_timm: bool) -> str:
+def _usage(metadata: ModelMetadata, *, for_timm: bool) -> str:
     onnx = "`model.onnx` holds its classes and preprocessing as JSON, under the metadata key `parfocal`."
     if not for_timm:
         return onnx
-    if described.preprocessing.channel_order == "bgr":
+    if metadata.preprocessing.channel_order == "bgr":
         onnx += " It takes BGR, as above. The weights for timm take RGB."
-    is_ours = timm.models.model_entrypoint(described.network.partition(".")[0]).__module__.startswith("parfocal.")
+    is_ours = timm.models.model_entrypoint(metadata.network.partition(".")[0]).__module__.startswith("parfocal.")
     registering = "import parfocal.models.building  # makes this network known to timm\n" * is_ours
     return f"""```python
 {registering}import timm

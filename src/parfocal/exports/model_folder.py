@@ -24,7 +24,7 @@ from parfocal.inference.source import ModelSource
 from parfocal.models.adapters import ADAPTERS
 from parfocal.models.building import timm_config
 from parfocal.models.heads import WithEmbeddings
-from parfocal.models.metadata import RUN_WEIGHTS, Description, write_weights
+from parfocal.models.metadata import RUN_WEIGHTS, ModelMetadata, write_weights
 from parfocal.training.runs.stale_exports import CARD, CONFIG, ONNX, beside_export
 
 
@@ -35,75 +35,75 @@ def folder_target(folder: Path, source: ModelSource, *, overwrite: bool) -> Outp
         raise BadInputError(f"The export would overwrite {RUN_WEIGHTS} of the run {folder}. Name another folder.")
     # In any other folder, a README.md is no model card.
     is_export = has_mark(folder / CARD) or has_mark(folder / RUN_WEIGHTS)
-    companions = [RUN_WEIGHTS, *[CARD] * (not is_export), *[CONFIG] * (not _obstacle_for_timm(source.description))]
+    companions = [RUN_WEIGHTS, *[CARD] * (not is_export), *[CONFIG] * (not _obstacle_for_timm(source.metadata))]
     leftovers = [CONFIG, *beside_export(folder / ONNX)]
     return Output(folder / ONNX, "the export", overwrite, [source.file], companions, leftovers, [CARD] * is_export)
 
 
 def export_folder(source: ModelSource, target: Output, opset: int) -> float:
     """Write and verify the files, and return the largest error."""
-    network, description = source.load_network(), source.description
-    if obstacle := _obstacle_for_timm(description):
+    network, metadata = source.load_network(), source.metadata
+    if obstacle := _obstacle_for_timm(metadata):
         log.warning(f"timm cannot load this folder, as {obstacle}. Parfocal can, and the ONNX file works alone.")
     with target.staged() as trial:
-        error = write_verified(network, description, trial, opset)
-        if not obstacle and _takes_bgr(description):
-            description = _turn_to_rgb(network, description)
-        write_weights(trial.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), description)
+        error = write_verified(network, metadata, trial, opset)
+        if not obstacle and _takes_bgr(metadata):
+            metadata = _turn_to_rgb(network, metadata)
+        write_weights(trial.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), metadata)
         if not obstacle:
-            trial.with_name(CONFIG).write_text(json.dumps(_timm_config(description), indent=2) + "\n")
-            error = max(error, _verify_in_timm(trial.parent, network, description))
+            trial.with_name(CONFIG).write_text(json.dumps(_timm_config(metadata), indent=2) + "\n")
+            error = max(error, _verify_in_timm(trial.parent, network, metadata))
         card = model_card(source, target.path.parent.resolve().name, for_timm=not obstacle)
         trial.with_name(CARD).write_text(card, encoding="utf-8")
     return error
 
 
-def _obstacle_for_timm(description: Description) -> str | None:
-    if names_code(description.network):
+def _obstacle_for_timm(metadata: ModelMetadata) -> str | None:
+    if names_code(metadata.network):
         return "the network is your own"
-    if description.quantization is not None:
+    if metadata.quantization is not None:
         return "the model is quantized"
-    if description.recognition and description.recognition.embedding_layer:
+    if metadata.recognition and metadata.recognition.embedding_layer:
         return "the network ends in an added embedding layer"
-    if _takes_bgr(description) and not _first_convolutions(description):
+    if _takes_bgr(metadata) and not _first_convolutions(metadata):
         return "the model takes BGR, and timm's transforms give RGB"
-    changed = [key for key in description.network_args if key in ADAPTERS]
+    changed = [key for key in metadata.network_args if key in ADAPTERS]
     return f"model.args.{changed[0]} is not timm's" if changed else None
 
 
-def _takes_bgr(description: Description) -> bool:
-    return description.preprocessing.channel_order == "bgr" and description.preprocessing.channels == 3
+def _takes_bgr(metadata: ModelMetadata) -> bool:
+    return metadata.preprocessing.channel_order == "bgr" and metadata.preprocessing.channels == 3
 
 
-def _first_convolutions(description: Description) -> Sequence[str]:
-    own = timm_config(description.network)
+def _first_convolutions(metadata: ModelMetadata) -> Sequence[str]:
+    own = timm_config(metadata.network)
     names = (own and own.first_conv) or ()
     return [names] if isinstance(names, str) else names
 
 
 @torch.no_grad()
-def _turn_to_rgb(network: nn.Module, description: Description) -> Description:
+def _turn_to_rgb(network: nn.Module, metadata: ModelMetadata) -> ModelMetadata:
     """In place, as timm's transforms give RGB. It is the same function of an image."""
     before = copy.deepcopy(network)
-    for name in _first_convolutions(description):
+    for name in _first_convolutions(metadata):
         weight = network.get_parameter(f"network.{name}.weight")
         weight.copy_(weight.flip(1))
-    verify_export(lambda images: network(images.flip(1)), before, description)
-    steps = description.preprocessing
+    verify_export(lambda images: network(images.flip(1)), before, metadata)
+    steps = metadata.preprocessing
     steps = steps.model_copy(update={"channel_order": "rgb", "mean": steps.mean[::-1], "std": steps.std[::-1]})
-    return description.model_copy(update={"preprocessing": steps})
+    return metadata.model_copy(update={"preprocessing": steps})
 
 
-def _timm_config(description: Description) -> dict[str, Any]:
-    steps, own = description.preprocessing, timm_config(description.network)
+def _timm_config(metadata: ModelMetadata) -> dict[str, Any]:
+    steps, own = metadata.preprocessing, timm_config(metadata.network)
     assert own is not None
-    args: dict[str, Any] = {**description.network_args, "in_chans": steps.channels}
+    args: dict[str, Any] = {**metadata.network_args, "in_chans": steps.channels}
     if own.fixed_input_size or "img_size" in args:
         args["img_size"] = list(steps.size)
     return {
-        "architecture": description.network.partition(".")[0],
-        "num_classes": len(description.classes),
-        "label_names": description.classes,
+        "architecture": metadata.network.partition(".")[0],
+        "num_classes": len(metadata.classes),
+        "label_names": metadata.classes,
         "model_args": args,
         "pretrained_cfg": {
             "input_size": steps.shape,
@@ -113,19 +113,19 @@ def _timm_config(description: Description) -> dict[str, Any]:
             "crop_mode": "squash" if steps.resize == "squash" else "center",
             "mean": steps.mean,
             "std": steps.std,
-            "num_classes": len(description.classes),
+            "num_classes": len(metadata.classes),
             "first_conv": own.first_conv,
             "classifier": own.classifier,
         },
     }
 
 
-def _verify_in_timm(folder: Path, network: nn.Module, description: Description) -> float:
+def _verify_in_timm(folder: Path, network: nn.Module, metadata: ModelMetadata) -> float:
     try:
         with borrowed_globals(0):
             loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     except Exception as error:
         raise RunFailedError(f"timm cannot load the folder, so it was not written: {first_line(error)}") from error
     # Whatever ends ours, such as scaling to unit length, must end timm's too.
-    twin = WithEmbeddings(loaded, len(description.classes)) if description.classes else type(network)(loaded)
-    return verify_export(twin, network, description)
+    twin = WithEmbeddings(loaded, len(metadata.classes)) if metadata.classes else type(network)(loaded)
+    return verify_export(twin, network, metadata)

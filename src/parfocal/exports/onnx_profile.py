@@ -44,7 +44,7 @@ def operators(path: Path) -> tuple[dict[str, int], dict[str, int]]:
 def latencies(*paths: Path) -> list[float]:
     """The median milliseconds for one image on one thread. The files take turns, so that they share any disturbance."""
     models = [OnnxModel(path, threads=1) for path in paths]
-    image = torch.randn(1, *models[0].description.preprocessing.shape, generator=torch.Generator().manual_seed(0))
+    image = torch.randn(1, *models[0].metadata.preprocessing.shape, generator=torch.Generator().manual_seed(0))
     seconds: list[list[float]] = [[] for _ in models]
     while len(seconds[0]) <= _FEWEST_TURNS or (len(seconds[0]) < _MOST_TURNS and sum(seconds[0]) < _SECONDS_OF_TIMING):
         for model, own in zip(models, seconds, strict=True):

@@ -45,14 +45,14 @@ class PlannedExports:
         if not self.opsets:
             return
         log.info("Trying the export before training.")
-        task, description = assembly.task, assembly.description
+        task, metadata = assembly.task, assembly.metadata
         tensors = {name: tensor.cpu() for name, tensor in task.network.state_dict().items() if task.is_deployed(name)}
         with writing("a trial export"), tempfile.TemporaryDirectory() as scratch, borrowed_globals(0):
-            write_weights(weights := Path(scratch, RUN_WEIGHTS), tensors, description)
+            write_weights(weights := Path(scratch, RUN_WEIGHTS), tensors, metadata)
             for path, opset in self.opsets.items():
                 try:
-                    network = load_trained(weights, description, description.network)
-                    write_export(network, description, Path(scratch, path.name), choose_opset(opset, description))
+                    network = load_trained(weights, metadata, metadata.network)
+                    write_export(network, metadata, Path(scratch, path.name), choose_opset(opset, metadata))
                 except ParfocalError as error:
                     raise _refusal(path, error) from error
 

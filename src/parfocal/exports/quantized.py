@@ -14,7 +14,7 @@ from parfocal.core.errors import BadInputError, RunFailedError, some_of
 from parfocal.core.io.files import write_json
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
-from parfocal.exports.comparison import Judge, Verdict, calibration_pool
+from parfocal.exports.comparison import FloatComparison, Verdict, calibration_pool
 from parfocal.exports.onnx_profile import latencies, operators, size_on_disk
 from parfocal.exports.writer import CaptureError, write_verified
 from parfocal.inference.onnx_model import OnnxModel
@@ -59,19 +59,19 @@ class QuantizeResult:
     skipped: list[str]
 
 
-class Quantizing:
+class QuantizationJob:
     def __init__(self, source: ModelSource, settings: Quantization, opset: int, device: torch.device) -> None:
         self._source, self._settings, self._opset = source, settings, opset
         pool, held_out = calibration_pool(source)
         count, seed = settings.calibration.samples, source.settings.seed
-        self._images = CalibrationImages.choose(pool, count, seed, source.description, device)
-        self._judge = Judge(source, held_out or self._images.held_out)
+        self._images = CalibrationImages.choose(pool, count, seed, source.metadata, device)
+        self._comparison = FloatComparison(source, held_out or self._images.held_out)
         self._deployed: Any = source.load_network()
 
     def write(self, target: Output) -> QuantizeResult:
         with tempfile.TemporaryDirectory() as scratch, target.staged() as trial:
             self._write_float(in_float := Path(scratch, "float.onnx"))
-            self._float_metrics = self._judge.set_float(in_float)
+            self._float_metrics = self._comparison.set_float(in_float)
             steps = self._calibrate()
             ranking = self._rank_layers()
             verdict = self._within_budget(trial, list(ranking))
@@ -92,7 +92,7 @@ class Quantizing:
                 *operators(trial),
                 dict(zip(kinds, map(size_on_disk, (in_float, trial)), strict=True)),
                 dict(zip(kinds, latencies(in_float, trial), strict=True)),
-                sorted(self._judge.skipped | self._images.feed.skipped),
+                sorted(self._comparison.skipped | self._images.eval_loader.skipped),
             )
             findings = {"version": FINDINGS_VERSION} | asdict(result) | {"path": trial.name}
             write_json(trial.with_suffix(FINDINGS_SUFFIX), findings)
@@ -100,27 +100,27 @@ class Quantizing:
 
     def _write_float(self, path: Path) -> None:
         """First, so that a network that cannot be written is refused before any calibration."""
-        description = self._source.description
+        metadata = self._source.metadata
         try:
-            if description.quantization is None:
-                write_verified(self._deployed, description, path, self._opset)
+            if metadata.quantization is None:
+                write_verified(self._deployed, metadata, path, self._opset)
             else:
                 with simulation_of(self._deployed).suspended():
-                    write_verified(self._deployed, description.quantized(None), path, self._opset)
+                    write_verified(self._deployed, metadata.quantized(None), path, self._opset)
         except CaptureError as error:
             raise BadInputError(str(error)) from error
 
     def _calibrate(self) -> list[Step]:
-        network, description = self._deployed.network, self._source.description
-        if description.quantization is not None:
+        network, metadata = self._deployed.network, self._source.metadata
+        if metadata.quantization is not None:
             return []
-        simulation = simulate(network, self._settings, description.preprocessing.shape)
-        return self._images.calibrate(self._images.calibrator(network, simulation, description))
+        simulation = simulate(network, self._settings, metadata.preprocessing.shape)
+        return self._images.calibrate(self._images.calibrator(network, simulation, metadata))
 
     def _rank_layers(self) -> dict[str, float]:
         network, images = self._deployed.network.to(self._images.device), self._images.fewer(_IMAGES_FOR_SENSITIVITY)
         batches = images.batches(images.fitting, "ranking layers")
-        ranking = sensitivities(network, simulation_of(network), self._source.description, batches)
+        ranking = sensitivities(network, simulation_of(network), self._source.metadata, batches)
         network.cpu()
         return ranking
 
@@ -147,8 +147,8 @@ class Quantizing:
     def _attempt(self, path: Path, float_layers: list[str]) -> Verdict:
         simulation_of(self._deployed).keep_in_float(float_layers)
         settings = self._settings.model_copy(update={"keep_float": tuple(float_layers)})
-        write_verified(self._deployed, self._source.description.quantized(settings), path, self._opset)
-        return self._judge(path)
+        write_verified(self._deployed, self._source.metadata.quantized(settings), path, self._opset)
+        return self._comparison(path)
 
     def _drop(self, verdict: Verdict) -> float:
         if not verdict.metrics:
@@ -159,7 +159,7 @@ class Quantizing:
 
     @torch.no_grad()
     def _against_simulation(self, path: Path) -> dict[str, float]:
-        model, fidelity, worst = OnnxModel(path), Fidelity(self._source.description), 0.0
+        model, fidelity, worst = OnnxModel(path), Fidelity(self._source.metadata), 0.0
         images: Tensor
         for images in self._images.batches(self._images.held_out, "checking the file"):
             actual, expected = model(images)[0], self._deployed(images.cpu())[0]

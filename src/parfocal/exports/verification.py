@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from parfocal.core.errors import RunFailedError, first_line
 from parfocal.data.transforms.preprocessing import Normalizer
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.quantization.simulation import simulation_of
 
 VERIFIED_BATCHES = (1, 2, 7)
@@ -22,11 +22,11 @@ Model = Callable[[Tensor], Sequence[Tensor]]
 
 
 @torch.no_grad()
-def verify_export(exported: Model, network: nn.Module, description: Description) -> float:
+def verify_export(exported: Model, network: nn.Module, metadata: ModelMetadata) -> float:
     """The largest error. A quantized file is held to its simulation, within the noise of its own rounding."""
-    batches, allowed, worst = list(_images(description)), [0.0] * len(description.outputs), 0.0
+    batches, allowed, worst = list(_images(metadata)), [0.0] * len(metadata.outputs), 0.0
     expected = [network(images) for images in batches]
-    if description.quantization is not None:
+    if metadata.quantization is not None:
         with simulation_of(network).suspended():
             floats = network(torch.cat(batches))
         rounded = map(torch.cat, zip(*expected, strict=True))
@@ -38,7 +38,7 @@ def verify_export(exported: Model, network: nn.Module, description: Description)
             outputs = exported(images)
         except Exception as failure:
             raise RunFailedError(f"The export fails on a batch of {len(images)}: {first_line(failure)}") from failure
-        for name, actual, reference, noise in zip(description.outputs, outputs, references, allowed, strict=True):
+        for name, actual, reference, noise in zip(metadata.outputs, outputs, references, allowed, strict=True):
             error = float((actual - reference).abs().max()) if actual.shape == reference.shape else torch.inf
             if not error <= noise + TOLERANCE * max(1.0, float(reference.abs().max())):
                 raise RunFailedError(
@@ -49,10 +49,10 @@ def verify_export(exported: Model, network: nn.Module, description: Description)
     return worst
 
 
-def _images(description: Description) -> Iterator[Tensor]:
+def _images(metadata: ModelMetadata) -> Iterator[Tensor]:
     """Blobs under a little grain: pure noise would look the same to a network in every image."""
-    generator, (channels, *size) = torch.Generator().manual_seed(0), description.preprocessing.shape
+    generator, (channels, *size) = torch.Generator().manual_seed(0), metadata.preprocessing.shape
     for batch in VERIFIED_BATCHES:
         blobs = functional.interpolate(torch.rand(batch, channels, 6, 6, generator=generator), size, mode="bilinear")
         pixels = (blobs * 223 + torch.rand(blobs.shape, generator=generator) * 32).to(torch.uint8)
-        yield Normalizer(description.preprocessing)(pixels)
+        yield Normalizer(metadata.preprocessing)(pixels)

@@ -16,7 +16,7 @@ from parfocal.core.io.outputs import Output
 from parfocal.exports.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.exports.verification import Model, verify_export
 from parfocal.inference.onnx_model import INPUT, OnnxModel
-from parfocal.models.metadata import METADATA_KEY, Description
+from parfocal.models.metadata import METADATA_KEY, ModelMetadata
 from parfocal.quantization.qdq import WIDE_OPSET, check_expressible, emitting
 from parfocal.training.runs.stale_exports import beside_export
 from parfocal.version import __version__
@@ -41,38 +41,38 @@ def check_opset(path: Path, opset: int | None, *, is_quantized: bool) -> None:
             raise BadInputError(f"--opset should be from {OLDEST_OPSET} to {newest}, not {opset}.")
 
 
-def choose_opset(asked: int | None, description: Description) -> int:
-    settings = description.quantization
+def choose_opset(asked: int | None, metadata: ModelMetadata) -> int:
+    settings = metadata.quantization
     opset = asked or (WIDE_OPSET if settings and settings.widest > 8 else DEFAULT_OPSET)
     if settings is not None:
         check_expressible(settings, opset)
     return opset
 
 
-def write_verified(network: nn.Module, description: Description, path: Path, opset: int) -> float:
+def write_verified(network: nn.Module, metadata: ModelMetadata, path: Path, opset: int) -> float:
     """Write and verify the file, and return its largest error."""
-    return verify_export(write_export(network, description, path, opset), network, description)
+    return verify_export(write_export(network, metadata, path, opset), network, metadata)
 
 
-def write_export(network: nn.Module, description: Description, path: Path, opset: int) -> Model:
+def write_export(network: nn.Module, metadata: ModelMetadata, path: Path, opset: int) -> Model:
     """Write the file, and load it again."""
     with _exporter_quiet():
-        with emitting(network, description.preprocessing.shape) if description.quantization else nullcontext():
-            program = _capture(network, description)
-        return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, description, path, opset)
+        with emitting(network, metadata.preprocessing.shape) if metadata.quantization else nullcontext():
+            program = _capture(network, metadata)
+        return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, metadata, path, opset)
 
 
 class CaptureError(RunFailedError):
     """The network's code does something that a graph cannot hold."""
 
 
-def _capture(network: nn.Module, description: Description) -> torch.export.ExportedProgram:
-    example = torch.zeros(3, *description.preprocessing.shape)  # a batch of 1 would be taken for a constant
+def _capture(network: nn.Module, metadata: ModelMetadata) -> torch.export.ExportedProgram:
+    example = torch.zeros(3, *metadata.preprocessing.shape)  # a batch of 1 would be taken for a constant
     try:
         return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
     except Exception as error:
         raise CaptureError(
-            f"{description.network} cannot be captured with a free batch size{_failing_module(error, network)}: "
+            f"{metadata.network} cannot be captured with a free batch size{_failing_module(error, network)}: "
             f"{first_line(error)}"
         ) from error
 
@@ -84,19 +84,19 @@ def _failing_module(error: Exception, network: nn.Module) -> str:
     return "" if module is None else f", in {names[id(module)] or 'its own forward'} ({type(module).__name__})"
 
 
-def _write_onnx(program: torch.export.ExportedProgram, description: Description, path: Path, opset: int) -> Model:
+def _write_onnx(program: torch.export.ExportedProgram, metadata: ModelMetadata, path: Path, opset: int) -> Model:
     try:
         exported = torch.onnx.export(
             program,
             input_names=[INPUT],
-            output_names=description.outputs,
+            output_names=metadata.outputs,
             opset_version=max(opset, DEFAULT_OPSET),
             dynamo=True,
             verbose=False,
         )
     except Exception as error:
         raise RunFailedError(
-            f"{description.network} cannot be written as ONNX: {first_line(error.__cause__ or error)}"
+            f"{metadata.network} cannot be written as ONNX: {first_line(error.__cause__ or error)}"
         ) from error
     assert exported is not None
     model = exported.model
@@ -108,7 +108,7 @@ def _write_onnx(program: torch.export.ExportedProgram, description: Description,
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     model.producer_name, model.producer_version = "parfocal", __version__
-    model.metadata_props[METADATA_KEY] = description.model_dump_json()
+    model.metadata_props[METADATA_KEY] = metadata.model_dump_json()
     exported.save(path)
     if opset < reached:
         proto = onnx.load(path, load_external_data=False)
@@ -122,11 +122,11 @@ def _write_onnx(program: torch.export.ExportedProgram, description: Description,
         ) from error
 
 
-def _write_pt2(program: torch.export.ExportedProgram, description: Description, path: Path, _: int) -> Model:
+def _write_pt2(program: torch.export.ExportedProgram, metadata: ModelMetadata, path: Path, _: int) -> Model:
     program.example_inputs = None  # they would be pickled
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(program, path, extra_files={METADATA_KEY: description.model_dump_json()})
+    torch.export.save(program, path, extra_files={METADATA_KEY: metadata.model_dump_json()})
     return torch.export.load(path).module()
 
 

@@ -95,7 +95,7 @@ def _optimization(config: Table, recipe: Translation) -> None:
     recipe["weight_decay_schedule.final_value"] = config.get("weight_decay_end", 0.4)
     recipe.set("train", epochs=config.get("epochs", 100), epoch_rounding="floor")
     if config.get("set_freq", 1) != 1:
-        config.approximate("set_freq", "The schedules move with every update.")
+        config.approximate("set_freq", "The schedules move with every step.")
 
 
 def _layout(config: Table, depth: int, recipe: Translation) -> None:

@@ -64,7 +64,7 @@ class Translation:
         return str(beside) if "://" not in written and not Path(written).exists() and beside.exists() else written
 
     def mix(self, mixup: float, cutmix: float) -> None:
-        """From the chance of each in an update."""
+        """From the chance of each in a step."""
         if mixup or cutmix:
             self.set(
                 "augment",
@@ -78,7 +78,7 @@ class Translation:
 
 
 def epochs(count: float, less: int = 0) -> str | int:
-    """A duration, `less` some updates."""
+    """A duration, `less` some steps."""
     return (
         f"{count:g} epoch{'s' * (count != 1)}" + (f" {'-' if less > 0 else '+'} {abs(less)}" if less else "")
         if count

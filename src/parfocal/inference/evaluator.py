@@ -10,7 +10,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.audit.duplicates import covers_all, digests_of
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.assignment import TEST, VAL, Precedent
+from parfocal.data.splits.assignment import TEST, VAL, Lineage
 from parfocal.data.splits.sets import Reader, Splits, named_as, open_splits, sampled
 from parfocal.inference.source import ModelSource
 from parfocal.tasks.classify.metrics import ClassifierScoring
@@ -32,24 +32,24 @@ class _Labels:
     output = "logits"
 
     def datasets(self) -> dict[str, Dataset]:
-        source, settings, precedent = self.source, self.source.settings, self.source.precedent
+        source, settings, lineage = self.source, self.source.settings, self.source.lineage
         _check_has_data(source)
         if isinstance(settings.data.val, float):
-            if not (opened := open_splits(settings, source.description.preprocessing.size, precedent).val):
+            if not (opened := open_splits(settings, source.metadata.preprocessing.size, lineage).val):
                 raise BadInputError(
                     f"No image of {settings.data.train} was held out. Name some: parfocal eval MODEL DATA"
                 )
             _check_held_out(source, sampled(opened, settings.evaluate.samples, settings.seed))
         else:
-            opened = Reader(settings.data, source.description.preprocessing.size, precedent).validation()
-        namings = [source.description.classes, *source.other_class_names]
+            opened = Reader(settings.data, source.metadata.preprocessing.size, lineage).validation()
+        namings = [source.metadata.classes, *source.other_class_names]
         opened = {name: named_as(namings[0], images) for name, images in opened.items()}
         opened = {
             name: images.relabelled(max(namings, key=lambda names: len({*names} & {*images.classes})), source.name)
             for name, images in opened.items()
         }
         is_given = not isinstance(settings.data.val, float)
-        return {name: _unseen(source, precedent, images) if is_given else images for name, images in opened.items()}
+        return {name: _unseen(source, lineage, images) if is_given else images for name, images in opened.items()}
 
     def __call__(self, runner: Runner) -> dict[str, Scores]:
         datasets = self.datasets()
@@ -58,14 +58,14 @@ class _Labels:
 
     def test(self) -> tuple[Splits, Score]:
         return open_splits(
-            self.source.settings, self.source.description.preprocessing.size, self.source.precedent
+            self.source.settings, self.source.metadata.preprocessing.size, self.source.lineage
         ), self._scoring(False)
 
     def _scoring(self, has_label_sets: bool) -> Score:
-        settings, described = self.source.settings, self.source.description
+        settings, metadata = self.source.settings, self.source.metadata
         if settings.data.multi_label is True or has_label_sets:
-            return MultiLabelScoring(described.classes)
-        return ClassifierScoring(described.classes, settings.evaluate.top_k, described.activation)
+            return MultiLabelScoring(metadata.classes)
+        return ClassifierScoring(metadata.classes, settings.evaluate.top_k, metadata.activation)
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,11 @@ class _Neighbours:
                 f"k-NN accuracy needs labels, and {self.source.name} has no labelled validation data of its own. "
                 "Name images in class folders: parfocal eval MODEL DATA"
             )
-        return open_knn_splits(settings, self.source.description.preprocessing.size, self.source.precedent)
+        return open_knn_splits(settings, self.source.metadata.preprocessing.size, self.source.lineage)
 
     def test(self) -> tuple[Splits, Score]:
         source = self.source
-        splits, scorings = open_knn_splits(source.settings, source.description.preprocessing.size, source.precedent)
+        splits, scorings = open_knn_splits(source.settings, source.metadata.preprocessing.size, source.lineage)
         return splits, scorings[TEST]
 
     def __call__(self, runner: Runner) -> dict[str, Scores]:
@@ -110,12 +110,12 @@ class _Pairs:
     output = "embeddings"
 
     def datasets(self) -> Mapping[str, Dataset]:
-        source, size = self.source, self.source.description.preprocessing.size
+        source, size = self.source, self.source.metadata.preprocessing.size
         _check_has_data(source)
         if isinstance(source.settings.data.val, float):
-            _check_held_out(source, held_out := open_identity_splits(source.settings, size, source.precedent).val)
+            _check_held_out(source, held_out := open_identity_splits(source.settings, size, source.lineage).val)
             return held_out
-        opened = open_pairs(source.settings, size, source.precedent)
+        opened = open_pairs(source.settings, size, source.lineage)
         for images in opened.values():
             note_sorted_pairs(images)
         return opened
@@ -126,7 +126,7 @@ class _Pairs:
     def test(self) -> tuple[Splits, Score]:
         source = self.source
         return open_identity_splits(
-            source.settings, source.description.preprocessing.size, source.precedent
+            source.settings, source.metadata.preprocessing.size, source.lineage
         ), self._scoring()
 
     def _scoring(self) -> Score:
@@ -143,7 +143,7 @@ _BY_TASK: dict[str, type[Scoring]] = {
 
 def scoring_of(source: ModelSource) -> Scoring:
     """Called with a runner of its `output`, it gives the scores of each validation set."""
-    if source.settings.task == "classify" and not source.description.classes:
+    if source.settings.task == "classify" and not source.metadata.classes:
         raise BadInputError(f"{source.name} has no classes, so it cannot be scored as a classifier.")
     return _BY_TASK[source.settings.task](source)
 
@@ -154,14 +154,14 @@ def _check_has_data(source: ModelSource) -> None:
         raise BadInputError(f"{source.name} has no validation data of its own. Name some: parfocal eval MODEL DATA")
 
 
-def _unseen(source: ModelSource, precedent: Precedent, images: Dataset) -> Dataset:
+def _unseen(source: ModelSource, lineage: Lineage, images: Dataset) -> Dataset:
     """What the run itself scored of these images, or else those that it has not trained on."""
     data, run = source.settings.data, source.run
     if run is None or data.group is False:
         return images
-    if (kept := precedent.kept(images)) is not images:
+    if (kept := lineage.kept(images)) is not images:
         return kept
-    if (seen := seen_by(run)) is None or (precedent.is_seeded and images.fingerprint() in _fingerprints(run)):
+    if (seen := seen_by(run)) is None or (lineage.is_seeded and images.fingerprint() in _fingerprints(run)):
         return images
     digests = digests_of(images) if len(seen.digests) else np.zeros(len(images), np.uint64)
     if covers_all(repeats := seen.among(images, digests), digests):

@@ -10,7 +10,7 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.readers.folders import class_name, folder_class, image_files
 from parfocal.data.stores import Files
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.gallery_threshold import COSINES_AT_ONCE, SearchTrials
 from parfocal.inference.predictions import Prediction
 from parfocal.inference.runner import model_runner
@@ -54,8 +54,11 @@ class GalleryJob:
     threshold: float | None
     """None sets it from the gallery."""
 
-    def __call__(self, team: Team) -> tuple[list[Prediction], list[str], GallerySearch]:
-        runner, flip_test = model_runner(self.source, "embeddings", team, max_unreadable=1), self.source.flip_test
+    def __call__(self, process_group: ProcessGroup) -> tuple[list[Prediction], list[str], GallerySearch]:
+        runner, flip_test = (
+            model_runner(self.source, "embeddings", process_group, max_unreadable=1),
+            self.source.flip_test,
+        )
         rows, known = unit_embeddings(runner, self.gallery, "reading the gallery", flip_test=flip_test)
         labels, columns = torch.from_numpy(self.gallery.labels)[rows].unique(return_inverse=True)
         names, predictions = [self.gallery.classes[label] for label in labels.tolist()], []
@@ -75,7 +78,7 @@ class GalleryJob:
         return predictions, runner.skipped(), search
 
     def _search(self, trials: SearchTrials, images: int) -> GallerySearch:
-        recognition, threshold = self.source.description.recognition, self.threshold
+        recognition, threshold = self.source.metadata.recognition, self.threshold
         for_pairs = recognition.threshold if recognition else None
         if threshold is None and (threshold := trials.threshold(for_pairs)) is None:
             raise BadInputError(

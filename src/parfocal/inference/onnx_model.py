@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.system.processes import usable_cores
-from parfocal.models.metadata import METADATA_KEY, Description
+from parfocal.models.metadata import METADATA_KEY, ModelMetadata
 
 INPUT = "images"
 
@@ -31,11 +31,11 @@ class OnnxModel:
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         if text is None:
             raise BadInputError(f"{path} was not exported by Parfocal: it does not hold its classes and preprocessing.")
-        self.description = Description.from_json(text, path)
-        if (settings := self.description.quantization) and settings.signed_storage and settings.may_saturate:
+        self.metadata = ModelMetadata.from_json(text, path)
+        if (settings := self.metadata.quantization) and settings.signed_storage and settings.may_saturate:
             options.add_session_config_entry("session.x64quantprecision", "1")  # such a file is for other hardware
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._session.run(list(self.description.outputs), {INPUT: np.ascontiguousarray(images.cpu().numpy())})
+        outputs = self._session.run(list(self.metadata.outputs), {INPUT: np.ascontiguousarray(images.cpu().numpy())})
         return tuple(map(torch.from_numpy, outputs))

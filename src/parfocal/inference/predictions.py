@@ -9,7 +9,7 @@ import numpy.typing as npt
 from torch import Tensor
 
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource
 
@@ -33,32 +33,32 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class LabellingJob:
+class PredictionJob:
     source: ModelSource
     images: Dataset
     top: int
     threshold: float | None
     """Given, every class above it is a label."""
 
-    def __call__(self, team: Team) -> tuple[list[Prediction], list[str], None]:
-        runner = model_runner(self.source, "logits", team, max_unreadable=1)
+    def __call__(self, process_group: ProcessGroup) -> tuple[list[Prediction], list[str], None]:
+        runner = model_runner(self.source, "logits", process_group, max_unreadable=1)
         own = [
             (index, self._prediction(index, labels, scores))
             for logits, batch in runner.outputs(self.images, "reading")
             for index, (labels, scores) in zip(batch.indices.tolist(), self._ranked(logits), strict=True)
         ]
-        everyones = sorted((entry for theirs in team.gather(own) for entry in theirs), key=itemgetter(0))
+        everyones = sorted((entry for theirs in process_group.gather(own) for entry in theirs), key=itemgetter(0))
         return [prediction for _, prediction in everyones], runner.skipped(), None
 
     def _ranked(self, logits: Tensor) -> Iterator[tuple[list[int], list[float]]]:
-        scores = logits.softmax(1) if self.source.description.activation == "softmax" else logits.sigmoid()
+        scores = logits.softmax(1) if self.source.metadata.activation == "softmax" else logits.sigmoid()
         passing = 0 if self.threshold is None else int((scores.double() > self.threshold).sum(1).max())
         # Ranked by the logits, since scores can saturate; and stably, so that ties go as in evaluation.
         labels = logits.argsort(dim=1, descending=True, stable=True)[:, : max(self.top, passing)]
         return zip(labels.tolist(), scores.gather(1, labels).tolist(), strict=True)
 
     def _prediction(self, index: int, labels: list[int], scores: list[float]) -> Prediction:
-        classes, threshold = self.source.description.classes, self.threshold
+        classes, threshold = self.source.metadata.classes, self.threshold
         passing = 0 if threshold is None else sum(score > threshold for score in scores)
         top = {classes[label]: score for label, score in zip(labels[: max(self.top, passing)], scores, strict=False)}
         return Prediction.of(self.images.name(index), top, threshold, most=1 if threshold is None else None)
@@ -69,11 +69,11 @@ class EmbeddingJob:
     source: ModelSource
     images: Dataset
 
-    def __call__(self, team: Team) -> tuple[Indices, npt.NDArray[np.float32], list[str]]:
+    def __call__(self, process_group: ProcessGroup) -> tuple[Indices, npt.NDArray[np.float32], list[str]]:
         """The readable images' indices and embeddings, and the other images."""
         runner, room = (
-            model_runner(self.source, "embeddings", team, max_unreadable=1),
-            -(-len(self.images) // team.size),
+            model_runner(self.source, "embeddings", process_group, max_unreadable=1),
+            -(-len(self.images) // process_group.size),
         )
         indices, embeddings, filled = np.empty(room, np.int64), np.empty((0, 0), np.float32), 0
         for output, batch in runner.outputs(self.images, "reading"):
@@ -81,7 +81,7 @@ class EmbeddingJob:
                 embeddings = np.empty((room, output.shape[1]), np.float32)
             place, filled = slice(filled, filled + len(batch)), filled + len(batch)
             indices[place], embeddings[place] = batch.indices.numpy(), output.numpy()
-        parts = [part for part in team.gather((indices[:filled], embeddings[:filled])) if len(part[0])]
+        parts = [part for part in process_group.gather((indices[:filled], embeddings[:filled])) if len(part[0])]
         if len(parts) <= 1:
             return *(parts[0] if parts else (indices[:0], embeddings)), runner.skipped()
         indices = np.sort(np.concatenate([theirs for theirs, _ in parts]))

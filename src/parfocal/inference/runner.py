@@ -19,8 +19,8 @@ from parfocal.data.readers.shards import shards_at
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
 from parfocal.data.splits.sets import open_split
 from parfocal.data.stores import Files
-from parfocal.distributed.process_group import Team
-from parfocal.execution.runner import BatchRunner, Feed
+from parfocal.distributed.process_group import ProcessGroup
+from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.source import ModelSource
 from parfocal.layout.precision import Precision
@@ -33,7 +33,7 @@ _MOST_IMAGES_AT_ONCE = 256
 def execution_of(source: ModelSource) -> Execution:
     execution = source.settings.execution
     refuse_other_processes(
-        execution.processes, [*source.settings.data.places, "" if source.is_onnx else source.description.network]
+        execution.processes, [*source.settings.data.places, "" if source.is_onnx else source.metadata.network]
     )
     if not source.is_onnx:
         return execution
@@ -47,34 +47,34 @@ def execution_of(source: ModelSource) -> Execution:
 def model_runner(
     source: ModelSource,
     output: str,
-    team: Team,
+    process_group: ProcessGroup,
     model: Callable[[Tensor], Sequence[Tensor]] | None = None,
     max_unreadable: float | None = None,
 ) -> BatchRunner:
     """A runner of the model's `logits` or `embeddings`. Unless asked otherwise it computes in fp32, as exports do."""
     execution, preprocessing, place = (
         source.settings.execution,
-        source.description.preprocessing,
-        source.description.outputs.index(output),
+        source.metadata.preprocessing,
+        source.metadata.outputs.index(output),
     )
     if model is None and source.is_onnx:
         model = OnnxModel(source.file)
     elif model is None:
-        model = source.load_network().to(team.device)
+        model = source.load_network().to(process_group.device)
         choose_memory_format(model, fast=execution.fast_paths)
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
 
     def forward(images: Tensor) -> Tensor:
-        with precision.autocast(team.device), precision.wide_norms(team.device):
+        with precision.autocast(process_group.device), precision.wide_norms(process_group.device):
             return model(images)[place]
 
-    pixels = _PIXELS_AT_ONCE["cpu" if team.device.type == "cpu" else "accelerator"]
+    pixels = _PIXELS_AT_ONCE["cpu" if process_group.device.type == "cpu" else "accelerator"]
     fitting = min(_MOST_IMAGES_AT_ONCE, max(1, pixels // (preprocessing.size[0] * preprocessing.size[1])))
-    loader = Loader.for_device(source.settings.data.workers, team.device, team.host_size)
+    loader = Loader.for_device(source.settings.data.workers, process_group.device, process_group.host_size)
     batch_size = fitting if execution.micro_batch == "auto" else execution.micro_batch
     share = source.settings.data.max_unreadable if max_unreadable is None else max_unreadable
-    feed = Feed(preprocessing, preprocessing, loader, batch_size, max_unreadable=share)
-    return BatchRunner.of_whole(forward, feed, team)
+    eval_loader = EvalLoader(preprocessing, preprocessing, loader, batch_size, max_unreadable=share)
+    return BatchRunner.of_whole(forward, eval_loader, process_group)
 
 
 def unlabelled_images(places: Iterable[str | os.PathLike[str]], data: Data | None = None) -> Dataset:

@@ -17,14 +17,14 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.io.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.trained_model import load_trained, trained_on_disk, trained_on_hub
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.pretrained import is_hub_name
 from parfocal.training.runs.folder import RunFolder
-from parfocal.training.runs.lineage import precedent_of
+from parfocal.training.runs.lineage import lineage_of
 from parfocal.training.setup.defaults import resolve_preprocessing
 
 _INHERITED_SECTIONS = ("seed", "data", "evaluate", "recognize", "dino")
@@ -45,7 +45,7 @@ class ModelSource:
 
     name: str
     file: Path
-    description: Description
+    metadata: ModelMetadata
     settings: Recipe
     """The run's data and evaluation settings under the user's overrides. Its `execution` was another machine's."""
     other_class_names: Sequence[tuple[str, ...]] = ()
@@ -58,13 +58,13 @@ class ModelSource:
         return self.file.suffix.lower() == ".onnx"
 
     @property
-    def precedent(self) -> Precedent:
+    def lineage(self) -> Lineage:
         """How its run divided the images."""
-        return precedent_of(self.run)
+        return lineage_of(self.run)
 
     @property
     def flip_test(self) -> bool:
-        asked, recognition = self.settings.recognize.verification.flip_test, self.description.recognition
+        asked, recognition = self.settings.recognize.verification.flip_test, self.metadata.recognition
         return bool(recognition and recognition.flip_test) if asked == "auto" else asked
 
     def export_path(self, asked: str | os.PathLike[str] | None, suffix: str) -> Path:
@@ -76,8 +76,8 @@ class ModelSource:
         return Path(self.name.rpartition("/")[2] + suffix) if is_hub_name(self.name) else self.file.with_suffix(suffix)
 
     def load_network(self) -> nn.Module:
-        """In evaluation mode, from images to the description's `outputs`."""
-        return load_trained(self.file, self.description, self.name)
+        """In evaluation mode, from images to the metadata's `outputs`."""
+        return load_trained(self.file, self.metadata, self.name)
 
 
 def find_model(
@@ -89,17 +89,17 @@ def find_model(
     run = None
     if is_hub_name(name):
         found = trained_on_hub(name)
-        file, description, other_names = found.fetch(), found.description, found.other_class_names
+        file, metadata, other_names = found.fetch(), found.metadata, found.other_class_names
     else:
         path = user_path(name)
-        file, description = _from_disk(path)
+        file, metadata = _from_disk(path)
         if is_run(path):
             run = RunFolder(path)
             stored = read_document(run.recipe).tree
             draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
-    own = description.preprocessing.as_recipe_keys()
-    draft.merge({"task": description.task, "data": {"multi_label": description.multi_label}}, Path.cwd(), {})
+    own = metadata.preprocessing.as_recipe_keys()
+    draft.merge({"task": metadata.task, "data": {"multi_label": metadata.multi_label}}, Path.cwd(), {})
     draft.merge({"data": dict.fromkeys([*own, "workers"], "auto")}, Path.cwd(), {})
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()
@@ -110,29 +110,29 @@ def find_model(
     settings = settings.changed(data=resolve_preprocessing(settings.data, own, {}))
     preprocessing = Preprocessing.from_recipe(settings.data)
     if preprocessing.as_recipe_keys() | {"crop_fraction": settings.data.crop_fraction} == own:
-        preprocessing = description.preprocessing
+        preprocessing = metadata.preprocessing
     source = ModelSource(
-        name, file, description.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run, keys
+        name, file, metadata.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run, keys
     )
-    if source.is_onnx and preprocessing.shape != description.preprocessing.shape:
+    if source.is_onnx and preprocessing.shape != metadata.preprocessing.shape:
         raise BadInputError(
-            f"{name} takes only images of {description.preprocessing.shape}. Export the run at the new size."
+            f"{name} takes only images of {metadata.preprocessing.shape}. Export the run at the new size."
         )
-    if not source.is_onnx and names_code(description.network):
-        refuse_untrusted(description.network, "model.name", Path(name), trust_code)
+    if not source.is_onnx and names_code(metadata.network):
+        refuse_untrusted(metadata.network, "model.name", Path(name), trust_code)
     return source
 
 
-def _from_disk(path: Path) -> tuple[Path, Description]:
+def _from_disk(path: Path) -> tuple[Path, ModelMetadata]:
     if not path.exists():
         raise BadInputError(
             f"{path} does not exist.{similar_path(path)} "
             "A model is a run folder, an exported .onnx file, or hf-hub:OWNER/NAME."
         )
     if path.is_file() and path.suffix.lower() == ".onnx":
-        return path, OnnxModel(path).description
+        return path, OnnxModel(path).metadata
     if (found := trained_on_disk(path)) is None:
         raise BadInputError(
             f"{path} is not a model that Parfocal can run. Name a run folder or an exported .onnx file."
         )
-    return found.fetch(), found.description
+    return found.fetch(), found.metadata

@@ -4,14 +4,14 @@ from parfocal.config.sections.execution import Execution
 from parfocal.core.errors import some_of
 from parfocal.core.messages import log, quiet
 from parfocal.data.splits.assignment import TEST
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import scoring_of
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import find_model
 from parfocal.layout.devices import find_device
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.runs.folder import RunFolder
-from parfocal.training.runs.record import RunRecord, Tested
+from parfocal.training.runs.record import RunRecord, TestScores
 
 
 def with_test_scores(record: RunRecord, folder: RunFolder, execution: Execution) -> RunRecord:
@@ -23,11 +23,11 @@ def with_test_scores(record: RunRecord, folder: RunFolder, execution: Execution)
     with quiet():  # training has said it all
         splits, score = scoring.test()
     assert splits.test is not None
-    runner = model_runner(source, scoring.output, Team(find_device(execution.device, 1)))
+    runner = model_runner(source, scoring.output, ProcessGroup(find_device(execution.device, 1)))
     scores = score(runner, splits.test, "testing")
     if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} test images could not be read, and were left out: {some_of(skipped)}.")
-    tested = Tested(
+    tested = TestScores(
         step=record.model.step,
         weights=record.model.weights,
         metrics=scores.metrics,

@@ -14,7 +14,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.building import build_network, output_width
 from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_modules
 from parfocal.models.layers.embedding import EMBEDDING_LAYER, UnitEmbeddings, embedding_layer
-from parfocal.models.metadata import Description, read_description, run_weights
+from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
 from parfocal.models.weights.files import is_safetensors, read_tensors
 from parfocal.models.weights.pretrained import hub_class_names, named_weights
 from parfocal.models.weights.state_dict import load_weights
@@ -22,49 +22,49 @@ from parfocal.quantization.simulation import simulate
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     fetch: Callable[[], Path]
-    description: Description
+    metadata: ModelMetadata
     other_class_names: Sequence[tuple[str, ...]] = ()
 
 
-def trained_on_disk(path: Path) -> Trained | None:
+def trained_on_disk(path: Path) -> TrainedModel | None:
     """None for a file that Parfocal did not write as weights."""
     file = run_weights(path) if path.is_dir() else path
-    description = read_description(file) if is_safetensors(file) else None
-    return None if description is None else Trained(lambda: file, description)
+    metadata = read_metadata(file) if is_safetensors(file) else None
+    return None if metadata is None else TrainedModel(lambda: file, metadata)
 
 
-def trained_on_hub(name: str) -> Trained:
+def trained_on_hub(name: str) -> TrainedModel:
     weights = named_weights(name)
     data: Any = Recipe().changed(data=weights.data).data
     classes, *other_names = hub_class_names(weights.config)
-    description = Description(
+    metadata = ModelMetadata(
         task="classify" if classes else "dino",
         classes=classes,
         preprocessing=Preprocessing.from_recipe(data),
         network=str(weights.network),
         network_args=weights.network_args,
     )
-    return Trained(weights.fetch, description, other_names)
+    return TrainedModel(weights.fetch, metadata, other_names)
 
 
-def load_trained(file: Path, described: Description, name: str) -> nn.Module:
-    """In evaluation mode, from images to the description's `outputs`."""
-    shape, classes = described.preprocessing.shape, len(described.classes)
-    args = {key: value for key, value in described.network_args.items() if key != "in_chans"}
+def load_trained(file: Path, metadata: ModelMetadata, name: str) -> nn.Module:
+    """In evaluation mode, from images to the metadata's `outputs`."""
+    shape, classes = metadata.preprocessing.shape, len(metadata.classes)
+    args = {key: value for key, value in metadata.network_args.items() if key != "in_chans"}
     if "img_size" in args:
         args["img_size"] = shape[1] if shape[1] == shape[2] else list(shape[1:])
     with borrowed_globals(0):
-        network = build_network(described.network, args, classes, shape)
-        if (recognition := described.recognition) and recognition.embedding_layer:
-            width = output_width(network, described.network, shape)
+        network = build_network(metadata.network, args, classes, shape)
+        if (recognition := metadata.recognition) and recognition.embedding_layer:
+            width = output_width(network, metadata.network, shape)
             append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
-        if described.quantization is not None:
-            simulate(network, described.quantization, shape)
+        if metadata.quantization is not None:
+            simulate(network, metadata.quantization, shape)
     if not load_weights(network, read_tensors(file), head_modules(network, classes), name, keep_head=True):
         raise BadInputError(f"{name} has no weights for its head of {classes} classes.")
-    output_width(network, described.network, shape, classes)
+    output_width(network, metadata.network, shape, classes)
     if classes:
         return WithEmbeddings(network, classes).eval()
     return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()

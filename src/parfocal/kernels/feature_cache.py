@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parfocal.core.patterns import is_inside
 from parfocal.models.freeze import batch_norms
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 from parfocal.models.stock import is_stock
 
 MOST_BYTES = 4 << 30
@@ -17,14 +17,14 @@ _IMAGES_AT_ONCE = 8
 """Always this many, so that an image's features round alike whatever else is new, and a resume stays exact."""
 
 
-def trained_head(network: nn.Module, survey: Survey) -> nn.Module | None:
+def trained_head(network: nn.Module, profile: NetworkProfile) -> nn.Module | None:
     """The network's last module, if all before it is known to be a fixed function of the image."""
     moving = [name for name, weight in network.named_parameters() if weight.requires_grad]
-    moving += [*batch_norms(network), *survey.drawing]
-    name = next((head for head in survey.endings if all(is_inside(one, head) for one in moving)), None)
-    if name is None or not moving or name not in survey.undrawn:
+    moving += [*batch_norms(network), *profile.drawing]
+    name = next((head for head in profile.endings if all(is_inside(one, head) for one in moving)), None)
+    if name is None or not moving or name not in profile.undrawn:
         return None
-    # Other code may keep state. RReLU draws only for negative values, which the survey may not have met.
+    # Other code may keep state. RReLU draws only for negative values, which the profile may not have met.
     backbone = (module for one, module in network.named_modules() if not is_inside(one, name))
     is_known = all(is_stock(module) and not isinstance(module, nn.RReLU) for module in backbone)
     return network.get_submodule(name) if is_known else None
@@ -34,7 +34,7 @@ class _Reached(Exception):
     """Ends a pass at the head."""
 
 
-class Remembering:
+class FeatureCache:
     """Takes the place of a network's `forward`. Inputs are known by their content, so no transform can fool it."""
 
     def __init__(self, network: nn.Module, head: nn.Module, *, in_training: bool) -> None:

@@ -15,7 +15,7 @@ from parfocal.layout.partition import check_cuts
 from parfocal.layout.precision import Precision
 from parfocal.models.freeze import batch_norms
 from parfocal.models.metadata import QUANTIZERS
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 
 _CPU_ACTIVATION_BYTES = 768 << 20
 """A larger micro-batch is no faster on a CPU."""
@@ -54,7 +54,7 @@ class Layout:
 
     @property
     def share(self) -> int:
-        """Samples of each update for each replica."""
+        """Samples of each step for each replica."""
         return self.batch_size // self.replicas
 
     @property
@@ -86,11 +86,11 @@ class Layout:
         return ", ".join([*parts, "compiled"] if self.settings.compile else parts)
 
 
-def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machine: Machine) -> Layout:
+def arrange(settings: Execution, train: Train, task: Task, profile: NetworkProfile, machine: Machine) -> Layout:
     network = task.network
     if hasattr(network, QUANTIZERS):
         _check_for_quantization(settings)
-    cuts = choose_cuts(settings.pipeline, network, survey)
+    cuts = choose_cuts(settings.pipeline, network, profile)
     stages = min(len(cuts) + 1, machine.processes)
     if machine.processes % stages:
         fewer = machine.processes // stages * stages
@@ -105,7 +105,7 @@ def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machi
     if forced := next((name for name in (*precision.never, *precision.always) if holds_cut(name, cuts)), None):
         raise BadInputError(f"execution.pipeline cuts through {forced!r}, whose precision is forced. Name its parts.")
     if cuts:
-        check_cuts(network, cuts, survey, task.example_inputs(2)[0])
+        check_cuts(network, cuts, profile, task.example_inputs(2)[0])
     layout = Layout(
         settings,
         precision,
@@ -116,13 +116,13 @@ def arrange(settings: Execution, train: Train, task: Task, survey: Survey, machi
         _shards(settings, replicas, machine, network),
         cuts,
         tuple(
-            block for block in find_blocks(network, survey) if not holds_cut(block, cuts) and not _parts(block, task)
+            block for block in find_blocks(network, profile) if not holds_cut(block, cuts) and not _parts(block, task)
         ),
-        tuple(choose_recomputed(settings.recompute, network, survey, cuts)),
+        tuple(choose_recomputed(settings.recompute, network, profile, cuts)),
         micro_batch=1,
     )
     _check_shares(layout)
-    return replace(layout, micro_batch=_micro_batch(layout, task, survey, machine))
+    return replace(layout, micro_batch=_micro_batch(layout, task, profile, machine))
 
 
 def micro_batch_sizes(layout: Layout) -> list[int]:
@@ -183,10 +183,10 @@ def _check_shares(layout: Layout) -> None:
     )
 
 
-def _micro_batch(layout: Layout, task: Task, survey: Survey, machine: Machine) -> int:
+def _micro_batch(layout: Layout, task: Task, profile: NetworkProfile, machine: Machine) -> int:
     sizes, asked = micro_batch_sizes(layout), layout.settings.micro_batch
     if asked == "auto":
-        fitting = [size for size in sizes if size <= _most_that_fit(layout, task, survey, machine)] or sizes[:1]
+        fitting = [size for size in sizes if size <= _most_that_fit(layout, task, profile, machine)] or sizes[:1]
         if layout.stages > 1:  # enough micro-batches to keep the stages busy
             return max((size for size in fitting if layout.share // size >= 4 * layout.stages), default=fitting[0])
         passes = -(-layout.share // fitting[-1])
@@ -206,31 +206,31 @@ def _micro_batch(layout: Layout, task: Task, survey: Survey, machine: Machine) -
     )
 
 
-def _most_that_fit(layout: Layout, task: Task, survey: Survey, machine: Machine) -> int:
-    """An estimate from the survey, and not a trial, so that all ranks come to the same answer."""
+def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine: Machine) -> int:
+    """An estimate from the profile, and not a trial, so that all ranks come to the same answer."""
     recomputed = set(layout.recomputed)
     kept_inside = dict.fromkeys(recomputed, 0)
     stage_starts = {layout.cuts[layout.pieces(stage).start - 1] for stage in range(1, layout.stages)}
     by_stage = [0]
-    for name in survey.calls:
+    for name in profile.calls:
         by_stage += [0] * (name in stage_starts)
-        by_stage[-1] += survey.input_bytes[name] * (name in recomputed)
+        by_stage[-1] += profile.input_bytes[name] * (name in recomputed)
         if owner := next((part for part in lineage(name) if part in recomputed), None):
-            kept_inside[owner] += survey.kept_bytes[name]
+            kept_inside[owner] += profile.kept_bytes[name]
         else:
-            by_stage[-1] += survey.kept_bytes[name]
+            by_stage[-1] += profile.kept_bytes[name]
     # Under 1F1B a stage holds one micro-batch for itself and one for each stage after it.
     kept = max(size * (layout.stages - stage) for stage, size in enumerate(by_stage))
     kept += max(kept_inside.values(), default=0)
     inputs = task.example_inputs(1)
-    surveyed = inputs[0][0].numel()
-    views = sum(tensor.numel() for tensor, one in zip(inputs, task.passes, strict=True) if one.is_trained) / surveyed
+    profiled = inputs[0][0].numel()
+    views = sum(tensor.numel() for tensor, one in zip(inputs, task.passes, strict=True) if one.is_trained) / profiled
     per_sample = max(1.0, kept * views * (1 if layout.precision.name == "fp32" else 0.7))
     if machine.memory is None:
         return int(_CPU_ACTIVATION_BYTES / per_sample)
-    # Weights, gradients, two moments, the reduction's buffer, and followers.
+    # Weights, gradients, two moments, the reduction's buffer, and EMA models.
     weights = sum(parameter.numel() for parameter in task.network.parameters()) * 4 / layout.stages
-    resting = weights * ((4 + len(task.followers)) / layout.shards + 1)
+    resting = weights * ((4 + len(task.ema_models)) / layout.shards + 1)
     if task.centers is not None and not layout.settings.centers.host:  # with one moment
         resting += 2 * task.centers.classes * task.centers.width * layout.settings.centers.itemsize / layout.replicas
     return int((machine.memory * _USABLE_MEMORY - resting) / (per_sample * _WORKING_ROOM))

@@ -7,31 +7,31 @@ from torch import nn
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.core.patterns import is_inside, outermost, select
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 
 _Container = nn.Sequential | nn.ModuleList | nn.ModuleDict
 
 
-def find_blocks(network: nn.Module, survey: Survey) -> list[str]:
+def find_blocks(network: nn.Module, profile: NetworkProfile) -> list[str]:
     """The repeated parts of a network, in the order in which they run: `blocks.0`, `layer2.1`, `stages.1.blocks.2`."""
     found = set(_blocks_in(network, ""))
-    blocks = [name for name in survey.calls if name in found]
-    return blocks or [name for name in survey.calls if name and "." not in name and _has_weights(network, name)]
+    blocks = [name for name in profile.calls if name in found]
+    return blocks or [name for name in profile.calls if name and "." not in name and _has_weights(network, name)]
 
 
 def choose_recomputed(
-    setting: bool | int | Sequence[str], network: nn.Module, survey: Survey, cuts: Sequence[str]
+    setting: bool | int | Sequence[str], network: nn.Module, profile: NetworkProfile, cuts: Sequence[str]
 ) -> list[str]:
     """A module that holds a cut cannot be recomputed whole, so its parts are."""
     if isinstance(setting, int):
-        patterns = find_blocks(network, survey)[:: int(setting)] if setting else []
+        patterns = find_blocks(network, profile)[:: int(setting)] if setting else []
     else:
         patterns = list(setting)
-    covered = select(patterns, [name for name in survey.calls if name], "execution.recompute")
+    covered = select(patterns, [name for name in profile.calls if name], "execution.recompute")
     whole = outermost(name for name in covered if not holds_cut(name, cuts))
     # An in-place activation would overwrite the input that its recomputation starts from.
     return [
-        name for name in survey.calls if name in whole and not getattr(network.get_submodule(name), "inplace", False)
+        name for name in profile.calls if name in whole and not getattr(network.get_submodule(name), "inplace", False)
     ]
 
 
@@ -39,11 +39,11 @@ def holds_cut(module: str, cuts: Sequence[str]) -> bool:
     return any(cut != module and is_inside(cut, module) for cut in cuts)
 
 
-def choose_cuts(setting: int | Sequence[str], network: nn.Module, survey: Survey) -> tuple[str, ...]:
-    order = [name for name in survey.calls if name]
-    blocks = find_blocks(network, survey)
+def choose_cuts(setting: int | Sequence[str], network: nn.Module, profile: NetworkProfile) -> tuple[str, ...]:
+    order = [name for name in profile.calls if name]
+    blocks = find_blocks(network, profile)
     if isinstance(setting, int):
-        return _balanced_cuts(setting, blocks, order, survey)
+        return _balanced_cuts(setting, blocks, order, profile)
     first_leaf = next((name for name in order if not holds_cut(name, order)), "")
     usual = [name for name in order if (name in blocks or "." not in name) and not is_inside(first_leaf, name)]
     valid = f"In order, a stage can start at: {some_of(usual, 60)}; or at a module inside one of them."
@@ -52,7 +52,7 @@ def choose_cuts(setting: int | Sequence[str], network: nn.Module, survey: Survey
             raise BadInputError(
                 f"execution.pipeline: the network calls no module {cut!r}.{suggestion(cut, order)} {valid}"
             )
-        if survey.calls[cut] > 1:
+        if profile.calls[cut] > 1:
             raise BadInputError(f"execution.pipeline: {cut!r} is called more than once, so it starts nothing. {valid}")
         start = order.index(setting[place - 1]) if place else 0
         if all(holds_cut(name, [cut]) for name in order[start : order.index(cut)]):
@@ -61,16 +61,16 @@ def choose_cuts(setting: int | Sequence[str], network: nn.Module, survey: Survey
     return tuple(setting)
 
 
-def _balanced_cuts(stages: int, blocks: list[str], order: list[str], survey: Survey) -> tuple[str, ...]:
+def _balanced_cuts(stages: int, blocks: list[str], order: list[str], profile: NetworkProfile) -> tuple[str, ...]:
     """The cuts before blocks that make the costliest stage cheapest, by multiply-adds."""
-    cost_before = dict(zip(order, accumulate((survey.macs[name] for name in order), initial=0), strict=False))
-    starts = [block for block in blocks if cost_before[block] > 0 and survey.calls[block] == 1]
+    cost_before = dict(zip(order, accumulate((profile.macs[name] for name in order), initial=0), strict=False))
+    starts = [block for block in blocks if cost_before[block] > 0 and profile.calls[block] == 1]
     if stages > len(starts) + 1:
         raise BadInputError(
             f"execution.pipeline: the network's blocks make at most {len(starts) + 1} stages, not {stages}. "
             "Ask for fewer, or name the modules that start them."
         )
-    marks = [0, *(cost_before[start] for start in starts), survey.macs.total()]
+    marks = [0, *(cost_before[start] for start in starts), profile.macs.total()]
     best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}  # mark reached: (costliest stage, marks on the way)
     for _ in range(stages):
         best = {

@@ -18,7 +18,7 @@ from parfocal.core.patterns import is_inside, lineage
 from parfocal.layout.blocks import holds_cut
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 
 Values = tuple[Any, ...]
 """What goes into or comes out of a piece: tensors, and whatever else the code after a cut still needs."""
@@ -80,10 +80,10 @@ def cut_network(root: Root, cuts: Sequence[str]) -> Pieces:
     return Pieces(graphs, {name: pieces for name, pieces in users.items() if pieces})
 
 
-def check_cuts(network: nn.Module, cuts: Sequence[str], survey: Survey, images: Tensor) -> None:
+def check_cuts(network: nn.Module, cuts: Sequence[str], profile: NetworkProfile, images: Tensor) -> None:
     """Cut a copy that shares the network's weights, and see that it still runs."""
     root = Root(copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}))
-    RandomLayers(root.network, survey.random_layers)
+    RandomLayers(root.network, profile.random_layers)
     pieces = cut_network(root, cuts)
     root.eval()
     try:

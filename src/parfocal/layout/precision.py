@@ -56,7 +56,7 @@ class Precision:
         return nullcontext() if self.name == "fp32" else wide_norms(device)
 
     def apply(self, network: nn.Module, device: torch.device, *, trained: bool) -> None:
-        """Cast the weights and pin the forced modules. A follower keeps fp32 weights: it moves in tiny steps."""
+        """Cast the weights and pin the forced modules. An EMA model keeps fp32 weights: it moves in tiny steps."""
         for name, module in network.named_modules() if trained else ():
             if self.stores_half(name, module):
                 for parameter in module.parameters(recurse=False):

@@ -9,7 +9,7 @@ _DIRECTIONS = 8
 _GRIDS = (1, 2, 4)
 
 
-class Descriptor(nn.Module):
+class HandcraftedFeatures(nn.Module):
     """The mean and the peak of each colour and each direction of edges, over the image, its quarters and sixteenths.
 
     Unlike a network that was trained with flips, it tells an image from its mirror image.

@@ -17,7 +17,7 @@ from parfocal.core.io.files import read_versioned_json, replacing
 from parfocal.data.transforms.preprocessing import Preprocessing
 
 METADATA_KEY = "parfocal"
-DESCRIPTION_VERSION = 2
+METADATA_VERSION = 2
 """Only a quantized model needs 2, so a float one is written as 1."""
 QUANTIZERS = "quantization"
 """The module that holds a quantized network's ranges."""
@@ -36,7 +36,7 @@ class Recognition(BaseModel):
     """Two images are of one identity if their cosine is above this. None without validation."""
 
 
-class Description(BaseModel):
+class ModelMetadata(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = 1
@@ -66,9 +66,9 @@ class Description(BaseModel):
     @classmethod
     def from_json(cls, text: str, origin: object) -> Self:
         try:
-            return cls.model_validate(read_versioned_json(text, f"The description in {origin}", DESCRIPTION_VERSION))
+            return cls.model_validate(read_versioned_json(text, f"The metadata in {origin}", METADATA_VERSION))
         except ValidationError as error:
-            raise BadInputError(f"The description in {origin} is damaged: {first_line(error)}") from error
+            raise BadInputError(f"The metadata in {origin} is damaged: {first_line(error)}") from error
 
 
 def run_weights(folder: Path) -> Path:
@@ -80,18 +80,18 @@ def run_weights(folder: Path) -> Path:
     raise BadInputError(f"{folder} is not a run folder: it has no {RUN_WEIGHTS}.")
 
 
-def read_description(path: Path) -> Description | None:
-    """The description in a safetensors file, if Parfocal wrote it."""
+def read_metadata(path: Path) -> ModelMetadata | None:
+    """The metadata in a safetensors file, if Parfocal wrote it."""
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
     except (SafetensorError, OSError) as error:
         raise BadInputError(f"{path} is damaged, or not a safetensors file: {first_line(error)}") from error
-    return None if text is None else Description.from_json(text, path)
+    return None if text is None else ModelMetadata.from_json(text, path)
 
 
-def write_weights(path: Path, weights: Mapping[str, Tensor], description: Description) -> None:
+def write_weights(path: Path, weights: Mapping[str, Tensor], metadata: ModelMetadata) -> None:
     # Cloned, because safetensors refuses tied weights. Written by us, so that the file obeys the umask.
     tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
     with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata={METADATA_KEY: description.model_dump_json()}))
+        temporary.write_bytes(save(tensors, metadata={METADATA_KEY: metadata.model_dump_json()}))

@@ -1,7 +1,7 @@
 """Giving a pretrained network's BatchNorm layers the statistics of new data, without changing its function.
 
 Training normalises by the batch, and evaluation by the stored statistics. On new data the two differ, so the first
-update would see other features than those that the head was fitted on. Folding the difference into each layer's weight
+step would see other features than those that the head was fitted on. Folding the difference into each layer's weight
 and bias makes the two modes agree, up to the noise of a batch.
 """
 

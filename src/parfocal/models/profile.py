@@ -17,7 +17,7 @@ from parfocal.models.layers.dropout import draws_at_random
 
 
 @dataclass
-class Survey:
+class NetworkProfile:
     calls: Counter[str] = field(default_factory=Counter)
     """How often each module is called, in the order of their first calls."""
     drawing: set[str] = field(default_factory=set)
@@ -40,18 +40,18 @@ class Survey:
         return {name: count for name, count in self.calls.items() if name in self.drawing}
 
 
-def survey_network(network: nn.Module, images: Tensor) -> Survey:
+def profile_network(network: nn.Module, images: Tensor) -> NetworkProfile:
     """Watch these images go through. The network and the global generators are left as they were."""
-    survey, inside = Survey(), [""]
+    profile, inside = NetworkProfile(), [""]
     latest: list[tuple[str, Tensor, int]] = []
     seen = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in network.state_dict().values()}
 
     def enter(name: str, args: tuple[Any, ...]) -> None:
         inside.append(name)
-        survey.calls[name] += 1
+        profile.calls[name] += 1
         if torch.equal(torch.get_rng_state(), generator_at_start):
-            survey.undrawn.add(name)
-        survey.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // len(images)
+            profile.undrawn.add(name)
+        profile.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // len(images)
 
     def leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         name = inside.pop()
@@ -61,17 +61,17 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
             latest.append((name, output, output._version))
         weight = getattr(module, "weight", None)
         if isinstance(weight, Tensor) and isinstance(output, Tensor) and weight.ndim > 1:
-            survey.macs[name] += output.numel() * weight.shape[1:].numel() // len(images)
+            profile.macs[name] += output.numel() * weight.shape[1:].numel() // len(images)
 
     def keep(tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in seen:
             seen[id(storage)] = storage
-            survey.kept_bytes[inside[-1]] += storage.nbytes() // len(images)
+            profile.kept_bytes[inside[-1]] += storage.nbytes() // len(images)
 
     class NoteDraws(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if draws_at_random(func, args, kwargs or {}):
-                survey.drawing.add(inside[-1])
+                profile.drawing.add(inside[-1])
             return func(*args, **(kwargs or {}))
 
     with ExitStack() as stack, borrowed_globals(0), buffers_kept(network), torch.enable_grad():
@@ -92,12 +92,12 @@ def survey_network(network: nn.Module, images: Tensor) -> Survey:
             f"In training mode the network returns a {type(output).__name__}, not one tensor. "
             "Turn off auxiliary outputs in model.args."
         )
-    survey.endings = [name for name, *_ in latest if name and survey.calls[name] == 1]
+    profile.endings = [name for name, *_ in latest if name and profile.calls[name] == 1]
     used = _leaves(output)
-    survey.unused = {
+    profile.unused = {
         name for name, weight in network.named_parameters() if weight.requires_grad and id(weight) not in used
     }
-    return survey
+    return profile
 
 
 @contextmanager

@@ -29,7 +29,7 @@ USUAL_DECAY: dict[OptimizerName, float] = dict.fromkeys(USUAL_RATE, 1e-4) | {"ad
 
 @dataclass(frozen=True)
 class Optimization:
-    """All that decides how gradients become an update, on any layout."""
+    """All that decides how gradients become a step, on any layout."""
 
     settings: Optimizer
     scales: Mapping[str, Scales]

@@ -1,4 +1,4 @@
-"""Schedules as pure functions of the update number, so that they have no state to save."""
+"""Schedules as pure functions of the step number, so that they have no state to save."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from parfocal.core.errors import BadInputError
 
 @dataclass(frozen=True)
 class _TimedWindow:
-    """A window with its durations in updates."""
+    """A window with its durations in steps."""
 
     window: Window
     begin: int
@@ -59,19 +59,19 @@ class TimedSchedule:
         self._windows: list[_TimedWindow] = []
         for place, window in enumerate(schedule.windows or _plain_windows(schedule)):
             previous_end = self._windows[-1].end if self._windows else 0
-            begin = previous_end if window.begin is None else clock.updates(window.begin)
-            end = clock.updates(window.end)
+            begin = previous_end if window.begin is None else clock.steps(window.begin)
+            end = clock.steps(window.end)
             if end < begin <= clock.total:
-                raise BadInputError(f"{key}.windows.{place} ends at update {end}, before it begins at update {begin}.")
-            origin = begin if window.origin is None else clock.updates(window.origin)
+                raise BadInputError(f"{key}.windows.{place} ends at step {end}, before it begins at step {begin}.")
+            origin = begin if window.origin is None else clock.steps(window.origin)
             timed = _TimedWindow(
                 window,
                 begin,
                 max(begin, end),
                 origin,
-                span=end - origin if window.span is None else clock.updates(window.span),
-                every=None if window.every is None else clock.updates(window.every),
-                milestones=tuple(map(clock.updates, window.milestones)),
+                span=end - origin if window.span is None else clock.steps(window.span),
+                every=None if window.every is None else clock.steps(window.every),
+                milestones=tuple(map(clock.steps, window.milestones)),
                 tick=clock.epoch if window.per == "epoch" else 1,
             )
             self._windows.append(timed)

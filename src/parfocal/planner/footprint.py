@@ -17,11 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from parfocal.core.contracts import Batch, Task
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
-from parfocal.execution.placement import Placed
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
+from parfocal.execution.placement import PlacedNetwork
 from parfocal.layout.arrangement import Layout
-from parfocal.models.profile import Survey
+from parfocal.models.profile import NetworkProfile
 
 _TRACED_SIZES = (2, 4)
 
@@ -54,7 +54,7 @@ class Footprint:
         return _at(samples, self.small.kept_before[module], self.large.kept_before[module])  # type: ignore[no-any-return]
 
 
-def measure_footprint(task: Task, survey: Survey, layout: Layout) -> Footprint:
+def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Footprint:
     """For this layout's precision and recomputation, on one device."""
     plain = replace(layout, stages=1, replicas=1, shards=1, cuts=(), norm_batch=None)
     plain = replace(plain, settings=layout.settings.model_copy(update={"compile": False}))
@@ -65,11 +65,11 @@ def measure_footprint(task: Task, survey: Survey, layout: Layout) -> Footprint:
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             fake = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             setattr(module, name, fakes.setdefault(id(tensor), fake))
-        placed = Placed(network, survey, World(Team(torch.device("cpu")), plain), tuned=False)
+        placed = PlacedNetwork(network, profile, Mesh(ProcessGroup(torch.device("cpu")), plain), tuned=False)
         return Footprint(*(_trace(task, placed, samples, layout.batch_size) for samples in _TRACED_SIZES))
 
 
-def _trace(task: Task, placed: Placed, samples: int, batch_size: int) -> _Trace:
+def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> _Trace:
     weights = [weight for weight in placed.weights.values() if weight.requires_grad]
     meter, kept_before = _Meter(placed.network), dict[str, float]()
 

@@ -23,13 +23,13 @@ class Prediction:
     layout: str
     peak_memory: int
     weights: int
-    """With their fp32 masters, the buffers and the followers."""
+    """With their fp32 masters, the buffers and the EMA models."""
     optimizer_state: int
     gradients: int
     activations: int
-    """With all else that lives only during an update: the batch, gathered weights, and a pipeline's buffers."""
+    """With all else that lives only during a step: the batch, gathered weights, and a pipeline's buffers."""
     traffic: int
-    """What one device sends in each update."""
+    """What one device sends in each step."""
     centers: int = 0
     """A recognition run's class centres with their optimizer state, unless they are in host memory."""
 
@@ -57,9 +57,9 @@ def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, sta
     passes = math.ceil(layout.share / micro)
     start, end = _bounds(layout, stage)
     views = sum(tensor.numel() for tensor in assembly.task.example_inputs(1))
-    # Per sample, at the stage's two ends. The survey saw the first view alone.
+    # Per sample, at the stage's two ends. The profile saw the first view alone.
     crossing = [
-        assembly.survey.input_bytes[cut] * views / assembly.task.example_inputs(1)[0][0].numel()
+        assembly.profile.input_bytes[cut] * views / assembly.task.example_inputs(1)[0][0].numel()
         for cut in (start, end)
         if cut
     ]
@@ -70,7 +70,7 @@ def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, sta
         in_flight = min(passes, layout.stages - stage) if layout.settings.pipeline_schedule == "1f1b" else passes
         working = footprint.peak(micro) - footprint.kept_before("", micro)
         transient += in_flight * kept + working + sum(crossing) * layout.share  # it has a buffer for each micro-batch
-        if shards > 1:  # weights and gradients stay whole until the update's last micro-batch is done
+        if shards > 1:  # weights and gradients stay whole until the step's last micro-batch is done
             transient += part.stored + part.gradients - gradients
     elif passes == 1 and (layout.replicas == 1 or shards > 1):  # the gradients appear as the activations go
         transient += footprint.peak(micro, gradients) - gradients
@@ -94,7 +94,7 @@ def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, sta
 
 
 def _weigh_centers(centers: ClassCenters, optimizer: Optimizer, layout: Layout) -> tuple[float, float, float]:
-    """What rests on the device, what an update needs beside it, and what it sends."""
+    """What rests on the device, what a step needs beside it, and what it sends."""
     storage, own, tensors = (
         layout.settings.centers,
         math.ceil(centers.classes / layout.replicas),
@@ -129,7 +129,7 @@ def _bounds(layout: Layout, stage: int) -> tuple[str, str]:
 
 def _weigh(assembly: Assembly, layout: Layout, stage: int) -> _Stage:
     network, precision = assembly.task.network, layout.precision
-    order = {name: place for place, name in enumerate(assembly.survey.calls)}
+    order = {name: place for place, name in enumerate(assembly.profile.calls)}
     start, end = _bounds(layout, stage)
     places = range(order[start], order[end] if end else len(order))
     stored = resting = gradients = moments = 0.0
@@ -143,7 +143,7 @@ def _weigh(assembly: Assembly, layout: Layout, stage: int) -> _Stage:
         is_half = is_weight and precision.stores_half(module, network.get_submodule(module))
         size = count * (2 if is_half else tensor.itemsize)
         has_master = is_half and tensor.requires_grad and precision.half.master_weights
-        resting += (size + count * 4 * (has_master + len(assembly.task.followers))) * (
+        resting += (size + count * 4 * (has_master + len(assembly.task.ema_models))) * (
             1 if is_weight else layout.shards
         )
         stored += size * is_weight

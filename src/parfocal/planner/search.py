@@ -32,11 +32,11 @@ class Planner:
     def arranged(self, **keys: Any) -> Layout:
         assembly = self.assembly
         recipe = assembly.recipe.changed(execution=keys)
-        return arrange(recipe.execution, recipe.train, assembly.task, assembly.survey, self.machine)
+        return arrange(recipe.execution, recipe.train, assembly.task, assembly.profile, self.machine)
 
     def predict(self, layout: Layout) -> Prediction:
         if layout.recomputed not in self._footprints:
-            self._footprints[layout.recomputed] = measure_footprint(self.assembly.task, self.assembly.survey, layout)
+            self._footprints[layout.recomputed] = measure_footprint(self.assembly.task, self.assembly.profile, layout)
         return predict(self.assembly, layout, self._footprints[layout.recomputed])
 
     def fits(self, prediction: Prediction) -> bool:

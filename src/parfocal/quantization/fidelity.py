@@ -7,38 +7,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from parfocal.models.layers.embedding import unit_length
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 
 _HIGHEST_SQNR = 200.0
 
 
-def essence(outputs: Tensor, description: Description) -> Tensor:
+def essence(outputs: Tensor, metadata: ModelMetadata) -> Tensor:
     """The outputs without what has no effect: the mean of a softmax's logits, and a recognition embedding's length."""
-    if description.recognition:
+    if metadata.recognition:
         return unit_length(outputs)
-    return (
-        outputs - outputs.mean(1, keepdim=True)
-        if description.classes and description.activation == "softmax"
-        else outputs
-    )
+    return outputs - outputs.mean(1, keepdim=True) if metadata.classes and metadata.activation == "softmax" else outputs
 
 
 @dataclass
 class Fidelity:
-    description: Description
+    metadata: ModelMetadata
     samples: int = 0
     signal: float = 0.0
     noise: float = 0.0
     agreeing: float = 0.0
 
     def add(self, actual: Tensor, expected: Tensor) -> None:
-        actual, expected = (essence(outputs.cpu().double(), self.description) for outputs in (actual, expected))
+        actual, expected = (essence(outputs.cpu().double(), self.metadata) for outputs in (actual, expected))
         self.samples += len(expected)
         self.signal += float(expected.square().sum())
         self.noise += float((actual - expected).square().sum().nan_to_num(math.inf, math.inf))
-        if self.description.multi_label:
+        if self.metadata.multi_label:
             self.agreeing += float(((actual > 0) == (expected > 0)).all(1).sum())
-        elif self.description.classes:
+        elif self.metadata.classes:
             self.agreeing += float((actual.argmax(1) == expected.argmax(1)).sum())
         else:
             self.agreeing += float(functional.cosine_similarity(actual, expected).sum())

@@ -20,8 +20,8 @@ class QuantizationAware(WrappedTask):
         super().__init__(task)
         self._simulation, self._from_scratch = simulation, from_scratch
         self._settings = settings = simulation.settings.training
-        self._norms_freeze_at = clock.updates(decided(settings.freeze_norms))
-        self._ranges_freeze_at = clock.updates(decided(settings.freeze_ranges))
+        self._norms_freeze_at = clock.steps(decided(settings.freeze_norms))
+        self._ranges_freeze_at = clock.steps(decided(settings.freeze_ranges))
         self._gains = [name for name, _ in task.network.named_parameters() if is_inside(name, QUANTIZERS)]
         layers = simulation.plan.layers.values()
         self.joined_modules = [(one.operation.site.module, one.norm.site.module) for one in layers if one.norm]

@@ -158,7 +158,7 @@ class Simulation(nn.Module):
             self._interceptor.answer = self._answer
 
     def remember_statistics(self) -> None:
-        """Call before each update: during one, BatchNorm's buffers hold sums."""
+        """Call before each step: during one, BatchNorm's buffers hold sums."""
         self._variances = {name: norm.running_var.clone() for name, norm in self.norms.items() if norm.training}
 
     def fold_factor(self, layer: Layer) -> Tensor:

@@ -23,7 +23,7 @@ from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.sets import locate_splits, sampled
 from parfocal.data.splits.training_split import training_split
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner
 from parfocal.inference.evaluator import scoring_of
 from parfocal.inference.runner import model_runner
@@ -31,7 +31,7 @@ from parfocal.inference.source import ModelSource, find_model
 from parfocal.models.memory_format import to_channels_last
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, warning
-from parfocal.training.runs.lineage import precedent_of
+from parfocal.training.runs.lineage import lineage_of
 
 T = TypeVar("T")
 
@@ -67,16 +67,16 @@ def with_overrides(run: History, overrides: Overrides) -> Recipe:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ReportContext:
     run: History
     recipe: Recipe
     """Under the overrides."""
     overrides: Overrides
     most_images: int
     trust_code: bool
-    team: Team
+    process_group: ProcessGroup
 
-    def once(self, work: Callable[["Probe"], T]) -> T:
+    def once(self, work: Callable[["ReportContext"], T]) -> T:
         """Sections share the result, or the failure."""
         if work not in self._outcomes:
             try:
@@ -107,19 +107,19 @@ class Probe:
 
     @cached_property
     def network(self) -> nn.Module:
-        to_channels_last(network := self.source.load_network().to(self.team.device))
+        to_channels_last(network := self.source.load_network().to(self.process_group.device))
         return network
 
     def runner(self, output: str) -> BatchRunner:
-        return model_runner(self.source, output, self.team, self.network)
+        return model_runner(self.source, output, self.process_group, self.network)
 
     @cached_property
     def training_images(self) -> Dataset:
         recipe, size = self.recipe, self.run.record.preprocessing.size
-        precedent = precedent_of(self.run.folder)
+        lineage = lineage_of(self.run.folder)
         with _needing_data():
-            recipe = recipe.changed(data=locate_splits(recipe, is_seeded=precedent.is_seeded))
-            return training_split(recipe, size, precedent).train
+            recipe = recipe.changed(data=locate_splits(recipe, is_seeded=lineage.is_seeded))
+            return training_split(recipe, size, lineage).train
 
     @cached_property
     def validation_images(self) -> Dataset:

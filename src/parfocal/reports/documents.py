@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from parfocal.core.errors import ParfocalError, first_line
 from parfocal.core.messages import log
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import tag, warning
 from parfocal.reports.html.page import Section, page
@@ -32,12 +32,12 @@ class Document:
     left_out: dict[str, str]
 
 
-def report_of_one(probe: Probe) -> Document:
-    run = probe.run
-    makers: Makers = {"Curves": partial(curves_of_one, run)} | _of_task(probe)
+def report_of_one(context: ReportContext) -> Document:
+    run = context.run
+    makers: Makers = {"Curves": partial(curves_of_one, run)} | _of_task(context)
     if run.recipe.quantization is not None or findings_of(run):
         makers["Quantization"] = partial(quantized_files, run)
-    makers["Augmented samples"] = partial(augmented_samples, probe)
+    makers["Augmented samples"] = partial(augmented_samples, context)
     makers["Recipe"] = partial(resolved_recipe, run)
     makers["Setting"] = partial(facts, run)
     return _document(run.name, subtitle(run), overview(run), makers)
@@ -56,26 +56,26 @@ def report_of_several(runs: Sequence[History]) -> Document:
     )
 
 
-def _of_task(probe: Probe) -> Makers:
-    run = probe.run
+def _of_task(context: ReportContext) -> Makers:
+    run = context.run
     if run.recipe.task == "recognize":
         return {
             "ROC": partial(recognition.roc, run),
-            "Score distributions": partial(recognition.scores, probe),
-            "Hardest pairs": partial(recognition.hardest_pairs, probe),
+            "Score distributions": partial(recognition.scores, context),
+            "Hardest pairs": partial(recognition.hardest_pairs, context),
         }
     if run.recipe.task == "dino":
         return {
             "Collapse signals": partial(dino.collapse_signals, run),
-            "Attention maps": partial(dino.attention_maps, probe),
-            "Nearest neighbours": partial(dino.nearest_neighbours, probe),
+            "Attention maps": partial(dino.attention_maps, context),
+            "Nearest neighbours": partial(dino.nearest_neighbours, context),
         }
     kind = multi_label if run.is_multi_label else single_label
     return {
         "Classes": partial(single_label.per_class, run),
-        "Confusion": partial(kind.confusion, probe),
-        "Calibration": partial(kind.calibration, probe),
-        "Confident mistakes": partial(kind.mistakes, probe),
+        "Confusion": partial(kind.confusion, context),
+        "Calibration": partial(kind.calibration, context),
+        "Confident mistakes": partial(kind.mistakes, context),
     }
 
 

@@ -13,7 +13,7 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.intervals import effective_samples
 from parfocal.data.splits.assignment import VAL
 from parfocal.training.runs.folder import RunFolder
-from parfocal.training.runs.lineage import precedent_of
+from parfocal.training.runs.lineage import lineage_of
 from parfocal.training.runs.record import RunRecord
 from parfocal.training.trackers.metrics_log import Entry, read_entries
 
@@ -24,7 +24,7 @@ class History:
     folder: RunFolder
     record: RunRecord
     recipe: Recipe
-    updates: list[Entry]
+    steps: list[Entry]
     evaluations: list[Entry]
 
     @classmethod
@@ -40,8 +40,8 @@ class History:
         draft.merge(document.tree, path, {key: f"{folder.recipe}:{line}" for key, line in document.lines.items()})
         # The figures per class are large, and `run.json` has those of the model.
         entries = [{key: one[key] for key in one if key != "per_class"} for one in read_entries(folder.metrics)]
-        updates, evaluations = ([one for one in entries if one["kind"] == kind] for kind in ("train", "eval"))
-        return cls(path.resolve().name, folder, record, draft.validated(), updates, evaluations)
+        steps, evaluations = ([one for one in entries if one["kind"] == kind] for kind in ("train", "eval"))
+        return cls(path.resolve().name, folder, record, draft.validated(), steps, evaluations)
 
     @property
     def metric(self) -> str:
@@ -58,13 +58,13 @@ class History:
 
     def independence(self, data: str) -> float:
         """What an image of this validation set is worth at the least, as those of a group may all fare alike."""
-        division = precedent_of(self.folder).division
-        groups = None if division is None else division.parts[VAL + data].groups
+        assignment = lineage_of(self.folder).assignment
+        groups = None if assignment is None else assignment.parts[VAL + data].groups
         return 1.0 if groups is None else effective_samples(groups) / len(groups)
 
     def trained(self, figure: str) -> list[tuple[float, float]]:
-        """The figure by update."""
-        return [(entry["step"], _number(entry.get(figure))) for entry in self.updates]
+        """The figure by step."""
+        return [(entry["step"], _number(entry.get(figure))) for entry in self.steps]
 
     def evaluated(self, figure: str, data: str, weights: str) -> list[tuple[float, float]]:
         return [

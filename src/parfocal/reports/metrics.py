@@ -20,7 +20,7 @@ _OVER_CLASSES = ("mean_recall", "map", "mean_f1")
 
 
 @dataclass(frozen=True)
-class Figure:
+class Score:
     value: float
     interval: Interval | None = None
     basis: str = ""
@@ -50,14 +50,14 @@ def points(difference: float, digits: int = 1) -> str:
     return f"{100 * difference:+z.{digits}f}".replace("-", "−")
 
 
-def estimates(run: History) -> dict[str, Figure]:
+def estimates(run: History) -> dict[str, Score]:
     """Those of `model.safetensors`. The first is the run's estimate, or else the one that picked it."""
     metrics = run.record.model.metrics if run.record.model else {}
     keys = sorted(metrics, key=lambda key: key != run.metric)
     figures = {key: _estimate(run, key, metrics[key]) for key in keys if not _is_trivial(run, key)}
     if (own := run.record.estimate) is None:
         return figures
-    leading = {run.metric: Figure(own.value, (own.low, own.high), own.method)}
+    leading = {run.metric: Score(own.value, (own.low, own.high), own.method)}
     return leading | figures | leading
 
 
@@ -67,16 +67,16 @@ def _is_trivial(run: History, key: str) -> bool:
     return key != run.metric and found is not None and int(found[1]) >= len(run.record.classes) > 0
 
 
-def _estimate(run: History, key: str, value: float) -> Figure:
+def _estimate(run: History, key: str, value: float) -> Score:
     assert run.record.model is not None
     data, _, metric = key.rpartition("/")
     entry = run.evaluation_of_model(data or run.validation_sets[0])
     sizes = [] if data else [figures["samples"] for figures in run.record.model.per_class.values()]
     if "pairs" in entry and metric != "rank1":
         interval = over_folds(value, entry["deviation"], entry["pairs"]) if metric == "verification_accuracy" else None
-        return Figure(value, interval, f"{entry['pairs']:,} pairs")
+        return Score(value, interval, f"{entry['pairs']:,} pairs")
     if not (images := entry.get("samples") or (0 if run.is_multi_label else int(sum(sizes)))):
-        return Figure(value)
+        return Score(value)
     interval, share = None, run.independence(data or run.validation_sets[0])
     if re.fullmatch(r"(knn_)?top\d+", metric):
         interval = wilson(value, images * share)
@@ -84,4 +84,4 @@ def _estimate(run: History, key: str, value: float) -> Figure:
         interval = over_classes(value, [size * share for size in sizes])
     elif sizes and metric == "micro_f1":
         interval = wilson(value, sum(sizes) * share)
-    return Figure(value, interval, f"{images:,} validation images")
+    return Score(value, interval, f"{images:,} validation images")

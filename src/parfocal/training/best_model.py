@@ -8,22 +8,22 @@ from pydantic import BaseModel, Field
 from parfocal.config.recipe import EarlyStopping
 from parfocal.core.contracts import Scores
 from parfocal.training.estimate.evidence import Evidence
-from parfocal.training.runs.record import Deployed
+from parfocal.training.runs.record import BestModel
 
 
-class Standing(BaseModel):
+class Selection(BaseModel):
     """Saved in each checkpoint."""
 
-    best: Deployed | None = None
+    best: BestModel | None = None
     evaluated_at: int | None = None
     at_start: dict[str, float] = Field(default_factory=dict)
-    """The metric on each validation set before update 0, if it was evaluated then."""
+    """The metric on each validation set before step 0, if it was evaluated then."""
     mark: float | None = None
     """The metric at its last gain that counted."""
     without_gain: int = 0
     evidence: Evidence = Field(default_factory=Evidence)
 
-    def consider(self, candidates: list[Deployed], stopping: EarlyStopping) -> Deployed | None:
+    def consider(self, candidates: list[BestModel], stopping: EarlyStopping) -> BestModel | None:
         """Take in one evaluation, and return the candidate that becomes the best, if one does."""
         self.evaluated_at = candidates[0].step
         if candidates[0].chosen_by is None:
@@ -44,12 +44,12 @@ class Standing(BaseModel):
         return stopping.patience is not None and self.without_gain >= stopping.patience
 
 
-def candidate(step: int, weights: str, scores: Mapping[str, Scores], metric: str) -> Deployed:
+def candidate(step: int, weights: str, scores: Mapping[str, Scores], metric: str) -> BestModel:
     if not scores:
-        return Deployed(step=step, weights=weights)
+        return BestModel(step=step, weights=weights)
     first = next(iter(scores.values()))
     loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
-    return Deployed(
+    return BestModel(
         step=step, weights=weights, chosen_by=metric, metrics=joined_metrics(scores), loss=loss, **first.details
     )
 
@@ -63,6 +63,6 @@ def joined_metrics(scores: Mapping[str, Scores]) -> dict[str, float]:
     }
 
 
-def _merit(candidate: Deployed) -> tuple[float, float]:
+def _merit(candidate: BestModel) -> tuple[float, float]:
     """Small validation sets often tie on the metric, and then the loss decides. If it cannot, the later weights win."""
     return candidate.metrics[str(candidate.chosen_by)], -(math.inf if candidate.loss is None else candidate.loss)

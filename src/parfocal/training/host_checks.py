@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import writing
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout
 from parfocal.training.runs.record import describe_splits
 from parfocal.training.setup.assembly import Assembly
@@ -15,9 +15,9 @@ _SECONDS_FOR_FILES_TO_SHOW = 30.0
 _MAY_DIFFER = {"data": {"train", "val", "root", "workers"}, "model": {"pretrained"}, "execution": {"device"}}
 
 
-def check_same_job(assembly: Assembly, layout: Layout, team: Team) -> None:
+def check_same_job(assembly: Assembly, layout: Layout, process_group: ProcessGroup) -> None:
     own = assembly.recipe.model_dump(exclude=_MAY_DIFFER) | {"the images": describe_splits(assembly.splits)}
-    first, *others = team.gather(own | {"the layout": str(layout)})
+    first, *others = process_group.gather(own | {"the layout": str(layout)})
     for rank, theirs in enumerate(others, start=1):
         if differing := [name for name in first if theirs[name] != first[name]]:
             raise BadInputError(
@@ -26,14 +26,14 @@ def check_same_job(assembly: Assembly, layout: Layout, team: Team) -> None:
             )
 
 
-def check_shared_folder(folder: Path, team: Team) -> None:
+def check_shared_folder(folder: Path, process_group: ProcessGroup) -> None:
     """Each process writes its own part of a checkpoint, and all parts must land in one place."""
-    marker = folder / team.from_main(lambda: _leave_marker(folder))
+    marker = folder / process_group.from_main(lambda: _leave_marker(folder))
     deadline = time.monotonic() + _SECONDS_FOR_FILES_TO_SHOW
     while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = team.gather(marker.exists())
-    team.from_main(marker.unlink)
+    seen = process_group.gather(marker.exists())
+    process_group.from_main(marker.unlink)
     if blind := [rank for rank, sees in enumerate(seen) if not sees]:
         raise BadInputError(
             f"Rank {some_of(blind)} cannot see what rank 0 writes in {folder}. Name a folder on a shared file system."

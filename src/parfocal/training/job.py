@@ -14,10 +14,10 @@ from parfocal.core.messages import log
 from parfocal.data.loader import Loader
 from parfocal.data.splits.assignment import HELD_OUT
 from parfocal.data.transforms.augmentation import Augmentation
-from parfocal.distributed.mesh import World
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.mesh import Mesh
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
-from parfocal.execution.runner import BatchRunner, Feed
+from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.layout.arrangement import Layout
 from parfocal.layout.devices import device_name
 from parfocal.models.memory_format import choose_memory_format
@@ -48,49 +48,51 @@ class TrainingJob:
     rehearse: Callable[[Assembly], None] | None = None
     """Refuses what would otherwise fail only after training."""
 
-    def check(self, team: Team) -> None:
-        self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(team)
+    def check(self, process_group: ProcessGroup) -> None:
+        self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(process_group)
 
-    def __call__(self, team: Team) -> RunRecord:
+    def __call__(self, process_group: ProcessGroup) -> RunRecord:
         try:
-            return self._train(team)
+            return self._train(process_group)
         except WriteError as error:
             saved = self.folder.saved_checkpoints()
-            kept = f" The checkpoint of update {step_of(saved[-1]):,} is kept." if saved else ""
+            kept = f" The checkpoint of step {step_of(saved[-1]):,} is kept." if saved else ""
             raise RunFailedError(
                 f"{error}{kept} Make room, or make the folder writable, and go on with --resume."
             ) from error
 
-    def _train(self, team: Team) -> RunRecord:
+    def _train(self, process_group: ProcessGroup) -> RunRecord:
         with ExitStack() as stack:
             # An existing run is locked before it is read; a new folder is made only once all is known to be good.
-            existed = team.from_main(lambda: self._lock_existing(stack))
-            stored = team.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
-            assembly = self._assemble(stored, team)
-            layout = assembly.layout(team)
-            if team.size > team.host_size:
-                check_same_job(assembly, layout, team)
-                check_shared_folder(self.folder.path, team)
-            team.from_main(lambda: self.rehearse and self.rehearse(assembly))
-            record = self._record(assembly, stored, team)
-            team.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
-            _introduce(assembly, layout, team, stored)
+            existed = process_group.from_main(lambda: self._lock_existing(stack))
+            stored = process_group.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
+            assembly = self._assemble(stored, process_group)
+            layout = assembly.layout(process_group)
+            if process_group.size > process_group.host_size:
+                check_same_job(assembly, layout, process_group)
+                check_shared_folder(self.folder.path, process_group)
+            process_group.from_main(lambda: self.rehearse and self.rehearse(assembly))
+            record = self._record(assembly, stored, process_group)
+            process_group.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
+            _introduce(assembly, layout, process_group, stored)
             assembly.fill_caches()
             metrics_log = None
-            if team.is_main:
+            if process_group.is_main:
                 step = stored.checkpoint.step if stored else None
                 trackers = Trackers(self.folder, assembly.recipe)
                 stack.callback(lambda: trackers.end("failed" if record.status == "running" else record.status))
                 metrics_log = MetricsLog(
                     self.folder, step, tensorboard=assembly.recipe.log.tensorboard, trackers=trackers
                 )
-            preprocessing, data = assembly.description.preprocessing, assembly.recipe.data
-            loader = Loader.for_device(data.workers, team.device, team.host_size)
-            feed = Feed(preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable)
-            was_prepared, head = _prepare(assembly, feed, team) if stored is None else (False, None)
-            world = World(team, layout)
-            executor = Executor(assembly.task, assembly.survey, assembly.optimization, world, assembly.recipe.seed)
-            run = Run(assembly, executor, feed, self.folder, record, metrics_log, head)
+            preprocessing, data = assembly.metadata.preprocessing, assembly.recipe.data
+            loader = Loader.for_device(data.workers, process_group.device, process_group.host_size)
+            eval_loader = EvalLoader(
+                preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable
+            )
+            was_prepared, head = _prepare(assembly, eval_loader, process_group) if stored is None else (False, None)
+            mesh = Mesh(process_group, layout)
+            executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, assembly.recipe.seed)
+            run = Run(assembly, executor, eval_loader, self.folder, record, metrics_log, head)
             try:
                 if stored is not None:
                     run.restore(stored.checkpoint)
@@ -106,10 +108,10 @@ class TrainingJob:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
             return record
 
-    def _assemble(self, stored: StoredRun | None, team: Team | None = None) -> Assembly:
+    def _assemble(self, stored: StoredRun | None, process_group: ProcessGroup | None = None) -> Assembly:
         check_trackers(self.requested.log)
         if stored is None:
-            return assemble(self.requested, trust_code=self.trust_code, team=team)
+            return assemble(self.requested, trust_code=self.trust_code, process_group=process_group)
         return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 
     def _lock_existing(self, stack: ExitStack) -> bool:
@@ -134,36 +136,42 @@ class TrainingJob:
         self.folder.write_start(record, assembly.recipe)
         if stored is None:
             write_inventory(self.folder.inventory, assembly.splits)
-        if (division := assembly.splits.division) is not None and (stored is None or not self.folder.division.exists()):
-            division.write(self.folder.division)
+        if (assignment := assembly.splits.assignment) is not None and (
+            stored is None or not self.folder.assignment.exists()
+        ):
+            assignment.write(self.folder.assignment)
         if assembly.recipe.log.git_diff and not record.steps and (changes := git("diff", "HEAD")) is not None:
             write_text(self.folder.diff, changes)
 
-    def _record(self, assembly: Assembly, stored: StoredRun | None, team: Team) -> RunRecord:
+    def _record(self, assembly: Assembly, stored: StoredRun | None, process_group: ProcessGroup) -> RunRecord:
         if stored is not None:
             return stored.record.model_copy(update={"total_steps": assembly.clock.total})
         return RunRecord(
             total_steps=assembly.clock.total,
-            classes=assembly.description.classes,
-            preprocessing=assembly.description.preprocessing,
+            classes=assembly.metadata.classes,
+            preprocessing=assembly.metadata.preprocessing,
             data=describe_splits(assembly.splits),
             teacher=teacher_fingerprint(assembly.recipe),
-            environment=describe_environment(team) if team.is_main else {},
+            environment=describe_environment(process_group) if process_group.is_main else {},
             requested=self.requested.as_tree(),
         )
 
 
-def _prepare(assembly: Assembly, feed: Feed, team: Team) -> tuple[bool, Measurement | None]:
-    """The task's work before update 0, on the whole network in fp32, with the images shared among all processes.
+def _prepare(
+    assembly: Assembly, eval_loader: EvalLoader, process_group: ProcessGroup
+) -> tuple[bool, Measurement | None]:
+    """The task's work before step 0, on the whole network in fp32, with the images shared among all processes.
 
     Returns whether there was any, and what cross-validating it gave.
     """
-    unaugmented = Augmentation(Augment(crop="center", flip=0), feed.preprocessing, assembly.recipe.data.scaled_decode)
-    feed = replace(feed, transform=unaugmented)
+    unaugmented = Augmentation(
+        Augment(crop="center", flip=0), eval_loader.preprocessing, assembly.recipe.data.scaled_decode
+    )
+    eval_loader = replace(eval_loader, transform=unaugmented)
 
     def runner_for(network: nn.Module) -> BatchRunner:
         choose_memory_format(network, fast=assembly.recipe.execution.fast_paths)
-        return BatchRunner.of_whole(network, feed, team)
+        return BatchRunner.of_whole(network, eval_loader, process_group)
 
     head = None
     if worked := assembly.task.prepare(runner_for):
@@ -171,21 +179,23 @@ def _prepare(assembly: Assembly, feed: Feed, team: Team) -> tuple[bool, Measurem
         for weight in assembly.task.network.cpu().parameters():
             weight.data = weight.data.contiguous()
     if assembly.needs_calibration:
-        assembly.task.network.load_state_dict(team.from_main(lambda: calibrated_state(assembly, team.device)))
+        assembly.task.network.load_state_dict(
+            process_group.from_main(lambda: calibrated_state(assembly, process_group.device))
+        )
     return worked or assembly.needs_calibration, head
 
 
 def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], BatchRunner]) -> Measurement | None:
     """Not where the user's own validation images say what new data is, or the features know the labels already."""
     recipe, splits = assembly.recipe, assembly.splits
-    is_fresh = splits.division is not None and splits.division.is_fresh and not splits.leak(HELD_OUT)
+    is_fresh = splits.assignment is not None and splits.assignment.is_fresh and not splits.leak(HELD_OUT)
     if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
         return None
     found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
     return found and Measurement.of(found[0], assembly.task.metric, found[1].numpy())
 
 
-def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun | None) -> None:
+def _introduce(assembly: Assembly, layout: Layout, process_group: ProcessGroup, stored: StoredRun | None) -> None:
     recipe, splits = assembly.recipe, assembly.splits
     validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
     held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
@@ -197,13 +207,13 @@ def _introduce(assembly: Assembly, layout: Layout, team: Team, stored: StoredRun
     )
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
-        f"{assembly.survey.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
+        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
         f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
-        f"{assembly.clock.total:,} updates of {recipe.train.batch_size} on {device_name(team.device)}: {layout}."
+        f"{assembly.clock.total:,} steps of {recipe.train.batch_size} on {device_name(process_group.device)}: {layout}."
     )
-    if unused := sorted(assembly.survey.unused):
+    if unused := sorted(assembly.profile.unused):
         log.warning(
             f"These parameters are not trained, as the output for a blank image ignores them: {some_of(unused, 3)}."
         )
     if stored is not None:
-        log.info(f"Resuming from update {stored.checkpoint.step:,}.")
+        log.info(f"Resuming from step {stored.checkpoint.step:,}.")

@@ -11,20 +11,20 @@ from parfocal.config.validation import flat_keys
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import locate_splits
 from parfocal.tasks.classify.teacher import check_same_teacher
 from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import changes_since
-from parfocal.training.runs.lineage import precedent_of, seen_by_sources
+from parfocal.training.runs.lineage import lineage_of, seen_by_sources
 from parfocal.training.runs.record import RunRecord, describe_splits
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
-from parfocal.training.setup.defaults import FRAMING_KEYS
+from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
 _CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
-"""Data may move and a run may grow, so these are judged by the samples and the number of updates that they give."""
+"""Data may move and a run may grow, so these are judged by the samples and the number of steps that they give."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
         )
     resolved = dict(flat_keys(stored.recipe))
     first_request = dict(flat_keys(Recipe.model_validate(stored.record.requested)))
-    first_request |= dict.fromkeys(FRAMING_KEYS, "auto")  # an earlier release filled some in, though nobody had asked
+    first_request |= dict.fromkeys(
+        CROP_AND_FLIP_KEYS, "auto"
+    )  # an earlier release filled some in, though nobody had asked
     changes = [
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
         for key, value in flat_keys(requested)
@@ -96,9 +98,9 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
             raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
     tree, train = requested.as_tree(), requested.train
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
-    before, precedent = stored.recipe, precedent_of(stored.folder)
-    if precedent.division is None and not precedent.is_seeded:
-        precedent = Precedent(seen=seen_by_sources(before))
+    before, lineage = stored.recipe, lineage_of(stored.folder)
+    if lineage.assignment is None and not lineage.is_seeded:
+        lineage = Lineage(seen=seen_by_sources(before))
     moved = {
         "dino": {"knn": before.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}},
         "recognize": {
@@ -108,12 +110,12 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     recipe = stored.recipe.changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
         data=requested.data.model_dump(include={"workers", "root", "max_unreadable"})
-        | locate_splits(requested, is_seeded=precedent.is_seeded),
+        | locate_splits(requested, is_seeded=lineage.is_seeded),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
         **{task: keys for task, keys in moved.items() if task == requested.task},
     )
     check_same_teacher(recipe, stored.record.teacher)
-    assembly = assemble_resolved(recipe, precedent=precedent, trust_code=trust_code)
+    assembly = assemble_resolved(recipe, lineage=lineage, trust_code=trust_code)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
     _check_length(assembly, stored.record)
@@ -122,7 +124,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
 
 def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> str:
     """Empty if there is none. The record decides, and the inventory only explains."""
-    now, classes, changes = describe_splits(assembly.splits), assembly.description.classes, []
+    now, classes, changes = describe_splits(assembly.splits), assembly.metadata.classes, []
     if now == record.data and classes == record.classes:
         return ""
     details = changes_since(folder.inventory, assembly.splits)
@@ -144,12 +146,12 @@ def _check_length(assembly: Assembly, record: RunRecord) -> None:
     before, now = record.total_steps, assembly.clock.total
     if now < before:
         raise BadInputError(
-            f"--resume cannot shorten a run: {key} gives {now:,} updates, and it had {before:,}. "
+            f"--resume cannot shorten a run: {key} gives {now:,} steps, and it had {before:,}. "
             "To end it early, set train.stop_at."
         )
     if now > before:
         log.warning(
-            f"{key} makes the run longer, from {before:,} to {now:,} updates. Its schedules are stretched, "
+            f"{key} makes the run longer, from {before:,} to {now:,} steps. Its schedules are stretched, "
             "so it will differ from a run that was this long from the start."
         )
 

@@ -15,9 +15,9 @@ from parfocal.data.decode.unreadable import check_unreadable
 from parfocal.data.splits.assignment import VAL
 from parfocal.execution import state
 from parfocal.execution.executor import Executor
-from parfocal.execution.runner import Feed
+from parfocal.execution.runner import EvalLoader
 from parfocal.models.metadata import write_weights
-from parfocal.training.best_model import Standing, candidate
+from parfocal.training.best_model import Selection, candidate
 from parfocal.training.checkpoints.centers import load_centers
 from parfocal.training.checkpoints.reader import Checkpoint
 from parfocal.training.checkpoints.writer import CheckpointWriter
@@ -27,9 +27,9 @@ from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord, Status
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.assembly import Assembly
-from parfocal.training.throughput import Pace
+from parfocal.training.throughput import Throughput
 from parfocal.training.trackers.metrics_log import MetricsLog
-from parfocal.training.triggers import Cadence
+from parfocal.training.triggers import Triggers
 
 _SECONDS_FOR_LAST_SAVE = 10
 
@@ -41,142 +41,144 @@ class Run:
         self,
         assembly: Assembly,
         executor: Executor,
-        feed: Feed,
+        eval_loader: EvalLoader,
         folder: RunFolder,
         record: RunRecord,
         metrics_log: MetricsLog | None,
         head: Measurement | None = None,
     ) -> None:
-        self._assembly, self._executor, self._feed, self._folder = assembly, executor, feed, folder
+        self._assembly, self._executor, self._eval_loader, self._folder = assembly, executor, eval_loader, folder
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
-        self.team, self.cadence = executor.world.team, Cadence.of(assembly.recipe, assembly.clock)
+        self.process_group, self.triggers = executor.mesh.process_group, Triggers.of(assembly.recipe, assembly.clock)
         self.step, self.note = 0, ""
         self._replaced: set[str] = set()
         self._ends_as_before = False
         self.saved_at: int | None = None
-        self._standing, self._pace = Standing(evidence=Evidence(head=head)), Pace(self.team)
+        self._selection, self._throughput = Selection(evidence=Evidence(head=head)), Throughput(self.process_group)
         self._centers = executor.centers.table if executor.centers else None
-        self._checkpoints = CheckpointWriter(folder, self.team, assembly.recipe.checkpoint.keep)
+        self._checkpoints = CheckpointWriter(folder, self.process_group, assembly.recipe.checkpoint.keep)
 
     @property
     def has_given_up(self) -> bool:
-        return self._standing.has_given_up(self._recipe.train.early_stopping)
+        return self._selection.has_given_up(self._recipe.train.early_stopping)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state.load_state(self._executor, checkpoint.values["executor"], checkpoint.shapes(), checkpoint.fill)
         if self._centers is not None:
             load_centers(self._centers, checkpoint.path)
         self.step = self.saved_at = checkpoint.step
-        self._standing = Standing.model_validate(checkpoint.values["standing"])
-        self._feed.skipped.update(checkpoint.values["skipped"])
-        if (best := self._standing.best) and not self._standing.evidence.looks:
+        self._selection = Selection.model_validate(checkpoint.values["standing"])
+        self._eval_loader.skipped.update(checkpoint.values["skipped"])
+        if (best := self._selection.best) and not self._selection.evidence.looks:
             for images in islice(self._assembly.splits.val.values(), 1):  # a checkpoint of a run of version 1
                 scores = Scores(best.metrics, len(images), details={"per_class": best.per_class})
-                self._standing.evidence.observe(scores, str(best.chosen_by), images, step=best.step, is_best=True)
-        self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.cadence.stop)
-        if self.team.is_main and self._standing.best is not None:
-            if self._standing.best != self.record.model and not self._ends_as_before:
+                self._selection.evidence.observe(scores, str(best.chosen_by), images, step=best.step, is_best=True)
+        self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.triggers.stop)
+        if self.process_group.is_main and self._selection.best is not None:
+            if self._selection.best != self.record.model and not self._ends_as_before:
                 retire_exports(self._folder)
             copy_file(checkpoint.weights, self._folder.weights)
         self._write_record("running")
 
     def batches(self, steps: range) -> Generator[Batch]:
-        return self._pace.timed(self._executor.batches(partial(self._assembly.load, self._feed.loader), steps))
+        return self._throughput.timed(
+            self._executor.batches(partial(self._assembly.load, self._eval_loader.loader), steps)
+        )
 
-    def update(self, batch: Batch) -> None:
-        self._executor.update(batch)
+    def train_step(self, batch: Batch) -> None:
+        self._executor.step(batch)
         self.step += 1
         self._replaced.update(batch.skipped)
-        if new := sorted(set(batch.skipped) - self._feed.skipped):
+        if new := sorted(set(batch.skipped) - self._eval_loader.skipped):
             log.warning(f"Cannot read {some_of(new)}; other images take their place.")
-            self._feed.skipped.update(new)
+            self._eval_loader.skipped.update(new)
 
     def log(self) -> None:
-        reading, pace = self._executor.read(), self._pace.take(self._recipe.train.batch_size)
+        reading, throughput = self._executor.read(), self._throughput.take(self._recipe.train.batch_size)
         figures = {
             "epoch": self.step / self._assembly.clock.epoch,
             **reading.means,
             "lr": self._assembly.optimization.lr(self.step - 1),
-            **pace,
+            **throughput,
         }
-        if is_scaled := self._executor.world.layout.precision.name == "fp16":
+        if is_scaled := self._executor.mesh.layout.precision.name == "fp16":
             figures["loss_scale"] = self._executor.scaler.scale
         if reading.skipped:
             figures["skipped_updates"] = reading.skipped
             if not is_scaled:
-                log.warning(f"Before update {self.step}, {reading.skipped} were not finite, and were skipped.")
+                log.warning(f"Before step {self.step}, {reading.skipped} were not finite, and were skipped.")
         if self._metrics_log is not None:
-            self._metrics_log.update(self.step, figures)
+            self._metrics_log.step(self.step, figures)
         for warning in self._assembly.task.warnings(self.step, reading.means):
             log.warning(warning)
         if not reading.failing:
             self._checkpoints.confirm()
-        loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no update applied"
-        self.note = f"at {self.step}: {loss}  lr {figures['lr']:.2e}  {pace['images_per_second']:,.1f} images/s"
-        self.note += f"  data wait {pace['data_wait']:.0%}"
+        loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no step applied"
+        self.note = f"at {self.step}: {loss}  lr {figures['lr']:.2e}  {throughput['images_per_second']:,.1f} images/s"
+        self.note += f"  data wait {throughput['data_wait']:.0%}"
         self._check_unreadable()
 
     def evaluate(self) -> None:
         """Score each candidate, and deploy the best if it beats all before it."""
         task = self._assembly.task
-        with self._pace.paused():
+        with self._throughput.paused():
             scores = [self._scores(name) for name in task.candidates]
             candidates = [
                 candidate(self.step, *pair, task.metric) for pair in zip(task.candidates, scores, strict=True)
             ]
-            best = self._standing.consider(candidates, self._recipe.train.early_stopping)
+            best = self._selection.consider(candidates, self._recipe.train.early_stopping)
             for name, images in islice(self._assembly.splits.val.items(), 1):
                 for one, own in zip(candidates, scores, strict=True):
-                    self._standing.evidence.observe(own[name], task.metric, images, step=self.step, is_best=one is best)
+                    self._selection.evidence.observe(
+                        own[name], task.metric, images, step=self.step, is_best=one is best
+                    )
             if best:
                 tensors = state.network_tensors(self._executor, best.weights)
                 weights = state.gathered(self._executor, {n: t for n, t in tensors.items() if task.is_deployed(n)})
                 self._checkpoints.wait()
-                if self.team.is_main:
+                if self.process_group.is_main:
                     if not self._ends_as_before:
                         retire_exports(self._folder)
-                    write_weights(
-                        self._folder.weights, weights, self._assembly.description.with_threshold(best.threshold)
-                    )
+                    write_weights(self._folder.weights, weights, self._assembly.metadata.with_threshold(best.threshold))
                 self._write_record("running")
 
     def save(self) -> None:
-        # While updates are failing, the last good checkpoint must not make way for this state.
+        # While steps are failing, the last good checkpoint must not make way for this state.
         if self.saved_at != self.step and self._executor.is_healthy():
-            with self._pace.paused():
+            with self._throughput.paused():
                 values = {
                     "executor": state.state_values(self._executor),
-                    "standing": self._standing.model_dump(),
-                    "skipped": self._feed.skipped_by(self.team),
+                    "standing": self._selection.model_dump(),
+                    "skipped": self._eval_loader.skipped_by(self.process_group),
                 }
                 self._checkpoints.save(self.step, state.state_tensors(self._executor), values, self._centers)
-            self.saved_at, self.cadence.last_save = self.step, time.monotonic()
+            self.saved_at, self.triggers.last_save = self.step, time.monotonic()
 
     def finish(self) -> None:
-        is_over = self.step >= self.cadence.total or self.has_given_up
+        is_over = self.step >= self.triggers.total or self.has_given_up
         self._executor.check_health(failures_allowed=0)
         self.save()
         # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.
-        if self._standing.evaluated_at != self.step:
+        if self._selection.evaluated_at != self.step:
             self.evaluate()
-        if is_over and self.step and (best := self._standing.best) and best.step == 0:
-            log.warning(f"No later weights beat those of update 0 on {best.chosen_by}, so those are the run's model.")
+        if is_over and self.step and (best := self._selection.best) and best.step == 0:
+            log.warning(f"No later weights beat those of step 0 on {best.chosen_by}, so those are the run's model.")
         if self.has_given_up and is_over:
-            log.info(f"Stopped early: {self._standing.without_gain} evaluations in a row brought no gain.")
+            log.info(f"Stopped early: {self._selection.without_gain} evaluations in a row brought no gain.")
         self.end("finished" if is_over else "stopped")
-        if advice := self._pace.advice(self._feed.loader.workers, is_cached=bool(self._recipe.data.cache)):
+        if advice := self._throughput.advice(self._eval_loader.loader.workers, is_cached=bool(self._recipe.data.cache)):
             log.warning(advice)
 
     def end(self, status: Status) -> None:
         self._checkpoints.wait()
         self._checkpoints.confirm()
-        self.record.skipped = self._feed.skipped_by(self.team)
+        self.record.skipped = self._eval_loader.skipped_by(self.process_group)
         self._write_record(status)
 
     def abandon(self, error: Exception) -> None:
         """After a failure, when the other processes may be gone: keep what there is, and ask them nothing."""
         with suppress(Exception):
-            self._checkpoints.wait(patience=_SECONDS_FOR_LAST_SAVE if self.team.size > 1 else None)
+            self._checkpoints.wait(patience=_SECONDS_FOR_LAST_SAVE if self.process_group.size > 1 else None)
             if isinstance(error, DivergedError):
                 self._checkpoints.withdraw(error.step)
         with suppress(ParfocalError):
@@ -184,7 +186,7 @@ class Run:
 
     def _check_unreadable(self) -> None:
         try:
-            replaced = set().union(*self.team.gather(self._replaced))
+            replaced = set().union(*self.process_group.gather(self._replaced))
             check_unreadable(replaced, self._assembly.splits.train.distinct_images, self._recipe.data.max_unreadable)
         except BadInputError:
             self.save()
@@ -193,37 +195,37 @@ class Run:
     def _scores(self, weights: str) -> dict[str, Scores]:
         scores = {}
         for name, images in self._assembly.splits.val.items():
-            runner = self._executor.runner(weights, self._feed)
+            runner = self._executor.runner(weights, self._eval_loader)
             scores[name] = result = self._assembly.task.evaluate(runner, images, "evaluating")
             figures = "  ".join(f"{metric} {value:.2%}" for metric, value in result.metrics.items())
             left_out = f"  ({len(images) - result.samples} unreadable)" if result.samples < len(images) else ""
             loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
-            at_start = self._standing.at_start.get(name) if self.step else None
-            before = "" if at_start is None else f"  ({self._assembly.task.metric} {at_start:.2%} at update 0)"
-            log.info(f"update {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}{before}")
+            at_start = self._selection.at_start.get(name) if self.step else None
+            before = "" if at_start is None else f"  ({self._assembly.task.metric} {at_start:.2%} at step 0)"
+            log.info(f"step {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}{before}")
             if self.step == 0:
-                self._standing.at_start[name] = result.metrics[self._assembly.task.metric]
+                self._selection.at_start[name] = result.metrics[self._assembly.task.metric]
             if self._metrics_log is not None:
                 self._metrics_log.evaluation(self.step, name, weights, result)
         return scores
 
     def _write_record(self, status: Status) -> None:
-        self.record.status, self.record.steps, self.record.model = status, self.step, self._standing.best
+        self.record.status, self.record.steps, self.record.model = status, self.step, self._selection.best
         self.record.estimate, self.record.no_estimate = self._estimate()
-        if self.team.is_main:
+        if self.process_group.is_main:
             self.record.write(self._folder.record)
 
     def _estimate(self) -> tuple[Estimate | None, str]:
         """Or why there is none."""
-        splits, best = self._assembly.splits, self._standing.best
+        splits, best = self._assembly.splits, self._selection.best
         if self._recipe.evaluate.folds and not self._recipe.evaluate.fold:
             return None, "the folds have not all been trained"
         if leak := splits.leak(VAL + next(iter(splits.val), "")):
             return None, leak
         source = "held-out images" if isinstance(self._recipe.data.val, float) else "validation images"
-        estimate = self._standing.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
-        if estimate and splits.val and self._assembly.description.classes and (lacking := splits.unscored_classes()):
+        estimate = self._selection.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
+        if estimate and splits.val and self._assembly.metadata.classes and (lacking := splits.unscored_classes()):
             estimate = replace(estimate, method=f"{estimate.method}; it says nothing of {some_of(lacking)}")
-        if estimate and splits.division is None:
+        if estimate and splits.assignment is None:
             estimate = replace(estimate, method=f"{estimate.method}; an earlier release split them, ignoring groups")
         return estimate, "" if estimate or splits.val else "the run has no validation data"

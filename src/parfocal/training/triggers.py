@@ -11,7 +11,7 @@ _LONGEST_UNLOGGED = 1000
 
 
 @dataclass
-class Cadence:
+class Triggers:
     total: int
     stop: int
     log_every: int
@@ -21,14 +21,14 @@ class Cadence:
     last_save: float
 
     @classmethod
-    def of(cls, recipe: Recipe, clock: Clock) -> "Cadence":
+    def of(cls, recipe: Recipe, clock: Clock) -> "Triggers":
         stop_at = recipe.train.stop_at
         return cls(
             clock.total,
-            clock.total if stop_at is None else min(clock.total, clock.updates(stop_at)),
-            clock.updates(recipe.log.every) or _LONGEST_UNLOGGED,
-            clock.updates(recipe.evaluate.every),
-            clock.updates(recipe.checkpoint.every),
+            clock.total if stop_at is None else min(clock.total, clock.steps(stop_at)),
+            clock.steps(recipe.log.every) or _LONGEST_UNLOGGED,
+            clock.steps(recipe.evaluate.every),
+            clock.steps(recipe.checkpoint.every),
             float(parse_duration(recipe.checkpoint.every).seconds),
             time.monotonic(),
         )

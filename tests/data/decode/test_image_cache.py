@@ -14,7 +14,7 @@ import parfocal
 from parfocal.config.loader import load_recipe
 from parfocal.core.io.cache import cache_folder
 from parfocal.data import stores
-from parfocal.execution.placement import Placed
+from parfocal.execution.placement import PlacedNetwork
 from parfocal.training.setup.assembly import assemble
 
 from support import (
@@ -45,7 +45,7 @@ def builds(messages):
 def test_validation_sees_the_same_pixels_and_opens_no_file(photos, resize, monkeypatch):
     settings = CACHED | {"data.resize": resize, "data.size": [32, 24]}
     plain, cached = (filled(photos, settings | {"data.cache": on}) for on in (False, True))
-    prepare, val = plain.description.preprocessing, plain.splits.val["val"]
+    prepare, val = plain.metadata.preprocessing, plain.splits.val["val"]
     expected = [prepare(val.open(index))[0] for index in range(len(val))]
     monkeypatch.setattr(stores, "open_image", None)
     for index, pixels in enumerate(expected):
@@ -113,7 +113,7 @@ def test_a_frozen_backbone_computes_each_feature_once_and_trains_alike(photos, m
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         fast = parfocal.train(photos, FROZEN | extra, output="fast")
         remembering = sum(seen)
-        monkeypatch.setattr(Placed, "remember_features", lambda *_, **__: None)
+        monkeypatch.setattr(PlacedNetwork, "cache_features", lambda *_, **__: None)
         plain = parfocal.train(photos, FROZEN | extra, output="plain")
     assert remembering < min(most, sum(seen) - remembering)
     assert fast.metrics == plain.metrics

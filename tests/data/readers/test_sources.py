@@ -12,7 +12,7 @@ import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.data.decode.decoder import decode
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import locate_splits, open_splits, stratified_sample
 
 from support import TINY_CNN, write_photos
@@ -21,7 +21,7 @@ from support.packing import idx_bytes
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, overrides)
-    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
+    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
 
 
 def labelled(dataset):

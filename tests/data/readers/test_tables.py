@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.data.readers.tables import grids
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import locate_splits, open_split, open_splits
 
 FILES = ["a b/one.jpg", "c/two.png", "c/é.jpg", "c/007.jpg", "0.jpg", "1.jpg", "2.jpg"]
@@ -242,7 +242,7 @@ def test_a_folder_with_two_tables_and_validation_that_follows_training():
     Path("train.csv").write_text(_filled("{},{}", "cat", "dog;cat", "dog", ""), "utf-8")
     Path("val.tsv").write_text("0.jpg\tdog\n1.jpg\t")
     recipe = load_recipe(".")
-    splits = open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
+    splits = open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
     assert (entries(splits.train), entries(splits.val["val"])) == (SEVERAL, [("0.jpg", "dog"), ("1.jpg",)])
 
 

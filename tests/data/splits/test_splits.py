@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from PIL import ImageOps
 
 import parfocal
-from parfocal.data.splits.hold_out import folds, hold_out, lots_of
-from parfocal.data.splits.splitter import Ties
+from parfocal.data.splits.hold_out import folds, hashes_of, hold_out
+from parfocal.data.splits.splitter import SampleGroups
 from parfocal.training.runs.folder import RunFolder
-from parfocal.training.runs.lineage import precedent_of
+from parfocal.training.runs.lineage import lineage_of
 
 from support import PROJECT, TINY_CNN, TINY_FACES, write_people
 from support.scenes import names, save, scene, shot, splits_of, write_scenes
@@ -32,7 +32,7 @@ def write_table(header, rows, path="labels.csv"):
 
 
 def trained_on(run):
-    return precedent_of(RunFolder(Path(run))).division.parts["data.train"].kept
+    return lineage_of(RunFolder(Path(run))).assignment.parts["data.train"].kept
 
 
 def test_bursts_and_repeated_rows_stay_on_one_side(messages):
@@ -126,10 +126,10 @@ def test_an_images_side_outlasts_the_seed_a_move_a_new_label_and_more_images():
 def test_no_split_parts_a_group_or_takes_a_whole_class(images, fraction):
     labels, groups = np.array(images).T
     barred = groups == 3
-    held = hold_out(labels, groups, lots_of(groups), fraction, barred)
+    held = hold_out(labels, groups, hashes_of(groups), fraction, barred)
     assert not set(groups[held]) & set(groups[~held])
     assert set(labels[~held]) == set(labels)
-    fold = folds(labels, groups, lots_of(groups), 3, barred)
+    fold = folds(labels, groups, hashes_of(groups), 3, barred)
     assert len(set(zip(groups, fold, strict=True))) == len(set(groups))
     assert not (barred & (held | (fold >= 0))).any()
 
@@ -137,7 +137,7 @@ def test_no_split_parts_a_group_or_takes_a_whole_class(images, fraction):
 def test_a_run_is_not_validated_on_what_its_starting_weights_saw():
     write_scenes(f"d/{'ab'[at % 2]}/{at:02}.png" for at in range(40))
     first = parfocal.train("d", NO_TRAINING | {"data.val": 0.2}, output="first")
-    for file in Path("d").glob("*/*"):  # new names draw new lots
+    for file in Path("d").glob("*/*"):  # new names have new hashes
         file.rename(file.with_stem(f"{file.stem}-renamed"))
     second = parfocal.train(
         "d", NO_TRAINING | {"model.pretrained": "first", "data.val": 0.4, "seed": 1}, output="second"
@@ -180,7 +180,7 @@ def test_validating_on_the_training_images_gives_no_estimate(photos):
 def test_a_large_set_is_grouped_without_decoding():
     rows = [(f"i/{at}.png", "ab"[at % 2]) for at in range(8)]
     images = splits_of(write_table("image,label", rows * 2), "data.val=0").train
-    ties = Ties.among([images], "auto", most_decoded=4)
+    ties = SampleGroups.among([images], "auto", most_decoded=4)
     assert (ties.groups.tolist(), ties.copies.digests.any()) == ([*range(8)] * 2, False)
 
 

@@ -122,7 +122,7 @@ def test_the_scores_are_those_of_the_predictions(lights):
 
 def test_the_exported_file_works_alone(trained, lights, command):
     file = parfocal.export(trained.run, output="model.onnx").path
-    assert (OnnxModel(file).description.multi_label, OnnxModel(file).description.activation) == (True, "sigmoid")
+    assert (OnnxModel(file).metadata.multi_label, OnnxModel(file).metadata.activation) == (True, "sigmoid")
     assert parfocal.eval(file, lights / "val.csv").metrics == pytest.approx(trained.metrics)
     assert "average precision" in command("eval", file, lights / "val.csv")[1]
     images = [lights / f"{number}.png" for number in range(48, 56)]
@@ -139,7 +139,7 @@ def test_it_is_quantized_and_judged_by_map(trained):
     result = parfocal.quantize(trained.run, {"quantization.calibration.samples": 16}, output="int8.onnx")
     assert result.float["map"] == pytest.approx(trained.metrics["map"])
     assert result.quantized["map"] > 0.9
-    assert OnnxModel(result.path).description.multi_label
+    assert OnnxModel(result.path).metadata.multi_label
 
 
 def test_a_head_is_fitted_to_all_labels_and_a_hold_out_is_found_again(trained, lights):

@@ -53,7 +53,7 @@ def test_a_backbone_embeds_exports_is_probed_and_starts_a_classifier(backbone, p
 def test_knn_is_shown_beside_the_untrained_figure(photos, messages):
     result = parfocal.train(photos, DINO_CNN | {"train.steps": 2, "evaluate.every": 2})
     assert [entry["step"] for entry in logged(result.run, "eval")] == [0, 2]
-    assert any("at update 0)" in message for message in messages)
+    assert any("at step 0)" in message for message in messages)
     assert result.metrics["knn_top1"] == max(entry["metrics"]["knn_top1"] for entry in logged(result.run, "eval"))
     assert logged(result.run, "train")[0].keys() >= {"teacher_entropy", "feature_spread"}
 
@@ -88,7 +88,7 @@ def test_bad_input_is_refused_with_the_fix(photos, settings, message):
 
 @pytest.mark.parametrize("network", [TINY_DINO, DINO_CNN], ids=["vit", "cnn"])
 def test_a_resume_is_exact(photos, network):
-    settings = network | {"train.steps": 8, "evaluate.every": 0}  # the last layer thaws at update 5
+    settings = network | {"train.steps": 8, "evaluate.every": 0}  # the last layer thaws at step 5
     parfocal.train(photos, settings, output="whole")
     parfocal.train(photos, settings | {"train.stop_at": 3}, output="parts")
     parfocal.train(photos, settings | {"data.workers": 1}, output="parts", resume=True)

@@ -96,7 +96,7 @@ def test_the_published_schedules_are_the_originals():
     found = {
         "lr": assembly.optimization.lr,
         "decay": assembly.optimization.weight_decay,
-        "momentum": assembly.task.followers["teacher"].decay,
+        "momentum": assembly.task.ema_models["teacher"].decay,
     }
     steps = (0, 3, 7, 8, 13, 19)
     assert {name: [value(step) for step in steps] for name, value in found.items()} == {

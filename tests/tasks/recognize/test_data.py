@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import locate_splits
 from parfocal.tasks.recognize.data.splits import open_identity_splits
 
@@ -24,7 +24,7 @@ ANN, ANN_AGAIN, BOB = "Ann/Ann_0001.jpg", "Ann/Ann_0002.jpg", "Bob/Bob_0003.jpg"
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, ["task=recognize", *overrides])
-    return open_identity_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Precedent())
+    return open_identity_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
 
 
 def pairs_in(path, *overrides):

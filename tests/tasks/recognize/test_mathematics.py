@@ -149,7 +149,7 @@ def test_an_update_that_is_not_finite_moves_no_centre(reads):
     bench = Bench(
         TINY_FACES | {"recognize.classes": 40, "recognize.sample_ratio": 0.5, "execution.centers.precision": "bf16"}
     )
-    bench.executor.reads_each_update, tensors = reads, bench.executor.centers.table.tensors
+    bench.executor.reads_each_step, tensors = reads, bench.executor.centers.table.tensors
     bench.change(0)
     before = {key: tensor.clone() for key, tensor in tensors.items()}
     bench.network.fc.weight.register_hook(lambda gradient: gradient * torch.inf)

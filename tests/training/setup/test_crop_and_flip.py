@@ -15,7 +15,7 @@ import parfocal
 from parfocal.config.loader import load_recipe
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.crops import CenterCrop, WholeCrop
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.training.setup.assembly import assemble
 from parfocal.training.setup.linear_probe import Sample
 from parfocal.training.setup.separability import judge
@@ -48,7 +48,7 @@ def pitted(top, left, side):
 
 
 def decided(source, overrides=None):
-    return assemble(load_recipe(source, SMALL | (overrides or {})), team=Team(torch.device("cpu")))
+    return assemble(load_recipe(source, SMALL | (overrides or {})), process_group=ProcessGroup(torch.device("cpu")))
 
 
 def framing(recipe):
@@ -60,7 +60,7 @@ def test_a_defect_at_an_end_or_in_a_corner_is_not_cropped(shape, place, messages
     assembly = decided(write_marked("parts", pitted(*place), shape, count=20))
     assert framing(assembly.recipe)[0] == WHOLE
     assert any("not cropped: a crop confuses 'pitted' and 'sound'" in message for message in messages)
-    assert assembly.description.preprocessing(Image.open("parts/pitted/0.png"))[0].min() < 20
+    assert assembly.metadata.preprocessing(Image.open("parts/pitted/0.png"))[0].min() < 20
 
 
 def test_two_mirrored_classes_among_many_stop_the_flip(messages):
@@ -122,7 +122,7 @@ def test_a_backbone_without_labels_embeds_the_whole_image():
 
 
 def test_the_whole_crop_varies_and_loses_no_corner():
-    preprocessing = assemble(load_recipe("synthetic", SMALL | {"data.size": 32})).description.preprocessing
+    preprocessing = assemble(load_recipe("synthetic", SMALL | {"data.size": 32})).metadata.preprocessing
     pixels = np.zeros((32, 128, 3), np.uint8)
     pixels[:3, :12, 0] = pixels[-3:, -12:, 1] = 255
     crops = np.stack([WholeCrop(CenterCrop(preprocessing, False))(Image.fromarray(pixels)) for _ in range(30)])

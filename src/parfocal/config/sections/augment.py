@@ -120,9 +120,9 @@ class Augment(Section):
     cutmix: NonNegative = 0.0
     """CutMix's alpha; 0 is off."""
     mix_probability: Probability = 1.0
-    """The share of updates that are mixed."""
+    """The share of steps that are mixed."""
     cutmix_share: Probability = 0.5
-    """With both on, the share of mixed updates that use CutMix."""
+    """With both on, the share of mixed steps that use CutMix."""
     mix_partner: Literal["reversed", "shuffled"] = "reversed"
     """How samples are paired within their `norm_batch` group: with it `reversed`, or `shuffled`."""
     repeats: Count = 1

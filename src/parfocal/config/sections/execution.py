@@ -39,11 +39,11 @@ class LossScale(Section):
     maximum: Positive = 2.0**24
     """The scale never grows past this."""
     growth: Annotated[float, Field(ge=1)] = 2.0
-    """Its factor after `growth_interval` clean updates in a row."""
+    """Its factor after `growth_interval` clean steps in a row."""
     growth_interval: Count = 2000
-    """That number of updates."""
+    """That number of steps."""
     backoff: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """Its factor after `backoff_after` overflows in a row. Every overflow skips its update."""
+    """Its factor after `backoff_after` overflows in a row. Every overflow skips its step."""
     backoff_after: Count = 1
     """That number of overflows."""
 

@@ -34,14 +34,14 @@ def _listed(value: Any) -> Any:
 
 def _duration(value: int | str) -> int | str:
     if parse_duration(value).seconds:
-        raise ValueError("clock time would make the result depend on the machine; count updates or epochs")
+        raise ValueError("clock time would make the result depend on the machine; count steps or epochs")
     return value
 
 
 def _interval(value: int | str) -> int | str:
     amount = parse_duration(value)
-    if amount.seconds and amount.counts_updates:
-        raise ValueError("give clock time or updates, not both")
+    if amount.seconds and amount.counts_steps:
+        raise ValueError("give clock time or steps, not both")
     return value
 
 

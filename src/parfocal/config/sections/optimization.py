@@ -145,7 +145,7 @@ class WeightDecaySchedule(Schedule):
 
 class Ema(Section):
     decay: Momentum = 0.0
-    """The share of the weight average that each update keeps; 0 keeps no average. A bare number for `ema` sets it."""
+    """The share of the weight average that each step keeps; 0 keeps no average. A bare number for `ema` sets it."""
     warmup: bool = True
     """Cap the decay at (1 + t) / (10 + t), so that the first weights are soon forgotten."""
     buffers: Literal["average", "copy"] = "average"

@@ -38,7 +38,7 @@ class Training(Section):
     """When the ranges stop moving. `jacinto` is after half the epochs and one more, and at least 5. `auto` is that,
     or 0 in the same case, unless they are learned."""
     range_momentum: Probability = 0.05
-    """The share of the way that each update moves a range toward that of its batch."""
+    """The share of the way that each step moves a range toward that of its batch."""
     range_lr: Positive | None = None
     """Learn the ranges by their gradient instead, at this peak rate. It follows `schedule`."""
     range_decay: NonNegative = 0.0

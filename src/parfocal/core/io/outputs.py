@@ -11,15 +11,15 @@ from pathlib import Path
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.io.files import check_writable, flush_to_disk, writing
-from parfocal.core.io.provenance import Standing, checksum, keep_receipt, read_seal, seal, standing_of
+from parfocal.core.io.provenance import FileStatus, checksum, keep_receipt, read_seal, seal, status_of
 from parfocal.core.messages import log
 
 _EDITED_BY_HAND = (".csv", ".yaml", ".yml")
 """An unproven file of these may well be the user's corrected copy, which other files refer to by name."""
 _OBJECTIONS = {
-    Standing.FOREIGN: "which Parfocal did not write",
-    Standing.CHANGED: "which was changed after Parfocal wrote it",
-    Standing.UNPROVEN: "which may have been changed after Parfocal wrote it",
+    FileStatus.FOREIGN: "which Parfocal did not write",
+    FileStatus.CHANGED: "which was changed after Parfocal wrote it",
+    FileStatus.UNPROVEN: "which may have been changed after Parfocal wrote it",
 }
 
 
@@ -65,7 +65,7 @@ class Output:
         places = {file: self._place_for(file) for file in (*others, trial)}
         doubtful = [old for new, old in places.items() if old and self._is_doubtful(old, new)]
         stale = [self.path.with_name(name) for name in self.leftovers if not trial.with_name(name).exists()]
-        standings = {file: self._standing(file) for file in stale}
+        statuses = {file: self._standing(file) for file in stale}
         refusal = next(filter(None, (self._late_refusal(new, old) for new, old in places.items() if old)), None)
         seal(trial, next(iter(self.inputs), None), others)
         if refusal:
@@ -74,7 +74,7 @@ class Output:
                 keep_receipt(kept)
                 refusal = BadInputError(f"{refusal} This time's result is in {kept}.")
             raise refusal
-        for file in doubtful + [file for file in stale if standings[file] is Standing.UNPROVEN]:
+        for file in doubtful + [file for file in stale if statuses[file] is FileStatus.UNPROVEN]:
             log.warning(f"{file} may have been changed after Parfocal wrote it, so it is kept as {set_aside(file)}.")
         for file, place in places.items():
             if place:
@@ -82,11 +82,11 @@ class Output:
                 file.replace(place)
                 keep_receipt(place)
         for file in stale:
-            if standings[file] is Standing.OURS:
+            if statuses[file] is FileStatus.OURS:
                 file.unlink()
 
-    def _standing(self, file: Path) -> Standing:
-        return standing_of(file, None if file == self.path else self.path)
+    def _standing(self, file: Path) -> FileStatus:
+        return status_of(file, None if file == self.path else self.path)
 
     def _objection(self, file: Path) -> str | None:
         if self.overwrite:
@@ -95,7 +95,7 @@ class Output:
             return f"which is a link to {file.readlink()}"
         if file.exists() and any(one.exists() and file.samefile(one) for one in self.inputs):
             return "which is also an input"
-        return None if (standing := self._standing(file)) is Standing.UNPROVEN else _OBJECTIONS.get(standing)
+        return None if (status := self._standing(file)) is FileStatus.UNPROVEN else _OBJECTIONS.get(status)
 
     def _refusal(self, file: Path, objection: str) -> BadInputError:
         return BadInputError(
@@ -104,12 +104,12 @@ class Output:
         )
 
     def _is_doubtful(self, old: Path, new: Path) -> bool:
-        is_unproven = not self.overwrite and self._standing(old) is Standing.UNPROVEN
+        is_unproven = not self.overwrite and self._standing(old) is FileStatus.UNPROVEN
         return is_unproven and not filecmp.cmp(old, new, shallow=False)
 
     def _late_refusal(self, new: Path, old: Path) -> BadInputError | None:
         if old.suffix.lower() in _EDITED_BY_HAND and self._is_doubtful(old, new):
-            return self._refusal(old, _OBJECTIONS[Standing.UNPROVEN])
+            return self._refusal(old, _OBJECTIONS[FileStatus.UNPROVEN])
         return self._refusal(old, objection) if (objection := self._objection(old)) else None
 
     def _place_for(self, new: Path) -> Path | None:
@@ -121,7 +121,7 @@ class Output:
             log.info(f"{old} was edited, and is kept.")
             return None
         beside = old.with_suffix(f".new{old.suffix}")
-        beside = free_name(old, "new") if standing_of(beside, self.path) in _OBJECTIONS else beside
+        beside = free_name(old, "new") if status_of(beside, self.path) in _OBJECTIONS else beside
         log.warning(f"{old} may hold your edits, so it is kept, but it tells of the earlier model. See {beside}.")
         return beside
 

@@ -27,7 +27,7 @@ _ONNX_ENTRY = b"\x32\xce\x01%s"
 ONNX_SEAL_BYTES = len(_ONNX_ENTRY % _LABEL) + _DIGITS * (2 + _MOST_COMPANIONS)
 
 
-class Standing(Enum):
+class FileStatus(Enum):
     ABSENT = auto()
     """Or empty."""
     OURS = auto()
@@ -120,23 +120,23 @@ def keep_receipt(path: Path) -> None:
             receipt.touch()
 
 
-def standing_of(path: Path, written_with: Path | None = None) -> Standing:
+def status_of(path: Path, written_with: Path | None = None) -> FileStatus:
     """`written_with` is the export whose seal vouches for this file."""
     if not os.path.lexists(path):
-        return Standing.ABSENT
+        return FileStatus.ABSENT
     if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
-        return Standing.FOREIGN
+        return FileStatus.FOREIGN
     if not path.stat().st_size:
-        return Standing.ABSENT
+        return FileStatus.ABSENT
     if own := read_seal(path):
-        return Standing.OURS if own.is_intact else Standing.CHANGED
+        return FileStatus.OURS if own.is_intact else FileStatus.CHANGED
     content, voucher = checksum(path), written_with and read_seal(written_with)
     if os.access(_receipt(content), os.F_OK) or (voucher and content in voucher.companions):
-        return Standing.OURS
+        return FileStatus.OURS
     is_familiar = has_mark(path if path.suffix.lower() in _FORMATS else written_with or path)
     if os.access(_receipt(path.resolve()), os.F_OK) or (is_familiar and voucher):
-        return Standing.CHANGED
-    return Standing.UNPROVEN if is_familiar else Standing.FOREIGN
+        return FileStatus.CHANGED
+    return FileStatus.UNPROVEN if is_familiar else FileStatus.FOREIGN
 
 
 def has_mark(path: Path) -> bool:

@@ -34,7 +34,7 @@ Digests = npt.NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
-class Copies:
+class Duplicates:
     """Of the images of some sets, numbered one set after another."""
 
     digests: Digests
@@ -42,13 +42,13 @@ class Copies:
     """(pairs, 2)."""
 
 
-def find_copies(sets: Sequence[Dataset], *, decoding: bool = True) -> Copies:
+def find_duplicates(sets: Sequence[Dataset], *, decoding: bool = True) -> Duplicates:
     """Without `decoding`, only an image that is listed twice is found."""
     listed = links_of_equals(np.concatenate([_places(images) for images in sets]))
     if not decoding:
-        return Copies(np.zeros(sum(map(len, sets)), np.uint64), listed)
+        return Duplicates(np.zeros(sum(map(len, sets)), np.uint64), listed)
     found = _remembered(sets, with_scenes=True)
-    return Copies(found["digests"], np.concatenate([listed, found["links"]]))
+    return Duplicates(found["digests"], np.concatenate([listed, found["links"]]))
 
 
 def digests_of(images: Dataset) -> Digests:

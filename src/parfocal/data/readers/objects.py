@@ -29,7 +29,7 @@ _SEQUENCE = ("__len__", "__getitem__")
 @dataclass(frozen=True)
 class _Items:
     items: Any
-    likeness: bytes = b""
+    sample_digest: bytes = b""
     """Of a few images, and all labels."""
     contents: npt.NDArray[np.uint64] | None = None
     """A digest of each image."""
@@ -41,15 +41,15 @@ class _Items:
         return _as_picture(_parts(self.items[int(index)])[0])
 
     def identity(self) -> bytes:
-        return self.likeness + (b"" if self.contents is None else self.contents.tobytes())
+        return self.sample_digest + (b"" if self.contents is None else self.contents.tobytes())
 
 
 def keep_dataset(items: Any, name: str | None = None) -> str:
     """The name by which a recipe knows it."""
     images = dataset_of(items)
-    likeness, contents = images.store.identity(), _contents(items)
-    images = replace(images, store=_Items(items, likeness, contents))
-    return keep(images, name or name_for(type(items), likeness, contents.tobytes()))
+    sample_digest, contents = images.store.identity(), _contents(items)
+    images = replace(images, store=_Items(items, sample_digest, contents))
+    return keep(images, name or name_for(type(items), sample_digest, contents.tobytes()))
 
 
 def image_key(images: Dataset, index: int) -> object:
@@ -71,8 +71,8 @@ def dataset_of(items: Any, *, with_labels: bool = True) -> Dataset:
             names = _class_names(items) if with_labels else [""] * count
         except Exception as error:
             raise BadInputError(f"The {kind} cannot be read: {first_line(error)}") from error
-    likeness = b"".join(pictures) + "\n".join(names).encode()
-    return Dataset.from_names(f"the {kind}", _Items(items, hashlib.sha256(likeness).digest()), names)
+    sample_digest = b"".join(pictures) + "\n".join(names).encode()
+    return Dataset.from_names(f"the {kind}", _Items(items, hashlib.sha256(sample_digest).digest()), names)
 
 
 def open_kept(name: str, *, needs_labels: bool) -> Dataset:

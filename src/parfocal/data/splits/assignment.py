@@ -16,7 +16,7 @@ from parfocal.data.audit.duplicates import Digests
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.hold_out import Mask
 
-DIVISION_VERSION = 1
+ASSIGNMENT_VERSION = 1
 TRAIN, VAL, TEST = "data.train", "data.val.", "data.test"
 HELD_OUT = f"{VAL}val"
 
@@ -34,7 +34,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Division:
+class Assignment:
     parts: Mapping[str, Part]
     """By the recipe's key: `data.train`, `data.val.NAME` and `data.test`."""
     request: str
@@ -48,7 +48,7 @@ class Division:
 
     def write(self, path: Path) -> None:
         sources = {name: [part.source, len(part.kept)] for name, part in self.parts.items()}
-        about = {"version": DIVISION_VERSION, "request": self.request, "parts": sources}
+        about = {"version": ASSIGNMENT_VERSION, "request": self.request, "parts": sources}
         about |= {"leaks": dict(self.leaks), "is_fresh": self.is_fresh}
         arrays = {"about": np.array(json.dumps(about)), "trained_on": self.trained_on}
         for number, part in enumerate(self.parts.values()):
@@ -61,7 +61,7 @@ class Division:
     def read(cls, path: Path) -> Self:
         try:
             with path.open("rb") as file, np.load(file) as arrays:
-                about = read_versioned_json(str(arrays["about"]), path, DIVISION_VERSION)
+                about = read_versioned_json(str(arrays["about"]), path, ASSIGNMENT_VERSION)
                 parts = {
                     name: Part(source, np.unpackbits(arrays[f"kept.{at}"], count=size) > 0, arrays.get(f"groups.{at}"))
                     for at, (name, (source, size)) in enumerate(about["parts"].items())
@@ -93,10 +93,10 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Precedent:
+class Lineage:
     """What earlier runs have settled about the images."""
 
-    division: Division | None = None
+    assignment: Assignment | None = None
     """That of the run that is resumed or scored. It holds for as long as the data is the same."""
     is_seeded: bool = False
     """That run is of version 1: its seed drew the hold-out, image by image, and it took every row of a table."""
@@ -108,7 +108,7 @@ class Precedent:
 
     def kept(self, images: Dataset) -> Dataset:
         """What the run scored of a set that it was given. Any other set is whole."""
-        parts, source = self.division.parts if self.division else {}, images.fingerprint()
+        parts, source = self.assignment.parts if self.assignment else {}, images.fingerprint()
         own = (part for name, part in parts.items() if part.source == source != parts[TRAIN].source)
         return next((part.of(images) for part in own), images)
 

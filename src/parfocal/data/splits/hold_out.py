@@ -9,14 +9,14 @@ import numpy.typing as npt
 from parfocal.data.dataset import Dataset, Indices
 
 Mask = npt.NDArray[np.bool_]
-Lots = npt.NDArray[np.float64]
+Hashes = npt.NDArray[np.float64]
 """Evenly spread from 0 to 1. The lowest are held out."""
 
 _EXACT_UP_TO = 5
 """A class that gives so few images gives exactly its share."""
 
 
-def lots_of(names: Iterable[str] | Indices) -> Lots:
+def hashes_of(names: Iterable[str] | Indices) -> Hashes:
     if not isinstance(names, np.ndarray):
         names = np.fromiter((zlib.crc32(name.encode(errors="surrogateescape")) for name in names), np.int64)
     mixed = names.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
@@ -25,10 +25,10 @@ def lots_of(names: Iterable[str] | Indices) -> Lots:
     return (mixed >> np.uint64(11)) / 2.0**53
 
 
-def image_lots(images: Dataset) -> Lots:
+def image_hashes(images: Dataset) -> Hashes:
     """From the file's name and folder, so that moving the data or correcting a label changes nothing."""
     if (paths := images.paths()) is None:
-        return lots_of(images.rows)
+        return hashes_of(images.rows)
     classes = images.classes
 
     def name(path: str, label: int) -> str:
@@ -36,38 +36,38 @@ def image_lots(images: Dataset) -> Lots:
         folder, stem = folders.rpartition("/")[2], file.rpartition(".")[0] or file
         return stem if folder in ("", classes[label]) else f"{folder}/{stem}"
 
-    return lots_of(map(name, paths, images.labels.tolist()))
+    return hashes_of(map(name, paths, images.labels.tolist()))
 
 
-def hold_out(labels: Indices, groups: Indices, lots: Lots, fraction: float, barred: Mask) -> Mask:
+def hold_out(labels: Indices, groups: Indices, hashes: Hashes, fraction: float, barred: Mask) -> Mask:
     """Whole groups, about `fraction` of each class: at least one where the class has two, and never all.
 
-    A group is held out if its lot is below `fraction`, so that other images have no say in it. Only where that would
+    A group is held out if its hash is below `fraction`, so that other images have no say in it. Only where that would
     give a class less than half its share, or half as much again, does the line move. No `barred` image is held out.
     """
     first, group, sizes, strata = _strata(labels, groups)
     totals, is_barred = np.bincount(strata, sizes)[strata], np.bincount(group, barred) > 0
-    order = np.lexsort((lots[first], sizes > totals * max(0.5, fraction), is_barred, strata))
+    order = np.lexsort((hashes[first], sizes > totals * max(0.5, fraction), is_barred, strata))
     before = np.empty(len(first))
     before[order] = np.cumsum(sizes[order]) - sizes[order]
     before -= np.cumsum(np.append(0, np.bincount(strata, sizes)))[strata]
     share = np.maximum(1, np.rint(totals * fraction))
     slack = np.where(share > _EXACT_UP_TO, np.minimum(share, totals - share) // 2, 0)
-    # Where most images are barred, the lots of the rest are not evenly spread.
+    # Where most images are barred, the hashes of the rest are not evenly spread.
     least = share - slack * (np.bincount(strata, is_barred) == 0)[strata]
-    held = ((before < least) | ((lots[first] < fraction) & (before + sizes <= share + slack))) & ~is_barred
+    held = ((before < least) | ((hashes[first] < fraction) & (before + sizes <= share + slack))) & ~is_barred
     held &= before + sizes < totals
     return np.asarray(held[group] & ~_last_of_a_class(labels, group, held[group]))
 
 
-def folds(labels: Indices, groups: Indices, lots: Lots, count: int, barred: Mask) -> Indices:
+def folds(labels: Indices, groups: Indices, hashes: Hashes, count: int, barred: Mask) -> Indices:
     """The fold of each image, with each class's groups dealt out in turn. -1 for one that is always trained on."""
     first, group, _, strata = _strata(labels, groups)
     lowest, highest = np.full(labels.max() + 1, len(first)), np.zeros(labels.max() + 1, np.int64)
     np.minimum.at(lowest, labels, group)
     np.maximum.at(highest, labels, group)
     is_fixed = np.bincount(group, barred | (lowest == highest)[labels]) > 0
-    order = np.lexsort((lots[first], strata, is_fixed))
+    order = np.lexsort((hashes[first], strata, is_fixed))
     fold = np.empty(len(first), np.int64)
     fold[order] = np.arange(len(first)) % count
     return np.where(is_fixed, -1, fold)[group]

@@ -20,11 +20,11 @@ from parfocal.data.readers import find_splits, find_test, has_labels, open_datas
 from parfocal.data.readers.synthetic import synthetic_dataset
 from parfocal.data.readers.tables.lists import may_be_divided
 from parfocal.data.readers.tables.split_column import roles_in, rows_for
-from parfocal.data.splits.assignment import TEST, TRAIN, VAL, Division, Precedent
+from parfocal.data.splits.assignment import TEST, TRAIN, VAL, Assignment, Lineage
 from parfocal.data.splits.splitter import divide
 from parfocal.tasks.recognize.data.pairs import draw_pairs
 
-Divider = Callable[[Dataset, Mapping[str, Dataset], Recipe, Precedent, str], Division]
+Divider = Callable[[Dataset, Mapping[str, Dataset], Recipe, Lineage, str], Assignment]
 DEFAULT_HOLD_OUT = {"classify": 0.1, "recognize": 0.1, "dino": 0.0}
 
 
@@ -38,14 +38,14 @@ class Splits:
     fill_caches: Sequence[Callable[[], None]] = ()
     """To call before training reads the images. A dry run or a plan does not."""
     test: Dataset | None = None
-    division: Division | None = None
+    assignment: Assignment | None = None
     """None for a run of version 1."""
 
     @classmethod
-    def of(cls, train: Dataset, given: Mapping[str, Dataset], division: Division) -> Self:
-        sets = {name: part.of(given.get(name, train)) for name, part in division.parts.items()}
+    def of(cls, train: Dataset, given: Mapping[str, Dataset], assignment: Assignment) -> Self:
+        sets = {name: part.of(given.get(name, train)) for name, part in assignment.parts.items()}
         val = {name.removeprefix(VAL): images for name, images in sets.items() if name.startswith(VAL)}
-        return cls(sets[TRAIN], val, test=sets.get(TEST), division=division)
+        return cls(sets[TRAIN], val, test=sets.get(TEST), assignment=assignment)
 
     def unscored_classes(self) -> list[str]:
         """Those that are trained on, and that the first validation set lacks."""
@@ -54,7 +54,7 @@ class Splits:
 
     def leak(self, name: str) -> str:
         """Why the scores of the set with this recipe key say nothing of new images. Empty if they do."""
-        return "" if self.division is None else self.division.leaks.get(name, "")
+        return "" if self.assignment is None else self.assignment.leaks.get(name, "")
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Reader:
 
     data: Data
     size: tuple[int, int]
-    precedent: Precedent
+    lineage: Lineage
     how: Mapping[str, Any] = field(default_factory=dict)
     """More arguments of `open_split`."""
     _opened: dict[str, Dataset] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Reader:
     def rows(self, where: str, *roles: str, **how: Any) -> Dataset:
         if (images := self._opened.get(where)) is None or images.classes == ("",):
             images = self._opened[where] = open_split(where, self.data, self.size, **self.how, **how)
-        return images if self.precedent.is_seeded else rows_for(images, *roles)
+        return images if self.lineage.is_seeded else rows_for(images, *roles)
 
 
 def locate_splits(recipe: Recipe, *, is_seeded: bool = False) -> dict[str, Any]:
@@ -141,9 +141,9 @@ def _can_be_scored(test: Path, data: Data, task: str) -> bool:
     return task != "dino" or len(images.classes) > 1
 
 
-def open_splits(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Splits:
+def open_splits(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> Splits:
     """Open data whose splits have been located."""
-    reader = Reader(recipe.data, size, precedent)
+    reader = Reader(recipe.data, size, lineage)
     train = reader.training()
     if recipe.data.multi_label == "auto":
         reader.data = recipe.data.model_copy(update={"multi_label": train.label_sets is not None})
@@ -152,22 +152,22 @@ def open_splits(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> 
         for name, images in reader.validation().items()
     }
     test = reader.test()
-    return divided(train, given | ({} if test is None else of_known_classes(train.classes, test)), recipe, precedent)
+    return divided(train, given | ({} if test is None else of_known_classes(train.classes, test)), recipe, lineage)
 
 
 def divided(
-    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, by: Divider = divide
+    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, by: Divider = divide
 ) -> Splits:
-    """As the precedent has it, or else anew."""
+    """As the lineage has it, or else anew."""
     fraction = recipe.data.val if isinstance(recipe.data.val, float) else 0.0
-    if precedent.is_seeded:
+    if lineage.is_seeded:
         val = {name.removeprefix(VAL): images for name, images in given.items() if name != TEST}
         return _seeded_hold_out(train, fraction, recipe.seed) if fraction else Splits(train, val)
     sources = {name: images.fingerprint() for name, images in {TRAIN: train, **given}.items()}
-    request, division = json.dumps([fraction, recipe.data.group, sources]), precedent.division
-    if division is None or division.request != request:
-        division = by(train, given, recipe, precedent, request)
-    return Splits.of(train, given, division)
+    request, assignment = json.dumps([fraction, recipe.data.group, sources]), lineage.assignment
+    if assignment is None or assignment.request != request:
+        assignment = by(train, given, recipe, lineage, request)
+    return Splits.of(train, given, assignment)
 
 
 def _seeded_hold_out(images: Dataset, fraction: float, seed: int) -> Splits:

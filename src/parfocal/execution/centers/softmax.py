@@ -1,4 +1,4 @@
-"""One update's softmax over class centres that are split between processes, in chunks and without autograd.
+"""One step's softmax over class centres that are split between processes, in chunks and without autograd.
 
 The gradient of a centre is a weighted sum of the batch's embeddings. So all that outlives a micro-batch is those
 embeddings and two numbers for each, and any chunk of the gradient can be made from them when it is needed.
@@ -37,7 +37,7 @@ class _Scored:
 
 class SplitSoftmax:
     def __init__(self, centers: ClassCenters, table: CenterTable, group: Any, step: int, labels: Tensor) -> None:
-        """`labels` are the whole update's, on the CPU. `group` is the processes that have the other classes."""
+        """`labels` are the whole step's, on the CPU. `group` is the processes that have the other classes."""
         self._centers, self._table, self._group, self._batch_size = centers, table, group, len(labels)
         self.sample = centers.sample(step, labels, table.classes) - table.classes.start
         """The sampled places of the table, on the CPU."""
@@ -62,7 +62,7 @@ class SplitSoftmax:
         return losses[own] + ((units - units.detach()) * slopes[own]).sum(1), is_nearest[own]
 
     def gradient(self, part: slice, rows: Tensor) -> Tensor:
-        """Of the update's mean loss, for this part of the sample, whose present values are `rows`."""
+        """Of the step's mean loss, for this part of the sample, whose present values are `rows`."""
         if len(self._scored) > 1:
             self._scored = [_Scored(*map(torch.cat, zip(*(vars(one).values() for one in self._scored), strict=True)))]
         (scored,), scale, inverse = self._scored, self._centers.scale, self._inverse_lengths[part]

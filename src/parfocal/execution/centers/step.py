@@ -1,4 +1,4 @@
-"""The centres' part in an update. No row changes before `step`."""
+"""The centres' part in a step. No row changes before `step`."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from parfocal.core.contracts import CENTERS, Batch, ClassCenters
-from parfocal.distributed.mesh import World, summed
+from parfocal.distributed.mesh import Mesh, summed
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.table import WEIGHT, CenterTable, Places, own_classes
 from parfocal.optim.optimizers import Optimization
@@ -16,24 +16,24 @@ class SplitCenters:
     """Every process has one. On all but the last stage it holds no classes."""
 
     def __init__(
-        self, centers: ClassCenters, optimization: Optimization, world: World, seed: int, wide: torch.dtype
+        self, centers: ClassCenters, optimization: Optimization, mesh: Mesh, seed: int, wide: torch.dtype
     ) -> None:
-        self._centers, self._optimization, self._world, self._seed = centers, optimization, world, seed
-        layout = world.layout
-        own = own_classes(centers.classes, world.replica, layout.replicas) if world.is_last else range(0)
-        self.table = CenterTable(centers, own, optimization.settings, layout.settings.centers, world.device, wide)
+        self._centers, self._optimization, self._mesh, self._seed = centers, optimization, mesh, seed
+        layout = mesh.layout
+        own = own_classes(centers.classes, mesh.replica, layout.replicas) if mesh.is_last else range(0)
+        self.table = CenterTable(centers, own, optimization.settings, layout.settings.centers, mesh.device, wide)
         self.is_clipped = centers.clipped and optimization.settings.clip.norm is not None
         self._softmax: SplitSoftmax | None = None
 
     def begin(self, batch: Batch) -> None:
-        """Draw the update's classes. `batch` is still on the CPU, and has true labels only on the first stage."""
-        world = self._world
-        labels, rows = torch.zeros(world.layout.batch_size, dtype=torch.int64), world.layout.rows(world.replica)
-        if world.is_first:
+        """Draw the step's classes. `batch` is still on the CPU, and has true labels only on the first stage."""
+        mesh = self._mesh
+        labels, rows = torch.zeros(mesh.layout.batch_size, dtype=torch.int64), mesh.layout.rows(mesh.replica)
+        if mesh.is_first:
             labels[rows.start : rows.stop] = batch.labels[batch.local(rows)]
-        summed(labels, world.team.messages if world.team.size > 1 else None)
+        summed(labels, mesh.process_group.messages if mesh.process_group.size > 1 else None)
         self._softmax = None  # so that two never need room at once
-        self._softmax = SplitSoftmax(self._centers, self.table, world.replicas, batch.step, labels)
+        self._softmax = SplitSoftmax(self._centers, self.table, mesh.replicas, batch.step, labels)
 
     def score(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         assert self._softmax is not None
@@ -58,11 +58,11 @@ class SplitCenters:
         total = torch.zeros((), device=self.table.device)
         for _, _, gradient in self.gradients():
             total += gradient.square_().sum()
-        return summed(total, self._world.everyone)
+        return summed(total, self._mesh.everyone)
 
     @torch.no_grad()
     def step(self, step: int, steps_taken: int, factor: Tensor | None, finite: Tensor | None) -> None:
-        """Each chunk takes a step of the stock optimizer. Adam's bias correction counts updates, not a row's turns."""
+        """Each chunk takes a step of the stock optimizer. Adam's bias correction counts steps, not a row's turns."""
         table, is_fused = self.table, self.table.device.type != "meta"
         counter_device = table.device if is_fused else "cpu"
         noise = {key: table.rounding_noise(self._seed, step, key) for key in table.tensors}

@@ -84,7 +84,7 @@ class CenterTable:
             stored[places] = rows  # PyTorch skips a copy onto itself
 
     def rounding_noise(self, seed: int, step: int, key: str) -> Tensor | None:
-        """One number for each column. It is new in each update, which is all that rounding without bias needs."""
+        """One number for each column. It is new in each step, which is all that rounding without bias needs."""
         stored = self.tensors[key]
         if stored.dtype != torch.bfloat16:
             return None

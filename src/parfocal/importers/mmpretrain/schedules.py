@@ -21,7 +21,7 @@ class Length:
     epochs: float | None
     iterations: int | None
     accumulation: int = 1
-    """Iterations in one update."""
+    """Iterations in one step."""
 
     def duration(self, count: float, *, in_epochs: bool, less: int = 0, per_epoch: bool = False) -> str | int:
         """`less` some ticks. The run's own length becomes a share, so that it follows an override."""
@@ -51,7 +51,7 @@ def _window(entry: Table, kind: str, length: Length) -> dict[str, Any]:
     whole = length.epochs if in_epochs else length.iterations
     begin, end = entry.get("begin", 0), entry.get("end", whole)
     if not in_epochs and length.accumulation > 1:
-        entry.approximate("by_epoch", "MMPretrain's schedulers tick for each batch. Here they do for each update.")
+        entry.approximate("by_epoch", "MMPretrain's schedulers tick for each batch. Here they do for each step.")
 
     def at(count: float, less: int = 0) -> str | int:
         return length.duration(count, in_epochs=in_epochs, less=less, per_epoch=per_epoch)
@@ -85,7 +85,7 @@ def _window(entry: Table, kind: str, length: Length) -> dict[str, Any]:
 
 
 def translate_lr_config(config: Table, length: Length, recipe: Translation) -> None:
-    """MMCV's hooks count their curve from update 0, and scale it during the warm-up."""
+    """MMCV's hooks count their curve from step 0, and scale it during the warm-up."""
     in_epochs = config.get("by_epoch", length.epochs is not None)
 
     def updates(iterations: int) -> int:

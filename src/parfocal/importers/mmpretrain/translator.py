@@ -187,7 +187,7 @@ def _hooks(config: Table, recipe: Translation) -> None:
                 _checkpoints(hook, not is_in_steps, recipe)
                 if is_in_steps and "by_epoch" not in hook:
                     hook.approximate(
-                        "interval", "MMPretrain would read it as epochs. It is taken as updates, as it was meant."
+                        "interval", "MMPretrain would read it as epochs. It is taken as steps, as it was meant."
                     )
             case "LoggerHook":
                 recipe["log.every"] = hook.get("interval")

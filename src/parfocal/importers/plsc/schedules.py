@@ -32,7 +32,7 @@ class _Curves:
             self._total = round(total_epochs)
             scheduler.approximate(
                 "decay_unit",
-                "Without it, PLSC counts this schedule's epochs as updates, and so does Parfocal. "
+                "Without it, PLSC counts this schedule's epochs as steps, and so does Parfocal. "
                 "You probably want decay_unit: epoch.",
             )
 
@@ -89,7 +89,7 @@ class _Curves:
     def vit(self) -> list[Window]:
         scheduler, self._per = self._scheduler, {}
         if self._unit == "epoch":
-            scheduler.refuse("decay_unit", "this scheduler counts updates.")
+            scheduler.refuse("decay_unit", "this scheduler counts steps.")
         floor = scheduler.get("linear_end", 1e-5)
         curve = scheduler.choice(
             "decay_type", {"cosine": {"kind": "cosine"}, "linear": {"kind": "linear", "final_value": floor}}, "cosine"

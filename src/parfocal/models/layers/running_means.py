@@ -1,10 +1,10 @@
-"""A statistic that moves once per update, toward its mean over all the update's samples."""
+"""A statistic that moves once per step, toward its mean over all the step's samples."""
 
 from torch import Tensor, nn
 
 
 class RunningMean(nn.Module):
-    """A pass only adds to the sums. Whoever makes the update opens them, reduces them and moves `value`."""
+    """A pass only adds to the sums. Whoever makes the step opens them, reduces them and moves `value`."""
 
     value: Tensor
 
@@ -12,7 +12,7 @@ class RunningMean(nn.Module):
         super().__init__()
         self.register_buffer("value", start)
         self.share = 0.0
-        """How much of the way the present update moves."""
+        """How much of the way the present step moves."""
         self.total: Tensor | None = None
         self.count = 0
 

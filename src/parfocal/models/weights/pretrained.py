@@ -16,7 +16,7 @@ from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.in_memory import is_in_memory, kept
 from parfocal.models.building import timm_config
-from parfocal.models.metadata import read_description, run_weights
+from parfocal.models.metadata import read_metadata, run_weights
 from parfocal.models.weights.files import download_from_hub, download_url, is_safetensors
 from parfocal.models.weights.transformers_layout import preprocessing_keys, timm_counterpart
 
@@ -116,16 +116,16 @@ def named_weights(where: str) -> Pretrained:
         )
     file = run_weights(path) if path.is_dir() else path
     weights = Pretrained(where, lambda: file, is_local=True)
-    if not is_safetensors(file) or (description := read_description(file)) is None:
+    if not is_safetensors(file) or (metadata := read_metadata(file)) is None:
         return weights
     return replace(
         weights,
-        network=description.network,
-        network_args=description.network_args,
-        data=description.preprocessing.as_recipe_keys(),
-        classes=description.classes,
-        quantization=description.quantization,
-        embedding_size=description.recognition.embedding_size if description.recognition else None,
+        network=metadata.network,
+        network_args=metadata.network_args,
+        data=metadata.preprocessing.as_recipe_keys(),
+        classes=metadata.classes,
+        quantization=metadata.quantization,
+        embedding_size=metadata.recognition.embedding_size if metadata.recognition else None,
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parfocal.config.sections.quantization import RangeMethod
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.quantization.fidelity import Fidelity
 from parfocal.quantization.ptq.equalization import equalize, shrink_idle_weights
 from parfocal.quantization.ptq.gptq import InputMoments, nudged_weights
@@ -39,8 +39,8 @@ class Step:
 
 
 class Calibrator:
-    def __init__(self, network: nn.Module, simulation: Simulation, description: Description, fitting: Batches) -> None:
-        self._network, self._simulation, self._description = network.eval(), simulation, description
+    def __init__(self, network: nn.Module, simulation: Simulation, metadata: ModelMetadata, fitting: Batches) -> None:
+        self._network, self._simulation, self._metadata = network.eval(), simulation, metadata
         self._fitting, self._settings = fitting, simulation.settings
         self._layers = list(simulation.plan.layers.values())
         self._method: RangeMethod = "mse" if self._settings.ranges == "auto" else self._settings.ranges
@@ -113,7 +113,7 @@ class Calibrator:
         seen, nudged = self._seen, [self._simulation.layer(layer).nudged for layer in self._layers]
         if not change():
             return
-        fidelity = Fidelity(self._description)
+        fidelity = Fidelity(self._metadata)
         for images, expected, say in zip(self._held_out("judging"), self._expected, self._says, strict=True):
             fidelity.add(self._network(images) * say, expected * say)
         kept = asked is True or fidelity.sqnr > self._sqnr
@@ -157,7 +157,7 @@ class Calibrator:
 
     def _products(self) -> dict[str, Product]:
         device = next(self._network.parameters()).device
-        self._watch(products := Products(), [torch.zeros(1, *self._description.preprocessing.shape, device=device)])
+        self._watch(products := Products(), [torch.zeros(1, *self._metadata.preprocessing.shape, device=device)])
         return products.found
 
     def _watch(self, behaviour: Behaviour, batches: Iterable[Tensor], *, keep: bool = False) -> list[Tensor]:

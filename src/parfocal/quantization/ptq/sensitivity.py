@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.quantization.fidelity import decibels, essence
 from parfocal.quantization.plan import Layer, Point
 from parfocal.quantization.simulation import Behaviour, Product, Rounding, Simulation, by_row
@@ -43,13 +43,13 @@ class _Knobs(Behaviour):
 
 
 def sensitivities(
-    network: nn.Module, simulation: Simulation, description: Description, batches: Iterable[Tensor]
+    network: nn.Module, simulation: Simulation, metadata: ModelMetadata, batches: Iterable[Tensor]
 ) -> dict[str, float]:
     """The outputs' SQNR in dB if just that layer's weights, input and output were rounded. The most sensitive first."""
     noise, signal, generator = Counter[str](), 0.0, torch.Generator().manual_seed(0)
     for images in (some for batch in batches for some in batch.split(_IMAGES_AT_ONCE)):
         with simulation.behaving(behaviour := _Knobs(simulation)), torch.enable_grad():
-            outputs = essence(network(images), description)
+            outputs = essence(network(images), metadata)
         names, knobs = zip(*behaviour.knobs, strict=True)
         signal += float(outputs.detach().square().sum())
         for _ in range(_MIXES):

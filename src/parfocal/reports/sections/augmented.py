@@ -13,7 +13,7 @@ from parfocal.data.batches import Order, TrainingBatches, Transform
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.markup import joined, note
 from parfocal.reports.html.pictures import as_picture, cell, evaluation_view, inline, sheet
 from parfocal.tasks.classify.mixup import Mixer
@@ -23,17 +23,17 @@ _ROWS, _DRAWS = 4, 7
 _MOST_TRIES = 100
 
 
-def augmented_samples(probe: Probe) -> Markup:
-    probe.check_wanted("augment.custom")
-    images, recipe, preprocessing = probe.training_images, probe.recipe, probe.run.record.preprocessing
-    candidates = probe.shuffled(len(images), "augmented")[:_MOST_TRIES].tolist()
+def augmented_samples(context: ReportContext) -> Markup:
+    context.check_wanted("augment.custom")
+    images, recipe, preprocessing = context.training_images, context.recipe, context.run.record.preprocessing
+    candidates = context.shuffled(len(images), "augmented")[:_MOST_TRIES].tolist()
     readable = ((index, view) for index in candidates if (view := evaluation_view(images, index, preprocessing)))
     if not (plain := dict(islice(readable, _ROWS))):
         raise UnavailableError(f"The images of {images.origin} cannot be read.")
     columns = list(islice(_draws(images.subset(np.array(list(plain))), recipe, preprocessing), _DRAWS))
     widest, rows = max(column.shape[3] for column in columns), []
     for row, (index, view) in enumerate(plain.items()):
-        is_labelled = recipe.task != "dino" and not probe.run.is_multi_label
+        is_labelled = recipe.task != "dino" and not context.run.is_multi_label
         rows.append([cell(inline(view, images.name(index)), images.classes[images.label(index)] * is_labelled)])
         for column in columns:
             scale = f"--scale:{column.shape[3] / widest:.0%}"

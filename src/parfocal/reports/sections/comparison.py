@@ -11,7 +11,7 @@ from markupsafe import Markup
 from parfocal.core.errors import BadInputError
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import Content, bar, joined, note, swatch, table, tag, warning
-from parfocal.reports.metrics import Figure, estimates, metric_name, points
+from parfocal.reports.metrics import Score, estimates, metric_name, points
 from parfocal.reports.sections.overview import progress, throughput
 from parfocal.reports.sections.quantization import file_size, findings_of, read_findings
 from parfocal.reports.statistics import of_difference
@@ -47,7 +47,7 @@ def all_figures(runs: Sequence[History]) -> Markup:
         ["Network", *(run.recipe.model.name for run in runs)],
         ["Status", *(run.record.status for run in runs)],
         ["Length", *map(progress, runs)],
-        ["Model from update", *(f"{run.record.model.step:,}" if run.record.model else "" for run in runs)],
+        ["Model from step", *(f"{run.record.model.step:,}" if run.record.model else "" for run in runs)],
         *(
             [metric_name(key), *(f"{own[key].value:.2%}" if key in own else "" for own in scores)]
             for key in dict.fromkeys(key for own in scores for key in own)
@@ -71,7 +71,7 @@ def quantized_files(runs: Sequence[History]) -> Markup:
     return table(("File", "Profile", "Float → quantized", "Agreement", "Size", "Latency"), rows)
 
 
-def _by_metric(metric: str, runs: Sequence[History], scores: Sequence[dict[str, Figure]]) -> Iterator[Markup]:
+def _by_metric(metric: str, runs: Sequence[History], scores: Sequence[dict[str, Score]]) -> Iterator[Markup]:
     having = [(colour, runs[colour], own[metric]) for colour, own in enumerate(scores) if metric in own]
     _, first, base = having[0]
     rows: list[list[Content]] = []
@@ -90,7 +90,7 @@ def _scored_alike(one: History, other: History) -> bool:
     return first == second
 
 
-def _difference(one: Figure, base: Figure) -> str:
+def _difference(one: Score, base: Score) -> str:
     if one.interval is None or base.interval is None:
         return points(one.value - base.value)
     low, high = of_difference(one.value, one.interval, base.value, base.interval)

@@ -1,4 +1,4 @@
-"""Loss, metric, rate and throughput by update."""
+"""Loss, metric, rate and throughput by step."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from parfocal.reports.html.charts import Line, chart
 from parfocal.reports.html.markup import grid
 from parfocal.reports.metrics import metric_name
 
-UPDATES = Axis("update", "count", includes=[0])
+STEPS = Axis("step", "count", includes=[0])
 _SHARE, _FROM_ZERO = Axis(kind="share"), Axis(includes=[0])
 
 
@@ -24,10 +24,10 @@ def curves_of_one(run: History) -> Markup:
     waiting = f"Waiting for images took {sum(waits) / len(waits):.0%} of the time." if waits else None
     return _drawn(
         _loss("Loss", [Line("training", run.trained("loss")), *_validation(run, "val_loss")]),
-        chart(metric_name(run.metric), metric, UPDATES, _SHARE, marks),
-        chart("Learning rate", [Line("", run.trained("lr"))], UPDATES, _FROM_ZERO),
+        chart(metric_name(run.metric), metric, STEPS, _SHARE, marks),
+        chart("Learning rate", [Line("", run.trained("lr"))], STEPS, _FROM_ZERO),
         _loss("Gradient norm", [Line("", run.trained("grad_norm"))]),
-        chart("Images a second", [Line("", run.trained("images_per_second"))], UPDATES, _FROM_ZERO, remark=waiting),
+        chart("Images a second", [Line("", run.trained("images_per_second"))], STEPS, _FROM_ZERO, remark=waiting),
     )
 
 
@@ -44,11 +44,11 @@ def curves_of_several(runs: Sequence[History]) -> Markup:
 
     metrics = dict.fromkeys(run.metric for run in runs)
     return _drawn(
-        *(chart(f"{metric_name(metric)} in validation", evaluated(metric), UPDATES, _SHARE) for metric in metrics),
+        *(chart(f"{metric_name(metric)} in validation", evaluated(metric), STEPS, _SHARE) for metric in metrics),
         _loss("Validation loss", evaluated("val_loss")),
         _loss("Training loss", trained("loss")),
-        chart("Learning rate", trained("lr"), UPDATES, _FROM_ZERO),
-        chart("Images a second", trained("images_per_second"), UPDATES, _FROM_ZERO),
+        chart("Learning rate", trained("lr"), STEPS, _FROM_ZERO),
+        chart("Images a second", trained("images_per_second"), STEPS, _FROM_ZERO),
     )
 
 
@@ -64,7 +64,7 @@ def _loss(title: str, lines: Sequence[Line]) -> Markup | None:
     """On a logarithmic axis where a linear one would show only a spike."""
     values = [value for line in lines for _, value in line.points if math.isfinite(value)]
     is_wide = bool(values) and 0 < 100 * min(values) < max(values)
-    return chart(title + ", logarithmic" * is_wide, lines, UPDATES, Axis(kind="log" if is_wide else "number"))
+    return chart(title + ", logarithmic" * is_wide, lines, STEPS, Axis(kind="log" if is_wide else "number"))
 
 
 def _drawn(*charts: Markup | None) -> Markup:

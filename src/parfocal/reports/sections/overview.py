@@ -37,12 +37,12 @@ def subtitle(run: History) -> str:
 def progress(run: History) -> str:
     """The log may be ahead of the record."""
     record = run.record
-    done = max([record.steps, *(entry["step"] for entry in run.updates[-1:])])
-    return f"{done:,} updates" if done == record.total_steps else f"{done:,} of {record.total_steps:,} updates"
+    done = max([record.steps, *(entry["step"] for entry in run.steps[-1:])])
+    return f"{done:,} steps" if done == record.total_steps else f"{done:,} of {record.total_steps:,} steps"
 
 
 def throughput(run: History) -> float | None:
-    """The median, as the first updates are slow."""
+    """The median, as the first steps are slow."""
     rates = [rate for _, rate in run.trained("images_per_second") if math.isfinite(rate)]
     return float(np.median(rates)) if rates else None
 
@@ -73,7 +73,7 @@ def _warnings(run: History) -> Iterator[Markup]:
     if record.no_estimate and record.model and record.model.metrics:
         yield warning(f"These scores are no estimate for new data: {record.no_estimate}.")
     if skipped := sum(count for _, count in run.trained("skipped_updates") if math.isfinite(count)):
-        yield warning(f"Updates that were not finite, and were skipped: {skipped:,.0f}.")
+        yield warning(f"Steps that were not finite, and were skipped: {skipped:,.0f}.")
     if record.skipped:
         yield warning(f"Images that could not be read ({len(record.skipped):,}): {some_of(record.skipped)}.")
 
@@ -91,7 +91,7 @@ def _metric_tiles(run: History) -> Iterator[Markup]:
         yield tile(metric_name(f"the test split/{run.metric}"), f"{test.metrics[run.metric]:.1%}", *details)
     if record.estimate and record.model and run.metric in record.model.metrics:
         before = [entry["metrics"].get(run.metric) for entry in run.evaluations[:1] if entry["step"] == 0]
-        at_start = (f"{value:.1%} at update 0" for value in before if value)
+        at_start = (f"{value:.1%} at step 0" for value in before if value)
         yield tile(metric_name(f"validation/{run.metric}"), f"{record.model.metrics[run.metric]:.1%}", *at_start)
     for key, one in figures.items():
         yield tile(metric_name(key), f"{one.value:.1%}", one.range)
@@ -100,7 +100,7 @@ def _metric_tiles(run: History) -> Iterator[Markup]:
 def _about_model(run: History) -> str:
     if (model := run.record.model) is None:
         return "The run has no model."
-    weights = f"The model has the {_WEIGHTS.get(model.weights, model.weights)} weights of update {model.step:,}"
+    weights = f"The model has the {_WEIGHTS.get(model.weights, model.weights)} weights of step {model.step:,}"
     if model.chosen_by is None:
         return f"{weights}. The run has no validation data, so nothing picked them."
     if (count := sum(entry["data"] == run.validation_sets[0] for entry in run.evaluations)) < 2:

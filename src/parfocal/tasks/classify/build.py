@@ -16,26 +16,26 @@ from parfocal.models.adapters import check_tiles, initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules, is_linear
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.tasks.classify.multi_label import MultiLabelClassification
 from parfocal.tasks.classify.stored_head import load_start
 from parfocal.tasks.classify.task import Classification, activation_of
 from parfocal.tasks.classify.teacher import with_teacher
-from parfocal.training.setup.crop_and_flip import with_framing
+from parfocal.training.setup.crop_and_flip import with_crop_and_flip
 from parfocal.training.setup.defaults import autos
-from parfocal.training.setup.request import Built, Request, clock_of, usual_optimizer
+from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of, usual_optimizer
 
 
-def build_classification(request: Request) -> Built:
+def build_classification(request: BuildRequest) -> BuiltTask:
     recipe = request.recipe
-    splits = open_splits(recipe, request.preprocessing.size, request.precedent)
+    splits = open_splits(recipe, request.preprocessing.size, request.lineage)
     classes, model = tuple(splits.train.classes), recipe.model
     if len(classes) < 2:
         raise BadInputError(
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
             "Name the folder that holds the class folders, or a table of labels."
         )
-    request = with_framing(replace(request, recipe=_resolve_labels(recipe, splits.train)), splits.train)
+    request = with_crop_and_flip(replace(request, recipe=_resolve_labels(recipe, splits.train)), splits.train)
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     splits = with_caches(splits, recipe, preprocessing)
@@ -47,7 +47,7 @@ def build_classification(request: Request) -> Built:
     check_tiles(model.args, decided(recipe.train.norm_batch))
     freeze(network, model.freeze, head_modules(network, len(classes)))
     recipe = _resolve(recipe, network, len(classes), new_head=load_start(request, network, splits.train))
-    description = Description(
+    metadata = ModelMetadata(
         classes=classes,
         activation=activation_of(recipe),
         multi_label=recipe.data.multi_label is True,
@@ -55,10 +55,10 @@ def build_classification(request: Request) -> Built:
         network=model.name,
         network_args=model.args,
     )
-    kind = MultiLabelClassification if description.multi_label else Classification
+    kind = MultiLabelClassification if metadata.multi_label else Classification
     plain = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
-    task = with_teacher(plain, description, request)
-    return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
+    task = with_teacher(plain, metadata, request)
+    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(splits.train)))
 
 
 def _resolve_labels(recipe: Recipe, train: Dataset) -> Recipe:

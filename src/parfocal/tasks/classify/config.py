@@ -67,7 +67,7 @@ class Classify(Section):
     class_weights: Literal["balanced"] | dict[str, NonNegative] | tuple[NonNegative, ...] | None = None
     """`balanced` (inverse to class size), class names mapped to weights (others get 1), or one weight per class."""
     fit_head: Auto | bool = "auto"
-    """Fit the head on frozen features before update 0. `auto`: for a pretrained network with a new, linear head."""
+    """Fit the head on frozen features before step 0. `auto`: for a pretrained network with a new, linear head."""
     fit_head_samples: Count = 5000
     """The most training images that the head is fitted on, though never fewer than one per class."""
     rebase_norms: bool = True

@@ -59,7 +59,7 @@ def divergence(logits: Tensor, taught: Tensor, temperature: float, *, is_binary:
 
 
 class Distillation(WrappedTask):
-    """A teacher without these classes gets a linear head, which is fitted before update 0 and kept in `state`."""
+    """A teacher without these classes gets a linear head, which is fitted before step 0 and kept in `state`."""
 
     inner: Classification
 

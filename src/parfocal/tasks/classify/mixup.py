@@ -1,4 +1,4 @@
-"""Mixup and CutMix. What is mixed, and with whom, follows from the seed and the update alone."""
+"""Mixup and CutMix. What is mixed, and with whom, follows from the seed and the step alone."""
 
 import math
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from parfocal.data.dataset import Indices
 
 @dataclass(frozen=True)
 class Mix:
-    """The decisions of one update."""
+    """The decisions of one step."""
 
     partners: Indices
-    """For each row of the update, the row that is mixed into it."""
+    """For each row of the step, the row that is mixed into it."""
     own_share: float
     box: tuple[slice, slice] | None
     """CutMix's rows and columns; None for mixup."""

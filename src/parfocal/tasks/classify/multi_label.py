@@ -60,8 +60,10 @@ class MultiLabelScoring:
             metric: sum(figures[figure] for figures in per_class.values()) / len(per_class)
             for metric, figure in (("map", "average_precision"), ("mean_f1", "f1"))
         }
-        merits = ((logits > 0) == truth).double().mean(1)
-        outcomes = Outcomes(indices, merits, lambda flags: self.of_logits(logits[flags], truth[flags], indices[flags]))
+        correctness = ((logits > 0) == truth).double().mean(1)
+        outcomes = Outcomes(
+            indices, correctness, lambda flags: self.of_logits(logits[flags], truth[flags], indices[flags])
+        )
         metrics["micro_f1"] = 2 * all_hits / all_labels
         return Scores(metrics, len(indices), loss, {"per_class": per_class}, outcomes)
 

@@ -13,12 +13,12 @@ from parfocal.data.dataset import Dataset
 from parfocal.models.heads import WithEmbeddings, head_modules
 from parfocal.models.memory_format import to_channels_last
 from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Flags, Floats, Sample
-from parfocal.training.setup.request import Request
+from parfocal.training.setup.request import BuildRequest
 
 _MEAN_SHORTFALL, _CLASS_SHORTFALL = 0.05, 0.1
 
 
-def load_start(request: Request, network: nn.Module, train: Dataset) -> bool:
+def load_start(request: BuildRequest, network: nn.Module, train: Dataset) -> bool:
     """Load the starting weights, and say whether the head is new."""
     asked, pretrained, classes = request.recipe.model.new_head, request.pretrained, tuple(train.classes)
     if pretrained is None:
@@ -32,8 +32,8 @@ def load_start(request: Request, network: nn.Module, train: Dataset) -> bool:
     kept, why = request.load_into(network, heads, keep_head=keep_head), ""
     if asked is False and not kept:
         raise BadInputError(f"model.new_head is false, but {request.origin} has no head for {len(classes)} classes.")
-    if kept and is_unnamed and heads and request.team is not None:
-        kept = request.team.from_main(lambda: _head_fits(network, train, request))
+    if kept and is_unnamed and heads and request.process_group is not None:
+        kept = request.process_group.from_main(lambda: _head_fits(network, train, request))
         why = ", which fits the training images" if kept else ": its own does not fit the training images"
         for head, state in () if kept else fresh.items():
             head.load_state_dict(state)
@@ -41,11 +41,11 @@ def load_start(request: Request, network: nn.Module, train: Dataset) -> bool:
     return not kept
 
 
-def _head_fits(network: nn.Module, train: Dataset, request: Request) -> bool:
+def _head_fits(network: nn.Module, train: Dataset, request: BuildRequest) -> bool:
     """It must beat chance, and do about as well as a new head would: on the whole, and half as well on every class."""
-    assert request.team is not None
+    assert request.process_group is not None
     classes, seed, multi_label = len(train.classes), request.recipe.seed, request.recipe.data.multi_label is True
-    both = WithEmbeddings(copy.deepcopy(network), classes).eval().to(request.team.device)
+    both = WithEmbeddings(copy.deepcopy(network), classes).eval().to(request.process_group.device)
     to_channels_last(both)
     sample, outputs = Sample.of(train, seed).outputs(
         lambda images: torch.cat(both(images), 1), request.preprocessing, request, "trying the head"

@@ -47,8 +47,8 @@ class Classification(Task):
         self._for_folds: Embedded | None = None
 
         self.network = network
-        self.followers = averaged_weights(recipe.ema)
-        self.candidates = (TRAINED, *self.followers)
+        self.ema_models = averaged_weights(recipe.ema)
+        self.candidates = (TRAINED, *self.ema_models)
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.repeats_inputs = recipe.augment.only_flips
         self.metric = recipe.evaluate.metric
@@ -87,7 +87,7 @@ class Classification(Task):
         runner = runner_for(Embeddings(self.network, classes))
         heads: list[Any] = list(head_modules(self.network, classes).values())
         has_bias = heads[0].bias is not None
-        # With no update to follow, there is nothing to prepare the norms for.
+        # With no step to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
             embedded = self._embedded(runner, "fitting the head")

@@ -3,13 +3,13 @@
 from functools import partial
 
 from parfocal.config.sections.optimization import Ema
-from parfocal.core.contracts import Follower
+from parfocal.core.contracts import EmaModel
 
 AVERAGED = "ema"
 
 
-def averaged_weights(ema: Ema) -> dict[str, Follower]:
-    return {AVERAGED: Follower(partial(_decay, ema), ema.buffers)} if ema.decay else {}
+def averaged_weights(ema: Ema) -> dict[str, EmaModel]:
+    return {AVERAGED: EmaModel(partial(_decay, ema), ema.buffers)} if ema.decay else {}
 
 
 def _decay(ema: Ema, step: int) -> float:

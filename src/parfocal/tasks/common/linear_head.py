@@ -51,8 +51,8 @@ class Embedded:
         return type(self)(features, truth, np.append(self.labels, other.labels), groups)
 
     def folds(self, count: int, seed: int) -> Tensor:
-        lots = numpy_random(seed, "head").random_sample(len(self.labels))
-        return torch.from_numpy(folds(self.labels, self.groups, lots, count, np.zeros(len(lots), bool)))
+        hashes = numpy_random(seed, "head").random_sample(len(self.labels))
+        return torch.from_numpy(folds(self.labels, self.groups, hashes, count, np.zeros(len(hashes), bool)))
 
 
 def fit_linear_head(images: Embedded, loss: PerSampleLoss, seed: int, *, with_bias: bool) -> Head:

@@ -13,7 +13,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.image_cache import with_caches
-from parfocal.data.splits.assignment import TEST, VAL, Division, Precedent
+from parfocal.data.splits.assignment import TEST, VAL, Assignment, Lineage
 from parfocal.data.splits.sets import Reader, Splits, divided
 from parfocal.data.splits.splitter import divide, undivided
 from parfocal.data.stores import Files
@@ -22,14 +22,14 @@ from parfocal.models.adapters import initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.optim.optimizers import USUAL_RATE
 from parfocal.tasks.dino.knn import FeatureScoring, choose_gallery
 from parfocal.tasks.dino.multi_crop import MultiCrop
 from parfocal.tasks.dino.network import DinoHead, add_head
 from parfocal.tasks.dino.task import SelfDistillation
 from parfocal.training.setup.defaults import autos
-from parfocal.training.setup.request import Built, Request, clock_of
+from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 _LOCAL_SHARE = 96 / 224
 _RATE_AT_BATCH_256 = 0.5
@@ -38,11 +38,11 @@ _FROM_PRETRAINED = 0.1
 _WEIGHT_DECAY = 0.04
 
 
-def build_dino(request: Request) -> Built:
+def build_dino(request: BuildRequest) -> BuiltTask:
     recipe, preprocessing = request.recipe, request.preprocessing
     if recipe.quantization is not None:
         raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
-    splits, scorings = open_knn_splits(recipe, preprocessing.size, request.precedent)
+    splits, scorings = open_knn_splits(recipe, preprocessing.size, request.lineage)
     splits = with_caches(splits, recipe, preprocessing)
     network, deployed_args = _backbone(request)
     local_size = _local_size(recipe, network, preprocessing.size)
@@ -62,21 +62,21 @@ def build_dino(request: Request) -> Built:
         evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
         dino={"views": recipe.dino.views.model_dump() | {"local_size": local_size}},
     )
-    description = Description(
+    metadata = ModelMetadata(
         task="dino", classes=(), preprocessing=preprocessing, network=recipe.model.name, network_args=deployed_args
     )
     clock = clock_of(recipe.train, len(splits.train))
     transform = MultiCrop(recipe.dino.views, recipe.augment, preprocessing, local_size, recipe.data.scaled_decode)
     by_set = {id(images): scorings[name] for name, images in splits.val.items()}
     task = SelfDistillation(recipe, network, preprocessing, local_size, clock, by_set)
-    return Built(recipe, splits, description, transform, task, clock)
+    return BuiltTask(recipe, splits, metadata, transform, task, clock)
 
 
 def open_knn_splits(
-    recipe: Recipe, size: tuple[int, int], precedent: Precedent
+    recipe: Recipe, size: tuple[int, int], lineage: Lineage
 ) -> tuple[Splits, dict[str, FeatureScoring]]:
     """The training images, whose labels if any serve only as the gallery, and the scoring of each validation set."""
-    data, reader = recipe.data, Reader(recipe.data, size, precedent)
+    data, reader = recipe.data, Reader(recipe.data, size, lineage)
     # A finished model may be scored without any.
     train = reader.training(needs_labels=False) if data.train else Dataset.from_names("", Files(Path(), ()), ())
     if isinstance(data.val, float) and data.val and len(train.classes) < 2:
@@ -89,7 +89,7 @@ def open_knn_splits(
     # Without labels, training on an image tells nothing of its class.
     is_gallery = len(train.classes) > 1 and recipe.dino.knn.gallery is None and bool(given or data.val)
     can_leak = is_gallery or (isinstance(data.val, float) and data.val > 0)
-    splits = divided(train, given, recipe, precedent, _divide if can_leak else undivided)
+    splits = divided(train, given, recipe, lineage, _divide if can_leak else undivided)
     if recipe.dino.knn.gallery and not splits.val and splits.test is None:
         raise BadInputError("dino.knn.gallery needs labelled images to search it for. Name them in data.val.")
     if splits.val and data.multi_label is True:
@@ -107,17 +107,15 @@ def open_knn_splits(
     return replace(splits, val=scored, test=test, galleries=galleries), scorings
 
 
-def _divide(
-    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, request: str
-) -> Division:
+def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
     """Validating on the training images is sound here, as the gallery never holds the queries."""
     own = {name for name, images in given.items() if images.fingerprint() == train.fingerprint()}
-    division = divide(train, {name: given[name] for name in given if name not in own}, recipe, precedent, request)
-    whole = undivided(train, given, recipe, precedent, request)
-    return replace(division, parts=dict(whole.parts) | dict(division.parts))
+    assignment = divide(train, {name: given[name] for name in given if name not in own}, recipe, lineage, request)
+    whole = undivided(train, given, recipe, lineage, request)
+    return replace(assignment, parts=dict(whole.parts) | dict(assignment.parts))
 
 
-def _backbone(request: Request) -> tuple[nn.Module, dict[str, Any]]:
+def _backbone(request: BuildRequest) -> tuple[nn.Module, dict[str, Any]]:
     """The network without a classifier, and the arguments that build it again once it is trained."""
     model, settings, shape = request.recipe.model, request.recipe.dino, request.preprocessing.shape
     args = dict(model.args)

@@ -32,7 +32,7 @@ def teacher_sums(outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
     }
 
 
-def collapse_figures(means: Mapping[str, Tensor], bottleneck: int) -> dict[str, Tensor]:
+def collapse_metrics(means: Mapping[str, Tensor], bottleneck: int) -> dict[str, Tensor]:
     """Each lies between 0 and about 1."""
     variance = (means["teacher_squares"] - means["teacher_outputs"].square().mean()).clamp_min(0)
     return {
@@ -50,12 +50,12 @@ class CollapseWatch:
     from_step: int
     _streaks: dict[str, int] = field(default_factory=dict)
 
-    def warnings(self, step: int, figures: Mapping[str, float]) -> list[str]:
-        if step < self.from_step or "teacher_entropy" not in figures:
+    def warnings(self, step: int, metrics: Mapping[str, float]) -> list[str]:
+        if step < self.from_step or "teacher_entropy" not in metrics:
             return []
         signs = {
-            "uniform": figures["teacher_entropy"] > _UNIFORM_ENTROPY,
-            "one prototype": figures["top_prototype"] > _DOMINANT_SHARE,
+            "uniform": metrics["teacher_entropy"] > _UNIFORM_ENTROPY,
+            "one prototype": metrics["top_prototype"] > _DOMINANT_SHARE,
         }
         self._streaks = {kind: (self._streaks.get(kind, 0) + 1) * seen for kind, seen in signs.items()}
         return [_ADVICE[kind] for kind, streak in self._streaks.items() if streak == _READINGS_IN_A_ROW]

@@ -75,7 +75,7 @@ class Head(Section):
     fixed_gain: bool = True
     """Keep each prototype at length 1. Off, it may learn better and is less stable."""
     freeze: Duration = "1 epoch"
-    """How long the last layer gets no update."""
+    """How long the last layer is frozen."""
 
 
 class Knn(Section):
@@ -106,7 +106,7 @@ class Dino(Section):
     temperature_warmup: Duration = 0
     """It rises once an epoch, and reaches `teacher_temperature` in the last epoch of this time."""
     teacher_momentum: Probability = 0.996
-    """The share of its weights that the teacher keeps at each update. It rises to 1 on a cosine."""
+    """The share of its weights that the teacher keeps at each step. It rises to 1 on a cosine."""
     center_momentum: Probability = 0.9
     """The same for the centre, which follows the teacher's mean output."""
     knn: Knn = Knn()

@@ -23,7 +23,7 @@ def cross_view_loss(global_views: Tensor, local_views: Tensor | None, targets: T
 
 
 def teacher_temperature(settings: Dino, clock: Clock, step: int) -> float:
-    epochs, epoch = round(clock.updates(settings.temperature_warmup) / clock.epoch), step // clock.epoch
+    epochs, epoch = round(clock.steps(settings.temperature_warmup) / clock.epoch), step // clock.epoch
     progress = 1.0 if epoch >= epochs else epoch / max(1, epochs - 1)
     return settings.warmup_temperature + (settings.teacher_temperature - settings.warmup_temperature) * progress
 

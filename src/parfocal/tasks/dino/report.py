@@ -7,13 +7,13 @@ from torch.nn import functional
 from parfocal.data.batches import EvaluationBatches
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.preprocessing import Normalizer
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart
 from parfocal.reports.html.markup import grid, joined, note, warning
 from parfocal.reports.html.pictures import as_picture, cell, evaluation_view, inline, sheet
-from parfocal.reports.sections.curves import UPDATES
+from parfocal.reports.sections.curves import STEPS
 from parfocal.tasks.common.features import indexed_features
 from parfocal.tasks.dino.attention import class_attention, overlaid
 from parfocal.tasks.dino.collapse import CollapseWatch
@@ -30,27 +30,27 @@ _SIGNALS = {
 
 def collapse_signals(run: History) -> Markup:
     charts = [
-        chart(title, [Line("", run.trained(figure))], UPDATES, Axis(includes=[0, 1]), remark=remark)
+        chart(title, [Line("", run.trained(figure))], STEPS, Axis(includes=[0, 1]), remark=remark)
         for figure, (title, remark) in _SIGNALS.items()
     ]
     if not any(charts):
         raise UnavailableError("Nothing was logged.")
-    watch, whole = CollapseWatch(0), [one for one in run.updates if all(one.get(key) is not None for key in _SIGNALS)]
+    watch, whole = CollapseWatch(0), [one for one in run.steps if all(one.get(key) is not None for key in _SIGNALS)]
     signs = [sign for entry in whole[-_LAST_READINGS:] for sign in watch.warnings(entry["step"], entry)]
     return joined(
-        note("A healthy run looks collapsed for its first few hundred updates, and then leaves the extremes."),
+        note("A healthy run looks collapsed for its first few hundred steps, and then leaves the extremes."),
         [warning(f"At its last readings, {sign}") for sign in signs],
         grid(charts),
     )
 
 
-def attention_maps(probe: Probe) -> Markup:
-    sample, preprocessing = probe.bounded(_images(probe)), probe.source.description.preprocessing
-    images = sample.subset(probe.shuffled(len(sample), "shown")[:_ATTENDED])
+def attention_maps(context: ReportContext) -> Markup:
+    sample, preprocessing = context.bounded(_images(context)), context.source.metadata.preprocessing
+    images = sample.subset(context.shuffled(len(sample), "shown")[:_ATTENDED])
     if not len(batch := EvaluationBatches(images, preprocessing, range(len(images)), _ATTENDED)[0]):
         raise UnavailableError(f"The images of {images.origin} cannot be read.")
-    inputs = Normalizer(preprocessing)(batch.images[0].to(probe.team.device))
-    maps, rows = class_attention(probe.network.network, inputs), []
+    inputs = Normalizer(preprocessing)(batch.images[0].to(context.process_group.device))
+    maps, rows = class_attention(context.network.network, inputs), []
     for index, pixels, heads in zip(batch.indices.tolist(), batch.images[0], maps, strict=True):
         picture = as_picture(pixels, preprocessing)
         named = {"mean": heads.mean(0)} | {f"head {n}": one for n, one in enumerate(heads[:_MOST_HEADS], start=1)}
@@ -60,10 +60,10 @@ def attention_maps(probe: Probe) -> Markup:
     return joined(note(f"{reading} Each map is brightest at its own largest weight."), sheet(rows))
 
 
-def nearest_neighbours(probe: Probe) -> Markup:
-    whole, preprocessing = _images(probe), probe.source.description.preprocessing
-    images, is_labelled = probe.bounded(whole), len(whole.classes) > 1
-    indices, features = indexed_features(probe.runner("embeddings"), images, "reporting")
+def nearest_neighbours(context: ReportContext) -> Markup:
+    whole, preprocessing = _images(context), context.source.metadata.preprocessing
+    images, is_labelled = context.bounded(whole), len(whole.classes) > 1
+    indices, features = indexed_features(context.runner("embeddings"), images, "reporting")
     is_finite = features.isfinite().all(1)
     indices, features = indices[is_finite], functional.normalize(features[is_finite])
     if len(indices) < 2:
@@ -74,20 +74,20 @@ def nearest_neighbours(probe: Probe) -> Markup:
         return cell(inline(evaluation_view(images, index, preprocessing), images.name(index)), caption, kind)
 
     names, rows = [images.classes[label] * is_labelled for label in images.labels[indices.numpy()]], []
-    for query in probe.shuffled(len(indices), "queries")[:_QUERIES].tolist():
+    for query in context.shuffled(len(indices), "queries")[:_QUERIES].tolist():
         cosines = (features @ features[query]).index_fill(0, torch.tensor(query), -torch.inf)
         rows.append([shown(query, names[query])])
         for place in cosines.topk(min(_NEIGHBOURS, len(indices) - 1)).indices.tolist():
             kind = ("good" if names[place] == names[query] else "bad") if is_labelled else None
             rows[-1].append(shown(place, f"{cosines[place]:.2f} {names[place]}".strip(), kind))
-    what = "validation images" if probe.run.validation_sets else "training images"
+    what = "validation images" if context.run.validation_sets else "training images"
     return joined(
-        probe.provenance(len(images), len(whole), what, len(images) - len(indices)),
+        context.provenance(len(images), len(whole), what, len(images) - len(indices)),
         note("On the left an image drawn at random, then the nearest of the others, with their cosines."),
         sheet(rows),
     )
 
 
-def _images(probe: Probe) -> Dataset:
-    probe.check_wanted()
-    return probe.validation_images if probe.run.validation_sets else probe.training_images
+def _images(context: ReportContext) -> Dataset:
+    context.check_wanted()
+    return context.validation_images if context.run.validation_sets else context.training_images

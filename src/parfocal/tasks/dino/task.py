@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from parfocal.config.durations import Clock
 from parfocal.config.recipe import Recipe
-from parfocal.core.contracts import Batch, Follower, Images, Loss, Pass, Runner, Scores, Task
+from parfocal.core.contracts import Batch, EmaModel, Images, Loss, Pass, Runner, Scores, Task
 from parfocal.core.patterns import is_inside
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
 from parfocal.models.freeze import batch_norms
-from parfocal.tasks.dino.collapse import CollapseWatch, collapse_figures, teacher_sums
+from parfocal.tasks.dino.collapse import CollapseWatch, collapse_metrics, teacher_sums
 from parfocal.tasks.dino.knn import FeatureScoring
 from parfocal.tasks.dino.loss import cross_view_loss, teacher_momentum, teacher_temperature
 from parfocal.tasks.dino.network import HEAD
 
 TEACHER = "teacher"
-_UPDATES_TO_SETTLE = 200
+_STEPS_TO_SETTLE = 200
 
 
 class SelfDistillation(Task):
@@ -42,13 +42,13 @@ class SelfDistillation(Task):
             preprocessing.shape,
         ]
         self._last_layer = [name for name, _ in network.named_parameters() if is_inside(name, f"{HEAD}.last_layer")]
-        settled = max(_UPDATES_TO_SETTLE, clock.updates(recipe.schedule.warmup), clock.updates(recipe.dino.head.freeze))
+        settled = max(_STEPS_TO_SETTLE, clock.steps(recipe.schedule.warmup), clock.steps(recipe.dino.head.freeze))
         self._watch = CollapseWatch(settled)
 
         self.network = network
         # The teacher has no dropout or stochastic depth, but takes BatchNorm statistics from its own batches.
         training = (f"{HEAD}.mlp", f"{HEAD}.last_layer", *batch_norms(network))
-        self.followers = {TEACHER: Follower(partial(teacher_momentum, recipe.dino, clock), "own", training)}
+        self.ema_models = {TEACHER: EmaModel(partial(teacher_momentum, recipe.dino, clock), "own", training)}
         self.candidates, self.metric = (TEACHER,), "knn_top1"
         self.state = {"center": torch.zeros(recipe.dino.head.outputs)}
 
@@ -73,13 +73,13 @@ class SelfDistillation(Task):
         return {"center": means["teacher_outputs"].lerp(self.state["center"], self._settings.center_momentum)}
 
     def figures(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return {"loss": means["loss"], **collapse_figures(means, self._settings.head.bottleneck)}
+        return {"loss": means["loss"], **collapse_metrics(means, self._settings.head.bottleneck)}
 
     def warnings(self, step: int, figures: Mapping[str, float]) -> Sequence[str]:
         return self._watch.warnings(step, figures)
 
     def frozen(self, step: int) -> Sequence[str]:
-        return self._last_layer if step < self._clock.updates(self._settings.head.freeze) else ()
+        return self._last_layer if step < self._clock.steps(self._settings.head.freeze) else ()
 
     def is_deployed(self, name: str) -> bool:
         return not is_inside(name, HEAD)

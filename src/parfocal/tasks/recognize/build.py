@@ -14,23 +14,23 @@ from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import append_module, head_modules
 from parfocal.models.layers.embedding import EMBEDDING_LAYER, embedding_layer
-from parfocal.models.metadata import Description, Recognition
+from parfocal.models.metadata import ModelMetadata, Recognition
 from parfocal.tasks.recognize.data.orientations import in_orientations
 from parfocal.tasks.recognize.data.pairs import PairedImages
 from parfocal.tasks.recognize.data.splits import open_identity_splits
 from parfocal.tasks.recognize.metrics import note_sorted_pairs, verification_metrics
 from parfocal.tasks.recognize.task import MarginSoftmax
-from parfocal.training.setup.crop_and_flip import with_framing
+from parfocal.training.setup.crop_and_flip import with_crop_and_flip
 from parfocal.training.setup.defaults import autos
-from parfocal.training.setup.request import Built, Request, clock_of, usual_optimizer
+from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of, usual_optimizer
 
 _USUAL_EMBEDDING = 512
 
 
-def build_recognition(request: Request) -> Built:
-    splits = open_identity_splits(request.recipe, request.preprocessing.size, request.precedent)
+def build_recognition(request: BuildRequest) -> BuiltTask:
+    splits = open_identity_splits(request.recipe, request.preprocessing.size, request.lineage)
     _check_validation(request.recipe, splits)
-    request = with_framing(request, splits.train)
+    request = with_crop_and_flip(request, splits.train)
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = with_caches(splits, recipe, preprocessing)
     splits = replace(splits, train=in_orientations(splits.train, recipe.recognize.orientations, preprocessing.channels))
@@ -64,7 +64,7 @@ def build_recognition(request: Request) -> Built:
         recognize={"embedding_size": size, "embedding_layer": has_layer, "verification": verification}
         | autos(settings, fit_embedding=has_layer and request.pretrained is not None and not kept),
     )
-    description = Description(
+    metadata = ModelMetadata(
         task="recognize",
         classes=(),
         preprocessing=preprocessing,
@@ -74,7 +74,7 @@ def build_recognition(request: Request) -> Built:
     )
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     task = MarginSoftmax(recipe, network, preprocessing, splits.train)
-    return Built(recipe, splits, description, transform, task, clock_of(recipe.train, len(splits.train)))
+    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(splits.train)))
 
 
 def _check_validation(recipe: Recipe, splits: Splits) -> None:

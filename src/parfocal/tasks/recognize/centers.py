@@ -1,4 +1,4 @@
-"""The class centres' first values, and which of them an update uses. Any range of classes can be asked for alone."""
+"""The class centres' first values, and which of them a step uses. Any range of classes can be asked for alone."""
 
 import numpy as np
 import torch

@@ -49,7 +49,7 @@ class Recognize(Section):
     embedding_layer: Auto | bool = "auto"
     """End the network in a linear layer and a BatchNorm. `auto`: unless it is IResNet, MobileFaceNet or FaceViT."""
     fit_embedding: Auto | bool = "auto"
-    """Before update 0, fit the embedding layer and the centres on frozen features. `auto`: for a pretrained network
+    """Before step 0, fit the embedding layer and the centres on frozen features. `auto`: for a pretrained network
     with a new embedding layer."""
     fit_samples: Count = 5000
     """The most training images that they are fitted on."""
@@ -64,7 +64,7 @@ class Recognize(Section):
     scale: Positive = 64.0
     """What the cosines are multiplied by."""
     sample_ratio: Share = 1.0
-    """The share of the classes in each update's softmax: those of the batch, and others drawn by the seed."""
+    """The share of the classes in each step's softmax: those of the batch, and others drawn by the seed."""
     dense_update: bool = False
     """Give the centres that were not sampled decay and momentum too."""
     clip_centers: bool = True

@@ -1,4 +1,4 @@
-"""A start for fine-tuning, from frozen features. From a random one, the first updates would wreck the backbone."""
+"""A start for fine-tuning, from frozen features. From a random one, the first steps would wreck the backbone."""
 
 from typing import Any
 

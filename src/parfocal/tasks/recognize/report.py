@@ -7,7 +7,7 @@ import numpy.typing as npt
 from markupsafe import Markup
 
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart, histogram
@@ -57,8 +57,8 @@ def roc(run: History) -> Markup:
     )
 
 
-def scores(probe: Probe) -> Markup:
-    found, threshold = probe.once(_compare), _threshold(probe)
+def scores(context: ReportContext) -> Markup:
+    found, threshold = context.once(_compare), _threshold(context)
     edges = np.histogram_bin_edges(found.cosines, _BINS).tolist()
     kinds = {"One identity": found.cosines[found.same], "Two identities": found.cosines[~found.same]}
     lines = [histogram(kind, values.tolist(), edges, colour) for colour, (kind, values) in enumerate(kinds.items())]
@@ -76,8 +76,8 @@ def scores(probe: Probe) -> Markup:
     )
 
 
-def hardest_pairs(probe: Probe) -> Markup:
-    found, threshold = probe.once(_compare), _threshold(probe)
+def hardest_pairs(context: ReportContext) -> Markup:
+    found, threshold = context.once(_compare), _threshold(context)
     rising, parts = np.argsort(found.cosines, kind="stable"), []
     for title, places in (
         ("One identity, least alike", rising[found.same[rising]]),
@@ -89,7 +89,7 @@ def hardest_pairs(probe: Probe) -> Markup:
             verdict = f"cosine {found.cosines[place]:.3f}, {'accepted' if is_accepted else 'rejected'}"
             caption = tag("span", verdict, class_="good" if is_accepted == found.same[place] else "bad")
             pair = found.pairs[place].tolist()
-            figures.append(captioned(found.images, pair, probe.source.description.preprocessing, caption))
+            figures.append(captioned(found.images, pair, context.source.metadata.preprocessing, caption))
         parts += [tag("h3", title), tag("div", figures, class_="pictures pairs")]
     return joined(found.provenance, parts)
 
@@ -100,11 +100,11 @@ def images_of_pairs(pairs: Indices, most: int) -> Indices:
     return np.sort(images[np.argsort(first_seen)][:most])
 
 
-def _compare(probe: Probe) -> _Pairs:
-    images = probe.validation_images
+def _compare(context: ReportContext) -> _Pairs:
+    images = context.validation_images
     assert isinstance(images, PairedImages)
-    chosen = images_of_pairs(images.pairs[probe.shuffled(len(images.pairs), "pairs")], probe.most_images)
-    runner, flip_test = probe.runner("embeddings"), probe.source.flip_test
+    chosen = images_of_pairs(images.pairs[context.shuffled(len(images.pairs), "pairs")], context.most_images)
+    runner, flip_test = context.runner("embeddings"), context.source.flip_test
     places, embeddings = unit_embeddings(runner, images.subset(chosen), "reporting", flip_test=flip_test)
     is_finite = embeddings.isfinite().all(1)
     usable, vectors = chosen[places[is_finite].numpy()], embeddings[is_finite].double().numpy()
@@ -112,12 +112,12 @@ def _compare(probe: Probe) -> _Pairs:
         raise UnavailableError("No pair has two images within --images that can be read and give finite embeddings.")
     first, second = np.searchsorted(usable, images.pairs[is_whole]).T
     taken = int(np.isin(images.pairs, chosen).all(1).sum())
-    provenance = probe.provenance(taken, len(images.pairs), "validation pairs", taken - len(first))
+    provenance = context.provenance(taken, len(images.pairs), "validation pairs", taken - len(first))
     cosines = np.einsum("ij,ij->i", vectors[first], vectors[second])
     return _Pairs(images, images.pairs[is_whole], images.same[is_whole], cosines, provenance)
 
 
-def _threshold(probe: Probe) -> float:
-    recognition = probe.source.description.recognition
+def _threshold(context: ReportContext) -> float:
+    recognition = context.source.metadata.recognition
     assert recognition is not None and recognition.threshold is not None  # noqa: PT018
     return recognition.threshold

@@ -30,8 +30,8 @@ class MarginSoftmax(Task):
         self._shape, self._normalize = preprocessing.shape, Normalizer(preprocessing)
         self._scoring = PairScoring(settings.verification.far, decided(settings.verification.flip_test))
         self.network, self.metric = network, recipe.evaluate.metric
-        self.followers = averaged_weights(recipe.ema)
-        self.candidates = (TRAINED, *self.followers)
+        self.ema_models = averaged_weights(recipe.ema)
+        self.candidates = (TRAINED, *self.ema_models)
         self.centers = ClassCenters(
             classes,
             width,

@@ -70,7 +70,7 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     for path in reversed(folder.saved_checkpoints()):
         if isinstance(found := _checkpoint_or_damage(path), Checkpoint):
             for damage in damages:
-                log.warning(f"The checkpoint {damage}. Going back to update {found.step:,}.")
+                log.warning(f"The checkpoint {damage}. Going back to step {found.step:,}.")
             return found
         damages.append(f"{path} is damaged: {found.rstrip('.')}")
     if damages:

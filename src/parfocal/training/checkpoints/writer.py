@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException, HuggingFaceStorage
 
 from parfocal.core.io.files import WriteError, flush_to_disk, writing
 from parfocal.core.system.allocator import release_freed_memory
-from parfocal.distributed.process_group import Team, new_message_group
+from parfocal.distributed.process_group import ProcessGroup, new_message_group
 from parfocal.distributed.shards import host_copy
 from parfocal.execution.centers.table import CenterTable
 from parfocal.training.checkpoints.centers import save_centers
@@ -31,21 +31,21 @@ class CheckpointWriter:
     The run's model, record and recipe are copied in the background too, so `wait` before you change them.
     """
 
-    def __init__(self, folder: RunFolder, team: Team, keep: int | str) -> None:
-        self._folder, self._team, self._keep = folder, team, keep
+    def __init__(self, folder: RunFolder, process_group: ProcessGroup, keep: int | str) -> None:
+        self._folder, self._process_group, self._keep = folder, process_group, keep
         self._partial = folder.checkpoints / _PARTIAL
-        self._described = f"a checkpoint in {folder.checkpoints}"
+        self._what = f"a checkpoint in {folder.checkpoints}"
         # A group of its own, as its messages cross with those of training.
-        self._savers = replace(team, messages=new_message_group()) if team.size > 1 else team
+        self._savers = replace(process_group, messages=new_message_group()) if process_group.size > 1 else process_group
         self._pending: Future[None] | None = None
 
     def save(
         self, step: int, tensors: Mapping[str, Tensor], values: Mapping[str, Any], centers: CenterTable | None
     ) -> None:
         self.wait()
-        self._team.from_main(self._begin)
+        self._process_group.from_main(self._begin)
         with self._all_or_nothing():
-            center_files = [] if centers is None else self._team.on_all(lambda: self._save_centers(centers))
+            center_files = [] if centers is None else self._process_group.on_all(lambda: self._save_centers(centers))
         copies = {name: host_copy(tensor) for name, tensor in tensors.items()}
         release_freed_memory()  # the thread's buffers come from a heap of its own
         thread = ThreadPoolExecutor(1, "checkpoint")
@@ -61,13 +61,13 @@ class CheckpointWriter:
         """Training has gone on well from the newest checkpoint, so the spare one that was kept for it can go."""
         if self._pending is None or self._pending.done():
             self.wait()
-            if self._team.is_main:
+            if self._process_group.is_main:
                 self._remove_oldest(spare=0)
 
     def withdraw(self, step: int) -> None:
         """Training diverged straight from this step. Its weights were finite, but already beyond saving."""
         paths = self._folder.saved_checkpoints()
-        if self._team.is_main and len(paths) > 1 and step_of(paths[-1]) == step:
+        if self._process_group.is_main and len(paths) > 1 and step_of(paths[-1]) == step:
             _remove(paths[-1])
 
     @contextmanager
@@ -81,11 +81,11 @@ class CheckpointWriter:
 
     def _begin(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
-        with writing(self._described):
+        with writing(self._what):
             self._partial.mkdir(parents=True)
 
     def _save_centers(self, centers: CenterTable) -> list[Path]:
-        with writing(self._described):
+        with writing(self._what):
             return save_centers(centers, self._partial)
 
     def _write(self, step: int, tensors: dict[str, Tensor], values: Mapping[str, Any], files: list[Path]) -> None:
@@ -93,22 +93,22 @@ class CheckpointWriter:
             files = files + self._write_tensors(tensors)
             own = self._savers.on_all(lambda: self._secure(files))
             checksums = {name: crc for part in self._savers.gather_on_main(own) for name, crc in part.items()}
-            if self._team.is_main:
+            if self._process_group.is_main:
                 self._commit(step, checksums, values)
 
     def _write_tensors(self, tensors: dict[str, Tensor]) -> list[Path]:
         writer, group = _TensorWriter(self._partial / TENSORS), self._savers.messages
         try:
-            dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=self._team.size == 1)
+            dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=self._process_group.size == 1)
         except CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
-            raise WriteError.of(self._described, cause) from error
+            raise WriteError.of(self._what, cause) from error
         return sorted(writer.files)
 
     def _secure(self, files: list[Path]) -> dict[str, str]:
         """Put this process's files on the disk, and give their checksums. It still has them in its page cache."""
-        with writing(self._described):
-            files = files + (self._copy_run_files() if self._team.is_main else [])
+        with writing(self._what):
+            files = files + (self._copy_run_files() if self._process_group.is_main else [])
             with ThreadPoolExecutor(1, "checkpoint") as thread:  # while this one waits for the disk
                 names = [file.relative_to(self._partial).as_posix() for file in files]
                 checksums = thread.submit(file_checksums, self._partial, names)
@@ -125,7 +125,7 @@ class CheckpointWriter:
 
     def _commit(self, step: int, checksums: Mapping[str, str], values: Mapping[str, Any]) -> None:
         write_state(self._partial, step, checksums, values)
-        with writing(self._described):
+        with writing(self._what):
             if self._folder.metrics.exists():  # or a power cut would leave a gap before this checkpoint
                 flush_to_disk(self._folder.metrics)
             self._partial.rename(self._folder.checkpoint(step))

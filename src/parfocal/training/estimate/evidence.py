@@ -53,7 +53,7 @@ class Evidence(BaseModel):
         self.picks = [new if new.merit >= old.merit else old for new, old in pairs]
 
     def estimate(self, metric: str, step: int, source: str) -> Estimate | None:
-        """For the weights of this update. `source` is what to call the validation images."""
+        """For the weights of this step. `source` is what to call the validation images."""
         validated = self._validated()
         if (head := self.head) is not None:
             method = f"cross-validation of the fitted head on {head.samples:,} images"

@@ -43,7 +43,9 @@ class Measurement(BaseModel):
         if sizes and metric in _MEANS_OVER_CLASSES:
             effective = min(effective, len(sizes) ** 2 / sum(1 / size for size in sizes))
         if groups is not None and (outcomes := scores.outcomes) is not None:
-            effective *= effective_samples(groups[outcomes.indices.numpy()], outcomes.merits.numpy()) / scores.samples
+            effective *= (
+                effective_samples(groups[outcomes.indices.numpy()], outcomes.correctness.numpy()) / scores.samples
+            )
         elif groups is not None:
             effective = min(effective, effective_samples(groups))
         return cls(value=value, samples=scores.samples, effective=effective)

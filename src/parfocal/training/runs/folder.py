@@ -61,7 +61,7 @@ class RunFolder:
         return self.path / "git.diff"
 
     @property
-    def division(self) -> Path:
+    def assignment(self) -> Path:
         return self.path / "splits.npz"
 
     def fold(self, number: int) -> Path:
@@ -98,7 +98,7 @@ class RunFolder:
             self.read_record()
         if not is_run(self.path):
             ours = [self.recipe, self.weights, self.metrics, self.checkpoints, self.tensorboard, self.inventory]
-            ours.append(self.division)
+            ours.append(self.assignment)
             if taken := [path.name for path in (*ours, self.diff) if path.exists()]:
                 raise BadInputError(
                     f"{self.path} is not a whole run, and starting one would overwrite its {some_of(taken)}. "

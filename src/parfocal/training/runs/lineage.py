@@ -6,7 +6,7 @@ import numpy as np
 
 from parfocal.config.loader import is_run
 from parfocal.config.recipe import Recipe
-from parfocal.data.splits.assignment import TRAIN, Division, Precedent, Seen
+from parfocal.data.splits.assignment import TRAIN, Assignment, Lineage, Seen
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import listed_images
 
@@ -14,11 +14,11 @@ _DEEPEST_WEIGHTS = 3
 """A checkpoint's lie so many folders down in its run."""
 
 
-def precedent_of(folder: RunFolder | None) -> Precedent:
+def lineage_of(folder: RunFolder | None) -> Lineage:
     """For opening the data of that same run again."""
     if folder is None:
-        return Precedent()
-    return Precedent(_division(folder), is_seeded=folder.read_record().version == 1)
+        return Lineage()
+    return Lineage(_assignment(folder), is_seeded=folder.read_record().version == 1)
 
 
 def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
@@ -30,12 +30,12 @@ def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
 
 def seen_by(folder: RunFolder) -> Seen | None:
     """None for a run that saw no labels."""
-    record, division = folder.read_record(), _division(folder)
+    record, assignment = folder.read_record(), _assignment(folder)
     if record.requested.get("task") == "dino":
         return None
     names = listed_images(folder.inventory, record.data[TRAIN].samples)
-    return Seen(str(folder.path), np.empty(0, np.uint64) if division is None else division.trained_on, names)
+    return Seen(str(folder.path), np.empty(0, np.uint64) if assignment is None else assignment.trained_on, names)
 
 
-def _division(folder: RunFolder) -> Division | None:
-    return Division.read(folder.division) if folder.division.exists() else None
+def _assignment(folder: RunFolder) -> Assignment | None:
+    return Assignment.read(folder.assignment) if folder.assignment.exists() else None

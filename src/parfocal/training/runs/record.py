@@ -15,7 +15,7 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import TEST, TRAIN, VAL
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.version import __version__
@@ -25,7 +25,7 @@ RUN_VERSION = 2
 Status = Literal["running", "interrupted", "failed", "stopped", "finished"]
 
 
-class Deployed(BaseModel):
+class BestModel(BaseModel):
     """Which weights `model.safetensors` holds, and how they scored."""
 
     step: int
@@ -38,7 +38,7 @@ class Deployed(BaseModel):
     threshold: float | None = None
 
 
-class Tested(BaseModel):
+class TestScores(BaseModel):
     """The scores of some weights on the test split."""
 
     step: int
@@ -58,11 +58,11 @@ class RunRecord(BaseModel):
     status: Status = "running"
     steps: int = 0
     total_steps: int
-    model: Deployed | None = None
+    model: BestModel | None = None
     estimate: Estimate | None = None
     no_estimate: str = ""
     """Why there is none."""
-    test: Tested | None = None
+    test: TestScores | None = None
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     data: dict[str, SplitRecord]
@@ -74,7 +74,7 @@ class RunRecord(BaseModel):
     """The recipe before its `auto`s were resolved, so that a resume can tell the same request from another."""
 
     @property
-    def current_test(self) -> Tested | None:
+    def current_test(self) -> TestScores | None:
         """A run that went on may have another model by now."""
         model, test = self.model, self.test
         return test if model and test and (test.step, test.weights) == (model.step, model.weights) else None
@@ -101,15 +101,15 @@ def describe_splits(splits: Splits) -> dict[str, SplitRecord]:
     return {key: SplitRecord(samples=len(images), fingerprint=images.fingerprint()) for key, images in sets.items()}
 
 
-def describe_environment(team: Team) -> dict[str, Any]:
+def describe_environment(process_group: ProcessGroup) -> dict[str, Any]:
     packages = {name: metadata.version(name) for name in ("torch", "torchvision", "timm", "numpy", "pillow")}
     return {
         "packages": {"parfocal": __version__, "python": platform.python_version(), **packages},
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
             "cores": usable_cores(),
-            "device": device_name(team.device),
-            "processes": team.size,
+            "device": device_name(process_group.device),
+            "processes": process_group.size,
         },
         "git": _git_state(),
     }

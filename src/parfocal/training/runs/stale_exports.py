@@ -7,7 +7,7 @@ from pathlib import Path
 from parfocal.config.loader import is_run
 from parfocal.core.errors import some_of
 from parfocal.core.io.files import writing
-from parfocal.core.io.provenance import Standing, checksum, has_mark, read_seal, standing_of
+from parfocal.core.io.provenance import FileStatus, checksum, has_mark, read_seal, status_of
 from parfocal.core.messages import log
 from parfocal.models.metadata import RUN_WEIGHTS
 from parfocal.training.runs.folder import RunFolder
@@ -26,12 +26,12 @@ def beside_export(path: Path) -> tuple[str, str]:
 def retire_exports(folder: RunFolder) -> None:
     """Call it before the run's weights are replaced, so that no kill leaves their exports beside newer ones."""
     exports = list(_exports(folder))
-    files = {file: standing_of(file, export) for export in exports for file in _files_of(export, folder)}
-    ours = {file: standing for file, standing in files.items() if standing not in (Standing.ABSENT, Standing.FOREIGN)}
+    files = {file: status_of(file, export) for export in exports for file in _files_of(export, folder)}
+    ours = {file: status for file, status in files.items() if status not in (FileStatus.ABSENT, FileStatus.FOREIGN)}
     edited = [
         file
-        for file, standing in ours.items()
-        if standing is Standing.CHANGED or (standing is Standing.UNPROVEN and file.name == CARD)
+        for file, status in ours.items()
+        if status is FileStatus.CHANGED or (status is FileStatus.UNPROVEN and file.name == CARD)
     ]
     if edited:
         log.warning(f"These are of the run's earlier weights, and stay as they may hold your edits: {some_of(edited)}.")

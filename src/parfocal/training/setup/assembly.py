@@ -13,12 +13,12 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.batches import Balance, Order, TrainingBatches
 from parfocal.data.decode.unreadable import check_readable
 from parfocal.data.loader import Loader
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
 from parfocal.layout.devices import choose_precision, device_memory
-from parfocal.models.profile import Survey, survey_network
+from parfocal.models.profile import NetworkProfile, profile_network
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
@@ -29,20 +29,20 @@ from parfocal.tasks.recognize.build import build_recognition
 from parfocal.training.runs.lineage import seen_by_sources
 from parfocal.training.setup.defaults import resolve_inputs
 from parfocal.training.setup.qat import range_scales, with_quantization
-from parfocal.training.setup.request import Built, Request
+from parfocal.training.setup.request import BuildRequest, BuiltTask
 
 _BUILDERS = {"classify": build_classification, "recognize": build_recognition, "dino": build_dino}
 
 
 @dataclass(frozen=True)
-class Assembly(Built):
-    survey: Survey
+class Assembly(BuiltTask):
+    profile: NetworkProfile
     optimization: Optimization
 
-    def layout(self, team: Team) -> Layout:
-        precision = choose_precision(self.recipe.execution.precision, team.device)
-        machine = Machine(team.size, team.host_size, precision, device_memory(team.device))
-        return arrange(self.recipe.execution, self.recipe.train, self.task, self.survey, machine)
+    def layout(self, process_group: ProcessGroup) -> Layout:
+        precision = choose_precision(self.recipe.execution.precision, process_group.device)
+        machine = Machine(process_group.size, process_group.host_size, precision, device_memory(process_group.device))
+        return arrange(self.recipe.execution, self.recipe.train, self.task, self.profile, machine)
 
     def fill_caches(self) -> None:
         for fill in self.splits.fill_caches:
@@ -52,25 +52,27 @@ class Assembly(Built):
         recipe, images, data = self.recipe, self.splits.train, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
         batches = TrainingBatches(
-            images, self.transform, order, recipe.train.batch_size, rows, self.description.multi_label
+            images, self.transform, order, recipe.train.batch_size, rows, self.metadata.multi_label
         )
         return loader.load(batches, steps)
 
 
-def assemble(recipe: Recipe, *, trust_code: bool = False, download: bool = True, team: Team | None = None) -> Assembly:
+def assemble(
+    recipe: Recipe, *, trust_code: bool = False, download: bool = True, process_group: ProcessGroup | None = None
+) -> Assembly:
     """For a new run. Without `download`, weights that are not on this machine are left unloaded.
 
-    With a `team`, its main process measures on the training images what is left to them, and all take its answer.
+    The main process of a `process_group` measures what is left to the training images, and all take its answer.
     """
     resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code)
     assembly = assemble_resolved(
         resolved,
         pretrained,
-        precedent=Precedent(seen=seen_by_sources(resolved)),
+        lineage=Lineage(seen=seen_by_sources(resolved)),
         download=download,
         trust_code=trust_code,
         asked=recipe,
-        team=team,
+        process_group=process_group,
     )
     splits = assembly.splits
     for images in filter(None, (splits.train, *splits.val.values(), splits.test)):
@@ -82,17 +84,17 @@ def assemble_resolved(
     recipe: Recipe,
     pretrained: Pretrained | None = None,
     *,
-    precedent: Precedent | None = None,
+    lineage: Lineage | None = None,
     download: bool = True,
     device: torch.device | None = None,
     trust_code: bool = False,
     asked: Recipe | None = None,
-    team: Team | None = None,
+    process_group: ProcessGroup | None = None,
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
     preprocessing = Preprocessing.from_recipe(recipe.data)
-    request = Request(
-        recipe, preprocessing, pretrained, download, device, trust_code, asked, team, precedent or Precedent()
+    request = BuildRequest(
+        recipe, preprocessing, pretrained, download, device, trust_code, asked, process_group, lineage or Lineage()
     )
     built = with_quantization(_BUILDERS[recipe.task](request), request)
     for name in recipe.custom_task:
@@ -108,8 +110,8 @@ def assemble_resolved(
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )
-    survey = survey_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
-    return Assembly(**vars(built), survey=survey, optimization=optimization)
+    profile = profile_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
+    return Assembly(**vars(built), profile=profile, optimization=optimization)
 
 
 def _custom_task(name: str, task: Task) -> Task:

@@ -20,12 +20,12 @@ from parfocal.data.transforms.crops import CenterCrop
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.building import build_network, output_width
-from parfocal.models.handcrafted import Descriptor
+from parfocal.models.handcrafted import HandcraftedFeatures
 from parfocal.models.heads import Embeddings, head_modules
 from parfocal.models.memory_format import to_channels_last
 from parfocal.training.setup.defaults import autos, uncropped
 from parfocal.training.setup.linear_probe import MOST_CLASSES, SAMPLES, Sample
-from parfocal.training.setup.request import Request
+from parfocal.training.setup.request import BuildRequest
 from parfocal.training.setup.separability import Verdict, judge
 
 _CROP_SETTINGS = ("crop_area", "crop_ratio", "padding")
@@ -59,7 +59,7 @@ class _Views:
             return [whole, *(changes[name](picture)[0] for name in self.questions)]
 
 
-def with_framing(request: Request, train: Dataset) -> Request:
+def with_crop_and_flip(request: BuildRequest, train: Dataset) -> BuildRequest:
     """The request has the model's usual crops and flip. Those that were `auto` stay only if they are harmless."""
     recipe, asked, pretrained = request.recipe, request.asked, request.pretrained
     if asked is None or is_face_network(recipe.model.name):
@@ -78,15 +78,15 @@ def with_framing(request: Request, train: Dataset) -> Request:
     if not (questions := [question for question, sections in safe_keys.items() if any(sections.values())]):
         return request
     verdicts = dict.fromkeys(questions, Verdict())
-    if request.team is not None and (pretrained is None or request.loads_weights):
+    if request.process_group is not None and (pretrained is None or request.loads_weights):
         # Where only evaluation's crop is open, a random one stands in, as it also finds what lies near the border.
         tried = usual.model_copy(update={"flip": 0.0, "crop": recipe.augment.crop if crop else "resized"})
         whole, cropped = Preprocessing.from_recipe(recipe.changed(data=evaluation).data), request.preprocessing
         views = _Views(whole, cropped, Augmentation(tried, cropped, scaled_decode=False), questions, recipe.seed)
-        verdicts = request.team.from_main(lambda: _measure(request, train, views))
+        verdicts = request.process_group.from_main(lambda: _measure(request, train, views))
         if said := " ".join(filter(None, map(_sentence, questions, verdicts.values()))):
             log.info(said)
-    elif request.team is not None:
+    elif request.process_group is not None:
         log.info("Crops and flips are off here. A run turns on those that its weights and images show to be harmless.")
     for question, verdict in verdicts.items():
         if verdict.is_harmful if question == "own frame" else not verdict.is_harmless:
@@ -105,7 +105,7 @@ def _sentence(question: str, verdict: Verdict) -> str:
     return f"Images are not {done}: nothing shows that it is harmless for {verdict.classes}."
 
 
-def _measure(request: Request, train: Dataset, views: _Views) -> dict[str, Verdict]:
+def _measure(request: BuildRequest, train: Dataset, views: _Views) -> dict[str, Verdict]:
     recipe, seed, questions = request.recipe, request.recipe.seed, views.questions
     has_learned = request.pretrained is not None or is_in_memory(recipe.model.name)
     if recipe.task == "recognize":  # one identity is as good as another, so a few speak for all
@@ -116,7 +116,7 @@ def _measure(request: Request, train: Dataset, views: _Views) -> dict[str, Verdi
     else:
         return dict.fromkeys(questions, Verdict(classes=f"each of {len(train.classes):,} classes"))
     if sample is not None and len(sample.classes) > 1:
-        network = _starting_features(request, len(train.classes)) if has_learned else Descriptor()
+        network = _starting_features(request, len(train.classes)) if has_learned else HandcraftedFeatures()
         sample, features = sample.outputs(network, views, request, "trying crops and flips")
         if len(features):
             before, *changed = sample.held_out_scores(features, seed)
@@ -128,9 +128,9 @@ def _measure(request: Request, train: Dataset, views: _Views) -> dict[str, Verdi
     return dict.fromkeys(questions, Verdict(classes="classes of so few images"))
 
 
-def _starting_features(request: Request, classes: int) -> nn.Module:
+def _starting_features(request: BuildRequest, classes: int) -> nn.Module:
     """A copy of the network of its own, which leaves the one to train untouched."""
-    assert request.team is not None
+    assert request.process_group is not None
     model, shape = request.recipe.model, request.preprocessing.shape
     classes = classes if request.recipe.task == "classify" else 0
     with request.initialising():
@@ -140,4 +140,4 @@ def _starting_features(request: Request, classes: int) -> nn.Module:
         with quiet():  # the builder loads them too, and says what there is to say
             request.load_into(network, head_modules(network, classes), keep_head=False)
     to_channels_last(network)
-    return (Embeddings(network, classes) if classes else network).eval().to(request.team.device)
+    return (Embeddings(network, classes) if classes else network).eval().to(request.process_group.device)

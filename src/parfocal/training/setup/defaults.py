@@ -24,7 +24,7 @@ from parfocal.models.weights.pretrained import (
 )
 
 DEFAULT_NETWORK = {"classify": "resnet18", "recognize": "resnet18", "dino": "vit_small_patch16_224"}
-FRAMING_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
+CROP_AND_FLIP_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
 """Those that the training images decide."""
 _SMALL_IMAGE = 64
 

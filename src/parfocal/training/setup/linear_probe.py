@@ -16,7 +16,7 @@ from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.loader import Loader
 from parfocal.data.splits.sets import rank_within_class
 from parfocal.data.transforms.preprocessing import Normalizer
-from parfocal.training.setup.request import Request
+from parfocal.training.setup.request import BuildRequest
 
 Flags = npt.NDArray[np.bool_]
 Floats = npt.NDArray[np.float64]
@@ -56,11 +56,11 @@ class Sample:
         return truth
 
     def outputs(
-        self, forward: Callable[[Tensor], Tensor], transform: Transform, request: Request, title: str
+        self, forward: Callable[[Tensor], Tensor], transform: Transform, request: BuildRequest, title: str
     ) -> tuple["Sample", Tensor]:
         """The readable images, and their outputs as (views, images, width). This process computes them all, in fp32."""
-        assert request.team is not None
-        device, normalize = request.team.device, Normalizer(request.preprocessing)
+        assert request.process_group is not None
+        device, normalize = request.process_group.device, Normalizer(request.preprocessing)
         batches = EvaluationBatches(self.images, transform, range(len(self.images)), _BATCH)
         loaded = Loader.for_device(request.recipe.data.workers, device).load(batches, range(len(batches)))
         indices, outputs = list[int](), list[Tensor]()

@@ -21,13 +21,13 @@ from parfocal.quantization.qdq import PER_CHANNEL_OPSET
 from parfocal.quantization.simulation import simulate, simulation_of
 from parfocal.training.setup.calibration_images import CalibrationImages
 from parfocal.training.setup.defaults import autos
-from parfocal.training.setup.request import Built, Request
+from parfocal.training.setup.request import BuildRequest, BuiltTask
 
 _ROUGH_SAMPLES = 8
 _FEW_BITS = 5
 
 
-def with_quantization(built: Built, request: Request) -> Built:
+def with_quantization(built: BuiltTask, request: BuildRequest) -> BuiltTask:
     recipe, network = built.recipe, built.task.network
     if recipe.quantization is None:
         return built
@@ -42,21 +42,21 @@ def with_quantization(built: Built, request: Request) -> Built:
     built = replace(
         built,
         recipe=recipe,
-        description=built.description.quantized(recipe.quantization),
+        metadata=built.metadata.quantized(recipe.quantization),
         task=QuantizationAware(built.task, simulation, built.clock, from_scratch=recipe.model.pretrained is False),
     )
     if (ranges := _stored_ranges(built, request)) is not None:
         network.load_state_dict(ranges, strict=False)
         return built
-    if request.device is None:  # enough for `align` and a dry run. Training calibrates properly before update 0
+    if request.device is None:  # enough for `align` and a dry run. Training calibrates properly before step 0
         images = _images(built, torch.device("cpu")).fewer(_ROUGH_SAMPLES)
-        images.calibrator(network, simulation, built.description).fit_ranges()
+        images.calibrator(network, simulation, built.metadata).fit_ranges()
         for weight in network.parameters():
             weight.data = weight.data.contiguous()
     return replace(built, needs_calibration=True)
 
 
-def range_scales(built: Built) -> dict[str, Scales]:
+def range_scales(built: BuiltTask) -> dict[str, Scales]:
     """The multipliers that give learned ranges their own rate and decay."""
     settings, optimizer = built.recipe.quantization, built.recipe.optimizer
     if settings is None or settings.training.range_lr is None:
@@ -66,12 +66,12 @@ def range_scales(built: Built) -> dict[str, Scales]:
     return {name: scales for name, _ in built.task.network.named_parameters() if is_inside(name, QUANTIZERS)}
 
 
-def calibrated_state(built: Built, device: torch.device) -> dict[str, Tensor]:
+def calibrated_state(built: BuiltTask, device: torch.device) -> dict[str, Tensor]:
     """The whole state of the network, once a copy of it has been calibrated."""
     network = copy.deepcopy(built.task.network)
     choose_memory_format(network, fast=built.recipe.execution.fast_paths)
     simulation, images = simulation_of(network), _images(built, device)
-    calibrator = images.calibrator(network, simulation, built.description)
+    calibrator = images.calibrator(network, simulation, built.metadata)
     if built.recipe.model.pretrained is False:
         calibrator.fit_ranges()
     else:
@@ -114,13 +114,13 @@ def _with_freezing(recipe: Recipe, training: Training, clock: Clock) -> Recipe:
     return recipe.changed(quantization={"training": training.model_dump() | times})
 
 
-def _images(built: Built, device: torch.device) -> CalibrationImages:
+def _images(built: BuiltTask, device: torch.device) -> CalibrationImages:
     assert built.recipe.quantization is not None
     count = built.recipe.quantization.calibration.samples
-    return CalibrationImages.choose(built.splits.train, count, built.recipe.seed, built.description, device)
+    return CalibrationImages.choose(built.splits.train, count, built.recipe.seed, built.metadata, device)
 
 
-def _stored_ranges(built: Built, request: Request) -> dict[str, Tensor] | None:
+def _stored_ranges(built: BuiltTask, request: BuildRequest) -> dict[str, Tensor] | None:
     """Those of a starting run that was quantized to the same integers."""
     pretrained, settings = request.pretrained, built.recipe.quantization
     if pretrained is None or pretrained.quantization is None or settings is None or built.recipe.model.new_head is True:

@@ -14,12 +14,12 @@ from parfocal.config.recipe import Recipe, Train
 from parfocal.core.contracts import Task
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.data.batches import Transform
-from parfocal.data.splits.assignment import Precedent
+from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.distributed.process_group import Team
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.models.freeze import batch_norms
-from parfocal.models.metadata import Description
+from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
@@ -32,7 +32,7 @@ Nor do calibrated ones."""
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     recipe: Recipe
     """With its network, preprocessing and splits resolved."""
     preprocessing: Preprocessing
@@ -42,9 +42,9 @@ class Request:
     trust_code: bool = False
     asked: Recipe | None = None
     """A new run's recipe before it was resolved: what is `auto` in it may yet be decided from the training images."""
-    team: Team | None = None
+    process_group: ProcessGroup | None = None
     """The processes that decide so together. Without them nothing is measured."""
-    precedent: Precedent = field(default_factory=Precedent)
+    lineage: Lineage = field(default_factory=Lineage)
 
     @property
     def origin(self) -> object:
@@ -70,11 +70,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltTask:
     recipe: Recipe
     """Resolved: no `auto` is left in what is computed."""
     splits: Splits
-    description: Description
+    metadata: ModelMetadata
     transform: Transform
     task: Task
     clock: Clock
@@ -83,7 +83,7 @@ class Built:
     @property
     def classes(self) -> Sequence[str]:
         """What training tells apart: the classes of the model, or the identities of the centres."""
-        return self.splits.train.classes if self.task.centers else self.description.classes
+        return self.splits.train.classes if self.task.centers else self.metadata.classes
 
 
 def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
@@ -98,5 +98,5 @@ def clock_of(train: Train, samples: int) -> Clock:
     size = samples if train.epoch_size is None else train.epoch_size * (samples if train.epoch_size <= 1 else 1)
     rounded = math.ceil if train.epoch_rounding == "ceil" else math.floor
     epoch = max(1, rounded(round(size) / train.batch_size))
-    total = Clock(epoch, 0).updates(f"{train.epochs:.9f} epochs") if train.steps is None else train.steps
+    total = Clock(epoch, 0).steps(f"{train.epochs:.9f} epochs") if train.steps is None else train.steps
     return Clock(epoch, total)

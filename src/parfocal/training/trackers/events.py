@@ -16,7 +16,7 @@ Scalars = Mapping[str, float]
 _RECORD_HEAD, _RECORD_TAIL = struct.Struct("<QI"), 4
 
 
-class Board:
+class EventWriter:
     def __init__(self, folder: Path, history: Iterable[tuple[int, Scalars]]) -> None:
         """Begin with just these steps, at the times that they have in our earlier file."""
         now, earlier = time.time(), list(folder.glob("*tfevents*.parfocal"))

@@ -23,13 +23,13 @@ class MetricsLog:
         kept = [] if step is None else [entry for entry in read_entries(self._path) if entry["step"] <= step]
         write_text(self._path, "".join(map(_line, kept)))
         self._written = {_identity(entry) for entry in kept if entry["step"] == step}
-        self._board = None
+        self._events = None
         if tensorboard:
-            from parfocal.training.trackers.events import Board
+            from parfocal.training.trackers.events import EventWriter
 
-            self._board = Board(folder.tensorboard, ((entry["step"], _scalars(entry)) for entry in kept))
+            self._events = EventWriter(folder.tensorboard, ((entry["step"], _scalars(entry)) for entry in kept))
 
-    def update(self, step: int, figures: Mapping[str, float]) -> None:
+    def step(self, step: int, figures: Mapping[str, float]) -> None:
         self._write({"kind": "train", "step": step, **figures})
 
     def evaluation(self, step: int, data: str, weights: str, scores: Scores) -> None:
@@ -42,8 +42,8 @@ class MetricsLog:
         entry = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in entry.items()}
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(_line(entry))
-        if self._board is not None:
-            self._board.add(entry["step"], _scalars(entry))
+        if self._events is not None:
+            self._events.add(entry["step"], _scalars(entry))
         self._trackers.add(entry["step"], _scalars(entry))
 
 

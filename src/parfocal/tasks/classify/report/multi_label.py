@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from parfocal.core.errors import some_of
 from parfocal.data.dataset import Dataset
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.markup import joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.statistics import Floats
@@ -31,9 +31,9 @@ class _Labelling:
     provenance: Markup
 
 
-def confusion(probe: Probe) -> Markup:
+def confusion(context: ReportContext) -> Markup:
     """A matrix needs one label per image. Here a confusion is a missed label beside a false one."""
-    found, swaps = probe.once(_label), Counter[tuple[int, int]]()
+    found, swaps = context.once(_label), Counter[tuple[int, int]]()
     for scores, truth in zip(found.scores, found.truth, strict=True):
         ranked = np.argsort(-scores, kind="stable")
         false = ranked[((scores > 0.5) & ~truth)[ranked]][:_MOST_OF_ONE_IMAGE].tolist()
@@ -49,14 +49,14 @@ def confusion(probe: Probe) -> Markup:
     return joined(found.provenance, reading, table(("Missed → given instead", "Images"), rows))
 
 
-def calibration(probe: Probe) -> Markup:
-    found = probe.once(_label)
+def calibration(context: ReportContext) -> Markup:
+    found = context.once(_label)
     charts = calibration_charts(found.scores.ravel(), found.truth.ravel(), ("present", "absent"))
     return joined(found.provenance, note("Every class of every image counts once."), charts)
 
 
-def mistakes(probe: Probe) -> Markup:
-    found = probe.once(_label)
+def mistakes(context: ReportContext) -> Markup:
+    found = context.once(_label)
     errors, classes = np.abs(found.scores - found.truth), found.images.classes
     wrong = np.flatnonzero(((found.scores > 0.5) != found.truth).any(1))
     if not len(wrong):
@@ -69,14 +69,14 @@ def mistakes(probe: Probe) -> Markup:
             f"{found.scores[index, worst]:.1%} {classes[worst]}, {'missed' if found.truth[index, worst] else 'false'}"
         )
         caption = tag("span", verdict, class_="bad"), tag("span", f"labelled {some_of(labels, 3) or 'nothing'}")
-        figures.append(captioned(found.images, [index], probe.source.description.preprocessing, caption))
+        figures.append(captioned(found.images, [index], context.source.metadata.preprocessing, caption))
     reading = note(f"Of {len(wrong):,} images with a missed or false label, the {len(figures)} with the worst one.")
     return joined(found.provenance, reading, tag("div", figures, class_="pictures"))
 
 
-def _label(probe: Probe) -> _Labelling:
-    sample = probe.bounded(probe.validation_images)
-    indices, logits = indexed_features(probe.runner("logits"), sample, "reporting")
+def _label(context: ReportContext) -> _Labelling:
+    sample = context.bounded(context.validation_images)
+    indices, logits = indexed_features(context.runner("logits"), sample, "reporting")
     if not (is_finite := logits.isfinite().all(1)).any():
         raise UnavailableError(NO_OUTPUTS)
     images = sample.subset(indices[is_finite].numpy())
@@ -84,5 +84,5 @@ def _label(probe: Probe) -> _Labelling:
         images,
         logits[is_finite].double().sigmoid().numpy(),
         images.all_labels().flags(len(images.classes)),
-        probe.provenance(len(sample), len(probe.validation_images), unusable=len(sample) - len(images)),
+        context.provenance(len(sample), len(context.validation_images), unusable=len(sample) - len(images)),
     )

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from parfocal.core.intervals import wilson
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.reports.context import Probe, UnavailableError
+from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, joined, long_table, note, tag
 from parfocal.reports.html.pictures import captioned
@@ -53,20 +53,20 @@ def per_class(run: History) -> Markup:
     return joined(note(f"As the run scored them, the weakest first.{cut}"), long_table(heading, rows, "classes"))
 
 
-def confusion(probe: Probe) -> Markup:
-    found = probe.once(_predict)
+def confusion(context: ReportContext) -> Markup:
+    found = context.once(_predict)
     return joined(found.provenance, confusion_matrix(found.labels, found.predicted, found.images.classes))
 
 
-def calibration(probe: Probe) -> Markup:
-    found = probe.once(_predict)
+def calibration(context: ReportContext) -> Markup:
+    found = context.once(_predict)
     return joined(
         found.provenance, calibration_charts(found.scores, found.predicted == found.labels, ("right", "wrong"))
     )
 
 
-def mistakes(probe: Probe) -> Markup:
-    found = probe.once(_predict)
+def mistakes(context: ReportContext) -> Markup:
+    found = context.once(_predict)
     wrong, classes = np.flatnonzero(found.predicted != found.labels), found.images.classes
     if not len(wrong):
         return joined(found.provenance, note("The model gets all of them right."))
@@ -74,7 +74,7 @@ def mistakes(probe: Probe) -> Markup:
         captioned(
             found.images,
             [int(found.indices[place])],
-            probe.source.description.preprocessing,
+            context.source.metadata.preprocessing,
             tag("span", f"{found.scores[place]:.1%} {classes[found.predicted[place]]}", class_="bad"),
             tag("span", f"labelled {classes[found.labels[place]]}"),
         )
@@ -87,11 +87,11 @@ def mistakes(probe: Probe) -> Markup:
     )
 
 
-def _predict(probe: Probe) -> _Predictions:
-    images, parts = probe.bounded(probe.validation_images), []
-    for logits, batch in probe.runner("logits").outputs(images, "reporting"):
+def _predict(context: ReportContext) -> _Predictions:
+    images, parts = context.bounded(context.validation_images), []
+    for logits, batch in context.runner("logits").outputs(images, "reporting"):
         logits = logits.double()
-        scores = logits.softmax(1) if probe.source.description.activation == "softmax" else logits.sigmoid()
+        scores = logits.softmax(1) if context.source.metadata.activation == "softmax" else logits.sigmoid()
         rows, predicted = torch.arange(len(batch)), logits.argmax(1)
         columns = (
             batch.indices,
@@ -103,5 +103,5 @@ def _predict(probe: Probe) -> _Predictions:
     if not (used := sum(len(part[0]) for part in parts)):
         raise UnavailableError(NO_OUTPUTS)
     indices, classes, confidences, margins = map(np.concatenate, zip(*parts, strict=True))
-    provenance = probe.provenance(len(images), len(probe.validation_images), unusable=len(images) - used)
+    provenance = context.provenance(len(images), len(context.validation_images), unusable=len(images) - used)
     return _Predictions(images, indices, classes, confidences, margins, provenance)

@@ -13,8 +13,8 @@ from parfocal.core.seeding import numpy_random
 from parfocal.data.class_names import is_number
 from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
-from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Division, Part, Precedent
-from parfocal.data.splits.hold_out import Mask, hold_out, lots_of
+from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Assignment, Lineage, Part
+from parfocal.data.splits.hold_out import Mask, hashes_of, hold_out
 from parfocal.data.splits.sets import Reader, Splits, divided, scored_path, validation_paths
 from parfocal.tasks.recognize.data.pair_lists import read_pair_list
 from parfocal.tasks.recognize.data.pair_pickles import read_pair_pickle
@@ -23,8 +23,8 @@ from parfocal.tasks.recognize.data.pairs import PairedImages, draw_pairs
 _FEWEST_IDENTITIES = 2
 
 
-def open_identity_splits(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Splits:
-    count, data, reader = recipe.recognize.classes, recipe.data, _reader(recipe, size, precedent)
+def open_identity_splits(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> Splits:
+    count, data, reader = recipe.recognize.classes, recipe.data, _reader(recipe, size, lineage)
     train = reader.training(class_count=count)
     if count is not None and len(train.classes) > count:
         raise BadInputError(
@@ -33,10 +33,10 @@ def open_identity_splits(recipe: Recipe, size: tuple[int, int], precedent: Prece
     given = {VAL + name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(data).items()}
     if data.test not in (False, "auto"):
         given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
-    if precedent.is_seeded and isinstance(data.val, float) and data.val:
-        splits = replace(Splits.of(train, {}, _divide(train, {}, recipe, precedent, "")), division=None)
+    if lineage.is_seeded and isinstance(data.val, float) and data.val:
+        splits = replace(Splits.of(train, {}, _divide(train, {}, recipe, lineage, "")), assignment=None)
     else:
-        splits = divided(train, given, recipe, precedent, _divide)
+        splits = divided(train, given, recipe, lineage, _divide)
     splits = replace(
         splits,
         train=_renumbered(splits.train) if len(splits.train) < len(train) else splits.train,
@@ -50,19 +50,19 @@ def open_identity_splits(recipe: Recipe, size: tuple[int, int], precedent: Prece
     return splits
 
 
-def open_pairs(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> dict[str, PairedImages]:
+def open_pairs(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> dict[str, PairedImages]:
     """The sets that `data.val` names by path, without the training images at hand."""
-    reader = _reader(recipe, size, precedent)
+    reader = _reader(recipe, size, lineage)
     opened = {name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(recipe.data).items()}
-    return {name: _paired(precedent.kept(images), recipe) for name, images in opened.items()}
+    return {name: _paired(lineage.kept(images), recipe) for name, images in opened.items()}
 
 
-def _reader(recipe: Recipe, size: tuple[int, int], precedent: Precedent) -> Reader:
+def _reader(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> Reader:
     data, depth = recipe.data, recipe.recognize.identity_depth
     if data.multi_label is True:
         raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
     data = data.model_copy(update={"multi_label": False})
-    return Reader(data, size, precedent, {"class_depth": None if depth == "auto" else depth})
+    return Reader(data, size, lineage, {"class_depth": None if depth == "auto" else depth})
 
 
 def _open(path: Path, reader: Reader, recipe: Recipe, *roles: str) -> Dataset:
@@ -91,21 +91,19 @@ def _renumbered(train: Dataset) -> Dataset:
     return replace(train, labels=labels, classes=tuple(train.classes[label] for label in present))
 
 
-def _divide(
-    train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, precedent: Precedent, request: str
-) -> Division:
+def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
     """An identity is a group, and one that is trained on is not scored."""
     held, parts, leaks, source = np.zeros(len(train), bool), {}, {}, train.fingerprint()
     if isinstance(recipe.data.val, float) and recipe.data.val:
-        held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, recipe, precedent)
+        held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, recipe, lineage)
         parts[HELD_OUT] = Part(source, held, train.labels[held])
     for name, images in given.items():
         kept, leaks[name] = _without_trained_identities(train, images)
         parts[name] = Part(images.fingerprint(), kept, images.labels[kept] if len(images.classes) > 1 else None)
-    return Division({TRAIN: Part(source, ~held)} | parts, request, leaks)
+    return Assignment({TRAIN: Part(source, ~held)} | parts, request, leaks)
 
 
-def _hold_out(images: Dataset, fraction: float, recipe: Recipe, precedent: Precedent) -> tuple[Mask, str]:
+def _hold_out(images: Dataset, fraction: float, recipe: Recipe, lineage: Lineage) -> tuple[Mask, str]:
     """Whole identities: first those with enough images for a pair, and that the starting weights have not seen."""
     present, identity, counts = np.unique(images.labels, return_inverse=True, return_counts=True)
     if len(present) < 2 * _FEWEST_IDENTITIES:
@@ -113,16 +111,16 @@ def _hold_out(images: Dataset, fraction: float, recipe: Recipe, precedent: Prece
             f"{images.origin} has {len(present)} identities, too few to hold out two and train on two. "
             "Name others in data.val, or set data.val=0."
         )
-    is_seen = np.bincount(identity, precedent.barred(images, np.zeros(len(images), np.uint64))) > 0
-    if precedent.is_seeded:
-        lots = numpy_random(recipe.seed, "hold-out").permutation(len(present)).astype(float)
+    is_seen = np.bincount(identity, lineage.barred(images, np.zeros(len(images), np.uint64))) > 0
+    if lineage.is_seeded:
+        hashes = numpy_random(recipe.seed, "hold-out").permutation(len(present)).astype(float)
         share = round(len(present) * fraction)
     else:
-        lots = lots_of(present if isinstance(images.classes, Numbers) else map(images.classes.__getitem__, present))
-        share = int(hold_out(np.zeros_like(present), present, lots, fraction, is_seen).sum())
+        hashes = hashes_of(present if isinstance(images.classes, Numbers) else map(images.classes.__getitem__, present))
+        share = int(hold_out(np.zeros_like(present), present, hashes, fraction, is_seen).sum())
     most = min(recipe.recognize.verification.most_held_out, len(present) - _FEWEST_IDENTITIES)
-    chosen = np.lexsort((lots, is_seen, counts < 2))[: min(most, max(_FEWEST_IDENTITIES, share))]
-    if leak := f"{precedent.origins} was trained on the held-out identities" * bool(is_seen[chosen].any()):
+    chosen = np.lexsort((hashes, is_seen, counts < 2))[: min(most, max(_FEWEST_IDENTITIES, share))]
+    if leak := f"{lineage.origins} was trained on the held-out identities" * bool(is_seen[chosen].any()):
         log.warning(f"The run has no estimate: {leak}. Name other identities in data.val.")
     return np.isin(identity, chosen), leak
 
