@@ -13,6 +13,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from parfocal.core.metrics import Metrics
+
 T = TypeVar("T")
 
 TRAINED = "raw"
@@ -28,7 +30,7 @@ class Batch:
     images: tuple[Tensor, ...]
     """uint8, (samples, channels, height, width), one tensor per view. Empty on later pipeline stages."""
     labels: Tensor
-    """int64, (samples,): the classes. In multi-label training, `indices` again, for the task to look the classes up."""
+    """In training, the samples' rows of `Task.targets`, of any type and shape. Otherwise their classes, as int64."""
     indices: Tensor
     """int64, (samples,): which images of the data set these are. Stays on the CPU."""
     step: int = 0
@@ -126,10 +128,10 @@ class Outcomes:
 
     indices: Tensor
     """Of the images that were scored."""
-    correctness: Tensor
-    """How right the model is about each, from 0 to 1."""
     rescore: Callable[[Tensor], Scores]
     """From a flag for each of them to the scores of those that have it."""
+    correctness: Tensor | None = None
+    """Where the metrics are shares: how right the model is about each image, from 0 to 1."""
 
 
 class Images(Protocol):
@@ -161,7 +163,11 @@ class Task(ABC):
     candidates: Sequence[str]
     """The weights that may be deployed. Without validation the last of them is."""
     metric: str
-    """The metric that picks the best weights. Higher is better."""
+    """The name of the metric that picks the best weights."""
+    metrics: Metrics = MappingProxyType({})
+    """The direction and unit of each metric that `evaluate` gives, unless it is a share where higher is better."""
+    targets: Tensor | None = None
+    """A row for each training image, of any type and shape, for batches to carry as their labels. None: the classes."""
     state: Mapping[str, Tensor] = MappingProxyType({})
     """What the loss depends on beside the networks. The executor moves it to the device, advances it and saves it."""
     centers: ClassCenters | None = None

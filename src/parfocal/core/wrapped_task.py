@@ -15,6 +15,7 @@ class WrappedTask(Task):
         self.inner = inner
         self.network, self.ema_models, self.passes = inner.network, inner.ema_models, inner.passes
         self.candidates, self.metric, self.centers = inner.candidates, inner.metric, inner.centers
+        self.metrics, self.targets = inner.metrics, inner.targets
         self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
         self.repeats_inputs, self.loss_reads_images = inner.repeats_inputs, inner.loss_reads_images
 

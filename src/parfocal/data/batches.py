@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from PIL import Image
+from torch import Tensor
 
 from parfocal.core.contracts import Batch, Images
 from parfocal.core.errors import BadInputError, ParfocalError, first_line
@@ -77,15 +78,15 @@ class TrainingBatches:
     order: Order
     batch_size: int
     rows: range
-    labels_by_index: bool = False
-    """For a task that looks the labels up itself, as there are several."""
+    targets: Tensor | None = None
+    """A row for each image, to take the place of its class."""
 
     def __getitem__(self, step: int) -> Batch:
         skipped: list[str] = []
         with borrowed_globals():
             samples = [self._sample(step * self.batch_size + row, skipped) for row in self.rows]
         batch = _collate(self.images, samples, skipped, step, self.rows.start)
-        return replace(batch, labels=batch.indices) if self.labels_by_index else batch
+        return batch if self.targets is None else replace(batch, labels=self.targets[batch.indices])
 
     def _sample(self, position: int, skipped: list[str]) -> tuple[int, Sequence[Pixels]]:
         seed, index = self.order.seed, self.order.index_at(position)

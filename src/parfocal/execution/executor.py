@@ -80,7 +80,8 @@ class Executor:
         if self.mesh.is_first or (self.mesh.is_last and self._task.loss_reads_images):
             return load(rows, steps)
         blank = torch.zeros(len(rows), dtype=torch.int64)
-        return (Batch((), blank, blank, step, rows.start) for step in steps)
+        labels = blank if (targets := self._task.targets) is None else targets[blank]
+        return (Batch((), labels, blank, step, rows.start) for step in steps)
 
     def step(self, batch: Batch) -> None:
         self.apply(self.backward(batch))

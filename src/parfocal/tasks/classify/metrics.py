@@ -75,5 +75,5 @@ class ClassifierScoring:
         }
         metrics = {name: int((ranks < k).sum()) / samples for name, k in metric_names(self.top_k).items()}
         metrics["mean_recall"] = sum(figures["recall"] for figures in per_class.values()) / len(per_class)
-        outcomes = Outcomes(indices, (ranks == 0).double(), lambda flags: self._scores(rows[flags]))
+        outcomes = Outcomes(indices, lambda flags: self._scores(rows[flags]), (ranks == 0).double())
         return Scores(metrics, samples, float(rows[:, 4].mean()), {"per_class": per_class}, outcomes)

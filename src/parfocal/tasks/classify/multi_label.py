@@ -62,18 +62,18 @@ class MultiLabelScoring:
         }
         correctness = ((logits > 0) == truth).double().mean(1)
         outcomes = Outcomes(
-            indices, correctness, lambda flags: self.of_logits(logits[flags], truth[flags], indices[flags])
+            indices, lambda flags: self.of_logits(logits[flags], truth[flags], indices[flags]), correctness
         )
         metrics["micro_f1"] = 2 * all_hits / all_labels
         return Scores(metrics, len(indices), loss, {"per_class": per_class}, outcomes)
 
 
 class MultiLabelClassification(Classification):
-    """In its training batches, an image's label is its index, by which the task looks its classes up."""
+    """An image's target is its index, by which its classes are looked up: flags for all would not fit in memory."""
 
     def __init__(self, recipe: Recipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing) -> None:
         super().__init__(recipe, network, train, preprocessing)
-        sets = train.all_labels()
+        sets, self.targets = train.all_labels(), torch.arange(len(train))
         self._most_labels = int(sets.sizes.max())
         # One more member, so that there is something to read past the last image's.
         self._sets = torch.from_numpy(sets.offsets), torch.from_numpy(np.append(sets.members, 0))

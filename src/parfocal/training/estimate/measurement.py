@@ -42,7 +42,7 @@ class Measurement(BaseModel):
         effective = min(scores.samples, scores.details.get("pairs", scores.samples))
         if sizes and metric in _MEANS_OVER_CLASSES:
             effective = min(effective, len(sizes) ** 2 / sum(1 / size for size in sizes))
-        if groups is not None and (outcomes := scores.outcomes) is not None:
+        if groups is not None and (outcomes := scores.outcomes) is not None and outcomes.correctness is not None:
             effective *= (
                 effective_samples(groups[outcomes.indices.numpy()], outcomes.correctness.numpy()) / scores.samples
             )

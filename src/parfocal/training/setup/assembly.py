@@ -51,9 +51,7 @@ class Assembly(BuiltTask):
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
         recipe, images, data = self.recipe, self.splits.train, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
-        batches = TrainingBatches(
-            images, self.transform, order, recipe.train.batch_size, rows, self.metadata.multi_label
-        )
+        batches = TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows, self.task.targets)
         return loader.load(batches, steps)
 
 
