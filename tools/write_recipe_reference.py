@@ -28,7 +28,7 @@ def rows(section: type[Section], prefix: str) -> Iterator[str]:
             continue
         inner = section_of(field.annotation)
         if inner is not field.annotation:
-            yield f"| `{prefix}{name}` | {default_of(field, inner)} | {' '.join((field.metadata or '').split())} |"
+            yield f"| `{prefix}{name}` | {default_of(field, inner)} | {' '.join((field.description or '').split())} |"
         if inner is not None and prefix:
             yield from rows(inner, f"{prefix}{name}." if inner is field.annotation else f"{prefix}{name}.N.")
 
