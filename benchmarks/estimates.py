@@ -15,7 +15,7 @@ import numpy as np
 import parfocal
 from parfocal.core.messages import quiet
 from parfocal.data.readers import open_dataset
-from parfocal.data.splits.sets import scored_path
+from parfocal.data.splits.reader import scored_path
 
 
 def main(photos, draws, count, overrides):

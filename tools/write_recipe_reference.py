@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from parfocal.config.recipe import Recipe
+from parfocal.config.recipe import Recipe, whole_schema
 from parfocal.config.sections.fields import Section
 from parfocal.config.sections.optimization import Curve, WeightDecaySchedule, Window
 from parfocal.config.validation import section_of
@@ -45,7 +45,7 @@ def default_of(field: FieldInfo, inner: type[Section] | None) -> str:
 
 def page() -> str:
     lines = [INTRODUCTION.rstrip(), *TABLE_HEAD, *rows(Recipe, "")]
-    for name, field in Recipe.model_fields.items():
+    for name, field in whole_schema().model_fields.items():
         if (section := section_of(field.annotation)) is not None:
             lines += ["", f"## `{name}`", *TABLE_HEAD, *rows(section, f"{name}.")]
     return "\n".join(lines) + "\n"

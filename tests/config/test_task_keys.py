@@ -10,7 +10,7 @@ import yaml
 import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import bundled_recipes, load_recipe
-from parfocal.config.task_keys import READ_BY, unread_keys
+from parfocal.config.task_keys import OPTIONAL_KEYS, refuse_unread_keys
 from parfocal.config.validation import all_keys
 
 from support import PROJECT
@@ -47,13 +47,14 @@ def test_a_trained_model_refuses_them_too():
 
 
 def test_the_table_names_real_keys():
-    assert READ_BY.keys() <= set(all_keys())
+    assert set(OPTIONAL_KEYS) <= set(all_keys())
 
 
 def test_bundled_recipes_and_the_complete_recipes_of_a_release_set_none():
     copies = [shutil.copy(file, f"{file.parent.name}.yaml") for file in STORED.glob("*/recipe.yaml")]
     assert len(copies) == 4
-    assert [unread for one in [*bundled_recipes(), *copies] if (unread := unread_keys(load_recipe(one)))] == []
+    for one in [*bundled_recipes(), *copies]:
+        refuse_unread_keys(load_recipe(one))
 
 
 @pytest.mark.parametrize("source", ["run", "first.yaml"])
@@ -65,6 +66,6 @@ def test_a_run_that_was_stored_with_one_resumes(source):
     (run / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     (run / "run.json").write_text(json.dumps(record))
     Path("first.yaml").write_text(yaml.safe_dump(record["requested"]))
-    assert unread_keys(load_recipe(run)) == {}  # so it can start a new run too
+    assert load_recipe(run).evaluate.top_k != (3,)  # so it can start a new run too
     stop = record["steps"] + 1
     assert parfocal.train(source, {"train.stop_at": stop}, output=run, resume=True).steps == stop

@@ -16,7 +16,7 @@ import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.api.eval import _evaluate
 from parfocal.config.loader import load_recipe
-from parfocal.inference.evaluator import scoring_of
+from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.source import find_model
 from parfocal.training.job import TrainingJob
 from parfocal.training.runs.folder import RunFolder
@@ -117,7 +117,7 @@ def test_evaluation_counts_each_image_once_on_any_layout(run, photos, processes)
     settings |= {"data.val": {"many": "many", "two": "two"}}
     layouts = {"replicas": {}, "shards": {"execution.shard": True}, "stages": {"execution.pipeline": processes}}
     jobs = {name: training(photos, settings | layout, name) for name, layout in layouts.items()}
-    jobs["command"] = partial(_evaluate, scoring_of(find_model(run.run, {"data.val": "many"})))
+    jobs["command"] = partial(_evaluate, evaluator_of(find_model(run.run, {"data.val": "many"})))
     results = on_ranks(processes, jobs)
     expected = logged(parfocal.train(photos, settings, output="alone").run, "eval")
     assert [entry["samples"] for entry in expected] == [101, 2]

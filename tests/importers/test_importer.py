@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.api.recipes import recipe_from
 from parfocal.config.loader import load_recipe
-from parfocal.importers.importer import load_any_recipe
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.training.setup.assembly import assemble
 
@@ -22,7 +22,7 @@ SYNTHETIC = {"data.train": "synthetic", "execution.precision": "fp32"}
 
 
 def scales(file):
-    return assemble(load_any_recipe(file, SYNTHETIC)).optimization.scales
+    return assemble(recipe_from(file, SYNTHETIC, trust_code=False)).optimization.scales
 
 
 def test_an_mmpretrain_config_is_translated():

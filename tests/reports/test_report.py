@@ -13,8 +13,8 @@ from PIL import Image
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.core.intervals import wilson
-from parfocal.reports.statistics import Reliability, of_difference
+from parfocal.core.intervals import of_difference, wilson
+from parfocal.tasks.classify.report.calibration import Reliability
 from parfocal.tasks.classify.report.confusion import confusion_matrix
 from parfocal.tasks.dino import report
 

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from parfocal.config.loader import load_recipe
-from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import locate_splits, open_splits
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.task_data import task_data
 
 
 def scene(seed, side=64):
@@ -37,7 +37,7 @@ def write_scenes(paths, first_seed=0):
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, overrides)
-    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
+    return task_data(recipe.changed(data=locate_splits(recipe)), (8, 8)).open()
 
 
 def names(images):

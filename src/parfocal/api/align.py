@@ -1,7 +1,7 @@
 """`align`."""
 
 from parfocal.alignment.job import AlignmentJob, AlignResult
-from parfocal.api.provide import AnySource, recipe_from
+from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.config.draft import Overrides
 from parfocal.config.sections.execution import check_device_name
 from parfocal.core.errors import BadInputError

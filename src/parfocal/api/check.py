@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from parfocal.api.provide import AnySource, recipe_from
+from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.config.draft import Overrides
 from parfocal.config.recipe import Recipe
 from parfocal.config.task_keys import refuse_unread_keys
@@ -15,10 +15,9 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.audit.scan import Place, audit
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import Reader, Splits, locate_splits, open_splits
+from parfocal.data.splits.locator import locate_splits
 from parfocal.data.splits.splitter import SampleGroups
-from parfocal.tasks.recognize.data.splits import open_identity_splits
+from parfocal.data.splits.task_data import task_data
 
 _SYNTHETIC_SIZE = (32, 32)
 
@@ -136,20 +135,12 @@ def _open(recipe: Recipe) -> tuple[dict[str, Dataset], str | None]:
     located = locate_splits(recipe)
     located |= {"val": 0.0} if isinstance(located["val"], float) else {}
     recipe = recipe.changed(data=located | {"group": False}, evaluate={"folds": None, "fold": None})
-    refusal, lineage = None, Lineage()
-
-    def each_apart() -> Splits:
-        reader = Reader(recipe.data, _SYNTHETIC_SIZE, lineage, {"needs_labels": False})
-        return Splits(reader.training(), reader.validation(), test=reader.test())
-
+    refusal, own = None, task_data(recipe, _SYNTHETIC_SIZE)
     try:
-        if recipe.task == "recognize":
-            splits = open_identity_splits(recipe, _SYNTHETIC_SIZE, lineage)
-        else:
-            splits = each_apart() if recipe.task == "dino" else open_splits(recipe, _SYNTHETIC_SIZE, lineage)
+        splits = own.open_for_check()
     except BadInputError as error:
         with quiet():
-            splits, refusal = each_apart(), str(error)
+            splits, refusal = own.each_apart(), str(error)
     test = {} if splits.test is None else {"test": splits.test}
     val = {f"val.{name}" if name in ("train", "test") else name: images for name, images in splits.val.items()}
     return {"train": splits.train} | val | test, refusal

@@ -36,7 +36,7 @@ def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) ->
 def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
     """From what was first asked, so that each fold measures its own choices without the images that score it."""
     now: dict[str, Any] = resolved.as_tree()
-    return Recipe.model_validate(record.requested).changed(
+    return Recipe.of(record.requested).changed(
         data={key: now["data"][key] for key in ("train", "val", "root", "workers", "max_unreadable")} | {"test": False},
         train={key: now["train"][key] for key in ("epochs", "steps")} | {"stop_at": None},
         evaluate={"fold": number},

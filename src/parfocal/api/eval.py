@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from parfocal.api.provide import named, provide
 from parfocal.api.results import EvalResult
 from parfocal.config.draft import Draft, Overrides
-from parfocal.config.paths import ROOT_KEYS
+from parfocal.config.paths import root_keys
 from parfocal.config.sections.data import SYNTHETIC
 from parfocal.core.errors import some_of
 from parfocal.core.in_memory import is_in_memory
@@ -20,10 +20,10 @@ from parfocal.core.io.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.readers import find_splits
-from parfocal.data.splits.sets import scored_path
+from parfocal.data.splits.reader import scored_path
 from parfocal.distributed.launcher import run_job
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.inference.evaluator import Scoring, scoring_of
+from parfocal.inference.evaluator import Evaluator, evaluator_of
 from parfocal.inference.runner import execution_of, model_runner
 from parfocal.inference.source import ModelSource, find_model
 from parfocal.training.best_model import joined_metrics
@@ -47,19 +47,29 @@ def eval(
         source = _on_data(source, str(data if data == SYNTHETIC or is_in_memory(data) else user_path(data).absolute()))
     elif data is not None:
         source = _on_data(source, provide(data))
-    scoring = scoring_of(source)
-    return run_job(partial(_evaluate, scoring), execution_of(source), lambda _: scoring.datasets())
+    evaluator = evaluator_of(source)
+    return run_job(partial(_evaluate, evaluator), execution_of(source), lambda _: evaluator.validation_sets())
 
 
-def _evaluate(scoring: Scoring, process_group: ProcessGroup) -> EvalResult:
-    runner = model_runner(scoring.source, scoring.output, process_group)
-    scores = scoring(runner)
+def _evaluate(evaluator: Evaluator[Any], process_group: ProcessGroup) -> EvalResult:
+    runner = model_runner(evaluator.source, evaluator.output, process_group)
+    scores = evaluator.scores(runner, evaluator.validation_sets())
     if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
     first = next(iter(scores.values()))
     loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
     details = dict(first.details)
-    return EvalResult(joined_metrics(scores), first.samples, skipped, loss, details.pop("per_class", {}), details)
+    return EvalResult(
+        joined_metrics(scores),
+        first.samples,
+        skipped,
+        loss,
+        details.pop("per_class", {}),
+        details,
+        evaluator.metrics,
+        evaluator.table(first),
+        evaluator.remark(first),
+    )
 
 
 def _on_data(source: ModelSource, where: str) -> ModelSource:
@@ -68,10 +78,8 @@ def _on_data(source: ModelSource, where: str) -> ModelSource:
     train, scored = find_splits(Path(where))[0], scored_path(where, "val")
     if str(scored) == settings.data.val:
         return source
-    if str(scored) == settings.data.train and settings.task == "recognize":
-        log.warning(f"{source.name} was trained on {where}, so these scores say little of new images.")
     draft = Draft(settings.as_tree())
-    paths: dict[str, object] = {key: None for key, task in ROOT_KEYS.items() if task in (None, settings.task)}
+    paths: dict[str, object] = dict.fromkeys(root_keys(settings.task))
     paths["data.train"] = str(train) if scored != train else None
     draft.override(
         {key: value for key, value in paths.items() if not any(is_inside(key, given) for given in source.given)}

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
+from parfocal.api.recipes import recipe_from
 from parfocal.config.draft import Overrides
 from parfocal.config.loader import Source
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.data import SYNTHETIC
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.importers.importer import load_any_recipe
+from parfocal.data.splits.task_data import task_data
 from parfocal.layout.arrangement import Machine
 from parfocal.planner.memory import Prediction
 from parfocal.planner.search import Planner
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 from parfocal.training.setup.defaults import resolve_inputs
 
-_CLASSES_WITHOUT_DATA = 1000
 _SIZE = re.compile(r"(\d+\.?\d*) *([MGT])(i?)B?", re.IGNORECASE)
 
 
@@ -56,10 +56,10 @@ def plan(
     """
     if devices < 1 or devices_per_host < 1:
         raise BadInputError("--devices and --devices-per-host should be at least 1.")
-    size, recipe = _bytes(memory), load_any_recipe(source, overrides, trust_code=trust_code)
+    size, recipe = _bytes(memory), recipe_from(source, overrides, trust_code=trust_code)
     if recipe.data.train is None:
-        classes = recipe.recognize.classes or _CLASSES_WITHOUT_DATA
-        log.info(f"The recipe names no data, so {classes:,} classes are assumed.")
+        classes = task_data(recipe).classes_to_assume()
+        log.info(f"The recipe names no data, so made-up images with {classes:,} labels stand in.")
         recipe = recipe.changed(data={"train": SYNTHETIC, "synthetic": {"classes": classes}, "val": 0})
     precision = recipe.execution.precision
     if precision == "auto":

@@ -19,14 +19,16 @@ from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.dataset import Dataset
 from parfocal.data.readers.objects import dataset_of
+from parfocal.data.splits.task_data import task_data
 from parfocal.distributed.launcher import run_job
 from parfocal.distributed.process_group import is_main_process
 from parfocal.inference.arrays import as_batch, is_pixels
 from parfocal.inference.gallery import GalleryJob, GallerySearch, open_gallery
-from parfocal.inference.prediction_table import write_predictions
+from parfocal.inference.prediction_table import write_table
 from parfocal.inference.predictions import EmbeddingJob, PredictionJob
 from parfocal.inference.runner import execution_of, unlabelled_images
 from parfocal.inference.source import ModelSource, find_model
+from parfocal.tasks import task_spec
 
 PathLike = str | os.PathLike[str]
 Picture = Image | npt.NDArray[Any] | torch.Tensor
@@ -60,14 +62,14 @@ def predict(
     items = _items(images, source)
     target = _target(output, ".csv", "the predictions", items, overwrite)
     dataset = _images(items, source)
-    job = _labelling_job(source, dataset, top, gallery, threshold)
+    job = _prediction_job(source, dataset, top, gallery, threshold)
     predictions, skipped, search = run_job(job, execution_of(source), lambda _: None)
     if search is not None and is_main_process():
         log.info(_expectation(search))
     _report_skipped(skipped, len(predictions))
     if target is not None and is_main_process():
         with target.staged() as trial:
-            write_predictions(trial, predictions, top, multi_label=gallery is None and source.metadata.multi_label)
+            write_table(trial, job.table(predictions))
     return PredictResult(predictions, skipped, target.path if target else None, search)
 
 
@@ -97,25 +99,19 @@ def embed(
     return EmbedResult(target.path if target else None, len(paths), embeddings.shape[1], skipped, paths, embeddings)
 
 
-def _labelling_job(
+def _prediction_job(
     source: ModelSource, images: Dataset, top: int, gallery: PathLike | None, threshold: float | None
 ) -> PredictionJob | GalleryJob:
-    metadata = source.metadata
-    if (
-        threshold is not None
-        and not (-1 if gallery is not None else 0 if metadata.multi_label else 2) <= threshold <= 1
-    ):
-        raise BadInputError(
-            "--threshold goes with --gallery, and is a cosine from -1 to 1; or with a multi-label model, from 0 to 1."
-        )
     if gallery is not None:
-        known = open_gallery(user_path(gallery), source.settings.recognize.identity_depth)
-        return GalleryJob(source, images, known, top, threshold)
-    if not metadata.classes:
+        if not -1 <= (threshold or 0) <= 1:
+            raise BadInputError(f"With --gallery, --threshold is a cosine from -1 to 1, not {threshold}.")
+        depth = task_data(source.settings).reader().how.get("class_depth")
+        return GalleryJob(source, images, open_gallery(user_path(gallery), depth), top, threshold)
+    if (predictor := task_spec(source.metadata.task).predictor) is None:
         raise BadInputError(
             f"{source.name} has no classes to predict. Give it known images with --gallery, or use `parfocal embed`."
         )
-    return PredictionJob(source, images, top, 0.5 if threshold is None and metadata.multi_label else threshold)
+    return PredictionJob(source, images, predictor(source.metadata, top, threshold))
 
 
 def _expectation(search: GallerySearch) -> str:

@@ -1,7 +1,6 @@
 """`provide`, and taking Python objects where a recipe has names."""
 
 import copy
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +8,10 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from parfocal.config.draft import Overrides
-from parfocal.config.loader import Source
-from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError
-from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep, refuse_other_processes
+from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep
 from parfocal.data.readers.objects import keep_dataset
-from parfocal.importers.importer import load_any_recipe
 from parfocal.models.object_names import network_name
-from parfocal.models.weights.pretrained import data_defaults, input_config
-from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS, autos
-
-AnySource = Source | Dataset[Any]
 
 
 class _Copies:
@@ -47,21 +39,11 @@ def provide(value: nn.Module | Dataset[Any], *, name: str | None = None) -> str:
 
 def named(overrides: Overrides) -> Overrides:
     """With each object provided, and its name in its place."""
-    return _named(overrides) if isinstance(overrides, Mapping) else overrides
+    return with_names(overrides) if isinstance(overrides, Mapping) else overrides
 
 
-def recipe_from(source: AnySource, overrides: Overrides, *, trust_code: bool) -> Recipe:
-    source = source if isinstance(source, str | os.PathLike) else _named(source, is_data=True)
-    recipe = load_any_recipe(source, named(overrides), trust_code=trust_code)
-    refuse_other_processes(recipe.execution.processes, [recipe.model.name, *recipe.data.places])
-    if is_in_memory(name := recipe.model.name) and (config := input_config(name)):
-        own = {key: value for key, value in data_defaults(config).items() if f"data.{key}" not in CROP_AND_FLIP_KEYS}
-        recipe = recipe.changed(data=autos(recipe.data, **own))
-    return recipe
-
-
-def _named(value: Any, *, is_data: bool = False) -> Any:
+def with_names(value: Any, *, is_data: bool = False) -> Any:
     if isinstance(value, Mapping):
-        return {key: _named(item) for key, item in value.items()}
+        return {key: with_names(item) for key, item in value.items()}
     is_foreign_data = hasattr(value, "features") and hasattr(value, "__getitem__")  # as Hugging Face's is
     return provide(value) if is_data or is_foreign_data or isinstance(value, nn.Module | Dataset) else value

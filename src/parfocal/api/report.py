@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from parfocal.config.draft import Overrides
@@ -10,6 +10,7 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import user_path
 from parfocal.core.io.outputs import Output, set_aside
 from parfocal.core.messages import log
+from parfocal.core.metrics import Metric
 from parfocal.core.seeding import borrowed_globals
 from parfocal.distributed.process_group import alone, is_main_process
 from parfocal.models.weights.pretrained import is_hub_name
@@ -17,7 +18,7 @@ from parfocal.reports.context import ReportContext, with_overrides
 from parfocal.reports.documents import Document, report_of_one, report_of_several
 from parfocal.reports.history import History
 from parfocal.reports.html.page import has_section
-from parfocal.reports.metrics import estimates
+from parfocal.reports.metrics import estimates, metric_of
 
 PathLike = str | os.PathLike[str]
 
@@ -35,6 +36,7 @@ class Headline:
     """The run's estimate, if it has one."""
     interval: tuple[float, float] | None
     """At 95 %."""
+    metric_info: Metric | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -121,4 +123,4 @@ def _write(document: Document, target: Output, runs: list[History]) -> ReportRes
 def _headline(run: History) -> Headline:
     if (estimate := estimates(run).get(run.metric)) is None:
         return Headline(run.folder.path, None, None, None)
-    return Headline(run.folder.path, run.metric, estimate.value, estimate.interval)
+    return Headline(run.folder.path, run.metric, estimate.value, estimate.interval, metric_of(run))

@@ -1,5 +1,6 @@
 """What the commands return. With `--json`, the command line prints the same fields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.core.metrics import Metrics
 from parfocal.inference.gallery import GallerySearch
-from parfocal.inference.predictions import Prediction
 from parfocal.training.estimate.measurement import Estimate
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class TrainResult:
     """Those that the recipe's `export` asks for."""
     report: Path | None = field(default=None, kw_only=True)
     """None if `log.report` is off, or it could not be written."""
+    metric_info: Metrics = field(default_factory=dict, kw_only=True, repr=False)
+    """The direction and unit of each metric."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,16 @@ class EvalResult:
     per_class: dict[str, dict[str, float]]
     details: dict[str, Any]
     """For pairs: their number, the folds' `deviation`, the best `threshold` as a cosine, and the `roc`."""
+    metric_info: Metrics = field(repr=False)
+    table: Sequence[Sequence[str]] = field(repr=False)
+    remark: str = field(repr=False)
+    """With `table`, the task's own part of the text for people."""
 
 
 @dataclass(frozen=True)
 class PredictResult:
-    predictions: list[Prediction]
+    predictions: list[Any]
+    """Each has `path`, and `label`, `score`, `top` and `labels`, or what the model's task predicts."""
     skipped: list[str]
     path: Path | None = None
     """The CSV file, if one was asked for."""

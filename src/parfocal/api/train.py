@@ -6,11 +6,11 @@ from typing import Literal, overload
 
 from parfocal.api.cross_validation import cross_validate
 from parfocal.api.export import export
-from parfocal.api.provide import AnySource, recipe_from
+from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.api.report import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.config.draft import Overrides
-from parfocal.config.loader import Source, load_recipe, run_of, source_name
+from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
@@ -70,11 +70,12 @@ def train(
     With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
     With `overwrite`, the exports and the report replace any file of their names. It never replaces a run.
     """
-    recipe = recipe_from(source, overrides, trust_code=trust_code)
     if output is None:
         named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
     folder = user_path(output)
+    stored_task = RunFolder(folder).read_record().task if resume and is_run(folder) else None
+    recipe = recipe_from(source, overrides, trust_code=trust_code, stored_task=stored_task)
     (planned := PlannedExports(recipe, RunFolder(folder), overwrite)).check()
     if dry_run:
         return _dry_run(recipe, planned, trust_code)
@@ -107,6 +108,7 @@ def train(
         test=record.current_test.metrics if record.current_test else None,
         exports=exports,
         report=report,
+        metric_info=record.all_metrics,
     )
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
 from parfocal.core.messages import one_cell
+from parfocal.core.metrics import metric_named, metrics_text
+from parfocal.tasks import task_spec
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
@@ -18,8 +20,6 @@ if TYPE_CHECKING:
     from parfocal.api.plan import PlanResult
     from parfocal.api.report import Headline, ReportResult
     from parfocal.exports.quantized import QuantizeResult
-
-_MOST_CLASSES_SHOWN = 30
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -36,7 +36,7 @@ def training(result: results.TrainResult) -> str:
         *_expectation(result),
         f"{result.status.capitalize()} after {result.steps:,} steps.",
         f"{result.run / 'model.safetensors'} holds the {result.weights} weights of step {result.best_step:,}"
-        + (f". On validation: {_metrics(result.metrics)}" if result.metrics else "."),
+        + (f". On validation: {metrics_text(result.metrics, result.metric_info)}" if result.metrics else "."),
     ]
     lines += map(export, result.exports)
     if result.report:
@@ -49,23 +49,23 @@ def training(result: results.TrainResult) -> str:
 def _expectation(result: results.TrainResult) -> list[str]:
     lines = [f"No estimate for new data: {result.no_estimate}."] if result.no_estimate else []
     if (one := result.estimate) is not None:
-        lines.append(
-            f"Expect {one.metric} {one.value:.1%} on new data (95% interval: {one.low:.1%} to {one.high:.1%})."
-        )
+        value, low, high = map(metric_named(result.metric_info, one.metric).text, (one.value, one.low, one.high))
+        lines.append(f"Expect {one.metric} {value} on new data (95% interval: {low} to {high}).")
         lines.append(f"  From {one.method}.")
     if result.test is not None:
-        lines.append(f"On the test split, scored once: {_metrics(result.test)}")
+        lines.append(f"On the test split, scored once: {metrics_text(result.test, result.metric_info)}")
     return lines
 
 
 def demo(result: results.DemoResult) -> str:
     run, onnx, sample = (shlex.quote(str(path)) for path in (result.run, result.export.path, result.sample))
     int8 = result.quantization
+    scores = metrics_text(int8.quantized, result.metric_info)
     report = f"\nOpen {result.report} in a browser.\n" if result.report else ""
     return f"""{training(replace(result, report=None))}
 As a pipeline of two processes: {alignment(result.alignment).splitlines()[0]}
 {export(result.export)}
-Wrote {int8.path}. In ONNX Runtime: {_metrics(int8.quantized)}, and {int8.agreement:.2%} agreement with float.
+Wrote {int8.path}. In ONNX Runtime: {scores}, and {int8.agreement:.2%} agreement with float.
 {report}
 Try next:
   parfocal predict {onnx} {sample} --top 3
@@ -90,31 +90,15 @@ def dry_run(result: results.DryRunResult) -> str:
 
 
 def evaluation(result: results.EvalResult) -> str:
-    classes = list(result.per_class.items())
-    figures = [name for name in ("average_precision", "recall", "precision") if all(name in one for _, one in classes)]
-    if len(classes) > _MOST_CLASSES_SHOWN:
-        classes = sorted(classes, key=lambda entry: entry[1][figures[0]])[:_MOST_CLASSES_SHOWN]
-    title = "class" if len(classes) == len(result.per_class) else f"the {len(classes)} weakest classes"
-    rows: list[Sequence[str]] = [(title, "images", *(figure.replace("_", " ") for figure in figures))]
-    rows += [(name, f"{one['samples']:,.0f}", *(f"{one[figure]:.1%}" for figure in figures)) for name, one in classes]
     loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
-    summary = f"{result.samples:,} images: {_metrics(result.metrics)}{loss}"
-    if "pairs" in (details := result.details):
-        summary += (
-            f"\n{details['pairs']:,} pairs: the folds deviate by {details['deviation']:.2%}, "
-            f"and the best threshold is a cosine of {details['threshold']}"
-        )
-    return f"{table(rows)}\n\n{summary}" if classes else summary
+    summary = f"{result.samples:,} images: {metrics_text(result.metrics, result.metric_info)}{loss}"
+    return "\n".join([*([table(result.table), ""] if result.table else []), summary, result.remark]).rstrip()
 
 
 def predictions(result: results.PredictResult) -> str:
     if result.path is not None:
         return f"Wrote {len(result.predictions):,} predictions to {result.path}."
-    lines = []
-    for one in result.predictions:
-        ranking = [*([("(none)", one.score)] if one.label is None else []), *one.top.items()][: len(one.top)]
-        lines.append("\t".join([one_cell(one.path), *(f"{one_cell(label)}\t{score:.4f}" for label, score in ranking)]))
-    return "\n".join(lines)
+    return "\n".join("\t".join(map(one_cell, [one.path, *one.cells()])) for one in result.predictions)
 
 
 def embeddings(result: results.EmbedResult) -> str:
@@ -127,8 +111,9 @@ def export(result: results.ExportResult) -> str:
 
 
 def quantization(result: QuantizeResult) -> str:
+    named = {name: metric_named(task_spec(result.task).metrics, name) for name in result.float}
     rows: list[Sequence[str]] = [
-        (name, f"{value:.2%}", f"{result.quantized[name]:.2%}") for name, value in result.float.items()
+        (name, one.text(result.float[name], 2), one.text(result.quantized[name], 2)) for name, one in named.items()
     ]
     rows.append(("size", *map(_size, result.size.values())))
     rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
@@ -232,10 +217,10 @@ def report(result: ReportResult) -> str:
 
 
 def _headline(one: Headline) -> str:
-    if one.value is None:
+    if one.value is None or (metric := one.metric_info) is None:
         return f"{one.run}: no scores"
-    interval = f" (95% interval: {one.interval[0]:.2%} to {one.interval[1]:.2%})" if one.interval else ""
-    return f"{one.run}: {one.metric} {one.value:.2%}{interval}"
+    interval = f" (95% interval: {' to '.join(metric.text(end, 2) for end in one.interval)})" if one.interval else ""
+    return f"{one.run}: {one.metric} {metric.text(one.value, 2)}{interval}"
 
 
 def _counted(counts: Mapping[str, int]) -> str:
@@ -244,7 +229,3 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 def _size(count: int) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def _metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.2%}" for name, value in metrics.items())

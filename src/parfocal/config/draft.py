@@ -12,10 +12,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from parfocal.config.formats import Key, parse_value
-from parfocal.config.paths import PATH_KEYS
-from parfocal.config.recipe import TASK_DEFAULTS, Recipe
+from parfocal.config.paths import path_keys
+from parfocal.config.recipe import Recipe, recipe_class
 from parfocal.config.sections.data import SYNTHETIC
-from parfocal.config.validation import explain, section_at
+from parfocal.config.validation import explain, owner_of, section_at
 from parfocal.core.errors import BadInputError
 from parfocal.core.in_memory import IN_MEMORY
 from parfocal.core.io.files import user_path
@@ -57,9 +57,13 @@ class Draft:
     def validated(self) -> Recipe:
         tree: dict[str, Any] = {}
         _merge(tree, self.tree, ())
-        tree = _over_defaults(tree, TASK_DEFAULTS.get(str(tree.get("task")), {}), ())
         try:
-            return Recipe.model_validate(tree)
+            kind = recipe_class(tree.get("task"))
+        except BadInputError as error:
+            place = self.origins.get(("task",))
+            raise BadInputError(f"{place}: {error}" if place else str(error)) from error
+        try:
+            return Recipe.of(_over_defaults(tree, kind.DEFAULTS, ()))
         except ValidationError as error:
             raise BadInputError(explain(error, self.tree, self.origins)) from None
 
@@ -82,7 +86,7 @@ def _parsed(overrides: Overrides) -> Iterator[tuple[Key, Any, str]]:
 
 
 def _holds_path(key: Key) -> bool:
-    return any(is_inside(".".join(key), known) for known in PATH_KEYS)
+    return any(is_inside(".".join(key), known) for known in path_keys(owner_of(key)))
 
 
 def _anchored(value: Any, key: Key, folder: Path) -> Any:
@@ -147,12 +151,12 @@ def _assign(tree: dict[str, Any], key: Key, value: Any) -> None:
 
 
 @functools.cache
-def _default_tree() -> dict[str, Any]:
-    return Recipe().as_tree()
+def _default_tree(task: str | None) -> dict[str, Any]:
+    return (recipe_class(task) if task else Recipe).model_construct().as_tree()
 
 
 def _default_list(key: Key) -> list[Any] | None:
-    node: Any = _default_tree()
+    node: Any = _default_tree(owner_of(key))
     for name in key:
         node = node.get(name) if isinstance(node, dict) else None
     return node if isinstance(node, list) else None

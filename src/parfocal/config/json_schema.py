@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from parfocal.config.recipe import Recipe
+from parfocal.config.recipe import whole_schema
+from parfocal.config.validation import all_keys, section_at
 
 _NUMBER, _TEXT, _NULL = {"type": "number"}, {"type": "string"}, {"type": "null"}
 _SCHEDULE_IN_SHORT = [_TEXT, {"type": "array", "items": {"$ref": "#/$defs/Window"}}]
 _SHORT_FORMS: dict[str, list[Any]] = {
     "Jitter": [_NUMBER],
-    "ViewJitter": [_NUMBER],
     "Affine": [_NUMBER],
-    "Margin": [_TEXT],
     "Erase": [_NUMBER],
     "Clip": [_NUMBER, _NULL],
     "Ema": [_NUMBER, {"type": "boolean"}, _NULL],
@@ -18,7 +17,6 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "LossScale": [_NUMBER, {"const": "dynamic"}],
     "CustomTransform": [_TEXT],
     "Quantization": [_TEXT],
-    "LossTerm": [_TEXT],
     "Schedule": _SCHEDULE_IN_SHORT,
     "WeightDecaySchedule": _SCHEDULE_IN_SHORT,
 }
@@ -26,7 +24,7 @@ _SHORT_FORMS: dict[str, list[Any]] = {
 
 def recipe_json_schema() -> dict[str, Any]:
     """pydantic's schema, widened by what a file may hold besides: `extends` and the short forms."""
-    schema = Recipe.model_json_schema()
+    schema = whole_schema().model_json_schema()
     schema["properties"]["$schema"] = _TEXT
     schema["properties"]["extends"] = {
         "description": "Recipes to start from: paths, or names of bundled recipes.",
@@ -34,7 +32,8 @@ def recipe_json_schema() -> dict[str, Any]:
         "items": _TEXT,
     }
     schema = _allow_lone_items(schema)
-    for name, forms in _SHORT_FORMS.items():
+    sections = filter(None, (section_at(tuple(key.split("."))) for key in all_keys()))
+    for name, forms in (_SHORT_FORMS | {one.__name__: one.SHORT_FORMS for one in sections if one.SHORT_FORMS}).items():
         schema["$defs"][name] = {"anyOf": [schema["$defs"][name], *forms]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

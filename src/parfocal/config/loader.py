@@ -13,6 +13,7 @@ from parfocal.config.task_keys import without_unread_keys
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.in_memory import is_in_memory
 from parfocal.core.io.files import is_pattern, user_path
+from parfocal.tasks import DEFAULT_TASK
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -31,15 +32,19 @@ def is_run(folder: Path) -> bool:
 
 def load_recipe(source: Source, overrides: Overrides = (), *, trust_code: bool = False) -> Recipe:
     """Read a source with all that it extends, apply the overrides, and validate."""
+    return load_draft(source, overrides, trust_code=trust_code).validated()
+
+
+def load_draft(source: Source, overrides: Overrides = (), *, trust_code: bool = False) -> Draft:
+    """It still tells which keys were set."""
     loader = _Loader()
     loader.read_source(source)
     given = loader.draft.override(overrides)
-    recipe = loader.draft.validated()
-    for key, reference in recipe.named_code().items():
-        typed_by_user = any(tuple(key.split("."))[: len(override)] == override for override in given)
-        if loader.run_folder is not None and not typed_by_user:
-            refuse_untrusted(reference, key, loader.run_folder, trust_code)
-    return recipe
+    if loader.run_folder is not None:
+        for key, reference in loader.draft.validated().named_code().items():
+            if not any(tuple(key.split("."))[: len(override)] == override for override in given):
+                refuse_untrusted(reference, key, loader.run_folder, trust_code)
+    return loader.draft
 
 
 def refuse_untrusted(reference: str, key: str, run_folder: Path, trust_code: bool) -> None:
@@ -106,7 +111,7 @@ class _Loader:
         self._read_bases(document.tree.pop("extends", None), path.parent, place, (*extending, path))
         tree = document.tree
         if path.name == RUN_RECIPE and is_run(path.parent):
-            tree = without_unread_keys(tree, str(tree.get("task", "classify")))
+            tree = without_unread_keys(tree, str(tree.get("task", DEFAULT_TASK)))
         self.draft.merge(tree, path.parent, origins)
 
     def _read_bases(self, bases: object, folder: Path, place: str, extending: tuple[Path, ...]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from parfocal.config.draft import Draft
-from parfocal.config.paths import PATH_KEYS
+from parfocal.config.paths import path_keys
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.optimization import Schedule
 
@@ -16,7 +16,7 @@ def shortened(recipe: Recipe, folder: Path) -> dict[str, Any]:
     """The tree of a file in `folder` that loads as this recipe."""
     defaults = Draft({"task": recipe.task}).validated()
     tree = {"version": recipe.version, "task": recipe.task} | _differences(recipe, defaults)
-    for *sections, name in (key.split(".") for key in PATH_KEYS):
+    for *sections, name in (key.split(".") for key in path_keys(recipe.task)):
         owner: Any = tree
         for section in sections:
             owner = owner.get(section, {})

@@ -8,7 +8,7 @@ from parfocal.core.in_memory import stands_for
 
 def with_stored_names(requested: Recipe, stored: Recipe) -> Recipe:
     """An object that was made again has another name, if only for its first weights."""
-    return Recipe.model_validate(_renamed(requested.as_tree(), stored.as_tree()))
+    return Recipe.of(_renamed(requested.as_tree(), stored.as_tree()))
 
 
 def _renamed(value: Any, stored: Any) -> Any:

@@ -1,7 +1,16 @@
 """The recipe keys that hold paths."""
 
-ROOT_KEYS = {"data.root": None, "dino.knn.gallery": "dino", "recognize.verification.root": "recognize"}
-"""Paths that go with one data set, each with the only task that has it, if there is one."""
+from parfocal.config.recipe import recipe_class
 
-DATA_KEYS = ("data.train", "data.val", "data.test", *ROOT_KEYS)
-PATH_KEYS = (*DATA_KEYS, "model.pretrained", "classify.distill")
+
+def root_keys(task: str | None) -> tuple[str, ...]:
+    """Those that go with one data set, beside its splits."""
+    return "data.root", *(recipe_class(task).DATA_ROOTS if task else ())
+
+
+def data_keys(task: str | None) -> tuple[str, ...]:
+    return "data.train", "data.val", "data.test", *root_keys(task)
+
+
+def path_keys(task: str | None) -> tuple[str, ...]:
+    return *data_keys(task), "model.pretrained", *(recipe_class(task).MODEL_PATHS if task else ())

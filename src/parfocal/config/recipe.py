@@ -1,8 +1,10 @@
 """The recipe, and its sections that belong to no one part of the engine."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, create_model, model_validator
 
 from parfocal.config.sections.augment import Augment
 from parfocal.config.sections.data import Data
@@ -19,20 +21,16 @@ from parfocal.config.sections.fields import (
     Positive,
     Section,
     Several,
-    TaskName,
     Text,
+    autos,
 )
 from parfocal.config.sections.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
 from parfocal.config.sections.quantization import Quantization
-from parfocal.config.task_keys import TASKS, unread_keys
+from parfocal.config.task_keys import without_other_sections
 from parfocal.core.callables import names_code
-from parfocal.tasks.classify.config import Classify
-from parfocal.tasks.dino.config import DINO_DEFAULTS, Dino
-from parfocal.tasks.recognize.config import RECOGNIZE_DEFAULTS, Recognize
+from parfocal.tasks import DEFAULT_TASK, registered, task_spec
 
 RECIPE_VERSION = 1
-DEFAULT_EPOCHS = {"classify": 10, "recognize": 10, "dino": 100}
-TASK_DEFAULTS = {"recognize": RECOGNIZE_DEFAULTS, "dino": DINO_DEFAULTS}
 
 
 class Init(Section):
@@ -116,7 +114,7 @@ class Evaluate(Section):
     top_k: Several[Count] = (1, 5)
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
-    """The metric that picks the best weights: a top-k accuracy or `mean_recall`, or any of the task's own."""
+    """The metric that picks the best weights: any that the task reports."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cross-validate: train once more for each of so many grouped, stratified folds, without it, and score on it.
     That gives the estimate, and the run's own model learns from all images."""
@@ -162,10 +160,28 @@ class Export(Section):
 class Recipe(Section):
     """A Parfocal recipe. Every key has a default."""
 
+    # Each task derives its own from this, with a section of its name.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    """The task's, for the shared sections."""
+    DEFAULT_NETWORK: ClassVar[str] = "resnet18"
+    DEFAULT_EPOCHS: ClassVar[int] = 10
+    STARTS_PRETRAINED: ClassVar[bool] = True
+    READS: ClassVar[Collection[str]] = ()
+    """Those of `task_keys.OPTIONAL_KEYS` that act on the task. The others are refused."""
+    INSTEAD: ClassVar[Mapping[str, str]] = {}
+    """For a key that is refused, the one to use."""
+    DATA_ROOTS: ClassVar[Sequence[str]] = ()
+    """The task's keys that hold a path that goes with one data set."""
+    MODEL_PATHS: ClassVar[Sequence[str]] = ()
+    """Its keys that hold the path of a model."""
+    SECTION_ACTS_ON_TRAINED: ClassVar[bool] = False
+    """Whether its section bears on `eval` and `predict` too."""
+
     version: Annotated[int, Field(ge=1, le=RECIPE_VERSION)] = RECIPE_VERSION
     """The recipe format."""
-    task: TaskName = "classify"
-    """`classify`, `recognize` or `dino`. Each has its own section, and the last two change some defaults."""
+    task: Text = DEFAULT_TASK
+    """`classify`, `regress`, `recognize`, `dino`, or one that a package adds. Each has its own section, and may change
+    other defaults. Left out, it is `regress` where the labels are fractions."""
     custom_task: Several[Code] = ()
     """Your own tasks, as `package.module:callable`. Each gets the task so far, and returns the one to train."""
     seed: Natural = 0
@@ -185,36 +201,28 @@ class Recipe(Section):
     execution: Execution = Execution()
     quantization: Quantization | None = None
     """Absent for a float model. In `train`, it means quantization-aware training."""
-    classify: Classify = Classify()
-    recognize: Recognize = Recognize()
-    dino: Dino = Dino()
 
-    @model_validator(mode="after")
-    def _suits_the_task(self) -> Self:
-        # Another task's section would be lost in `as_tree`. Other unread keys wait for `refuse_unread_keys`.
-        if any(name != self.task and getattr(self, name) != Recipe.model_fields[name].default for name in TASKS):
-            for key, problem in unread_keys(self).items():
-                if key.partition(".")[0] in TASKS:
-                    raise ValueError(problem)
-        if self.task == "recognize":
-            if self.recognize.orientations == 8 and (
-                self.augment.flip not in (0, "auto") or self.augment.vertical_flip
-            ):
-                raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
-            if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
-                raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
-        if self.task == "dino" and self.evaluate.metric != "knn_top1":
-            raise ValueError("evaluate.metric must be knn_top1 for DINO")
-        return self
+    @staticmethod
+    def of(tree: Mapping[str, Any]) -> "Recipe":
+        """As its task's class. Another task's section may be there, if it sets nothing."""
+        kind = recipe_class(tree.get("task"))
+        return kind.model_validate(without_other_sections(tree, kind))
 
-    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+    def changed(self, **sections: Mapping[str, Any]) -> Self:
         """A validated copy with some keys of some sections replaced."""
         tree = self.as_tree()
-        return Recipe.model_validate(tree | {name: tree.get(name, {}) | keys for name, keys in sections.items()})
+        return self.model_validate(tree | {name: tree.get(name, {}) | keys for name, keys in sections.items()})
+
+    def with_task_autos(self) -> Self:
+        """With each `auto` replaced that the task decides in its own way, before any image is read."""
+        return self.changed(data=autos(self.data, multi_label=False))
+
+    def teachers(self) -> Sequence[str]:
+        """The models that the run learns from, beside its starting weights."""
+        return ()
 
     def as_tree(self) -> dict[str, Any]:
-        absent = {"quantization"} if self.quantization is None else set()
-        return self.model_dump(mode="json", exclude=set(TASKS) - {self.task} | absent)
+        return self.model_dump(mode="json", exclude={"quantization"} if self.quantization is None else None)
 
     def named_code(self) -> dict[str, str]:
         """Each key that names a `package.module:callable`, with its value."""
@@ -222,6 +230,19 @@ class Recipe(Section):
             "model.name": self.model.name,
             **{f"custom_task.{place}": name for place, name in enumerate(self.custom_task)},
             **{f"augment.custom.{place}.name": custom.name for place, custom in enumerate(self.augment.custom)},
-            **{f"classify.loss.{place}.name": term.name for place, term in enumerate(self.classify.loss)},
+            "optimizer.name": self.optimizer.name,
         }
         return {key: value for key, value in named.items() if names_code(value)}
+
+
+def recipe_class(task: object) -> type[Recipe]:
+    return task_spec(DEFAULT_TASK if task is None else str(task)).recipe
+
+
+@cache
+def whole_schema() -> type[Recipe]:
+    """With the sections of all tasks, for editors, the manual and suggestions."""
+    fields = {name: recipe_class(name).model_fields.get(name) for name in registered()}
+    sections: dict[str, Any] = {name: (field.annotation, field) for name, field in fields.items() if field}
+    sections["task"] = Literal[tuple(registered())], Recipe.model_fields["task"]
+    return create_model("Recipe", __base__=Recipe, __doc__=Recipe.__doc__, **sections)

@@ -1,75 +1,61 @@
 """Which tasks read which keys, so that no setting is accepted and then ignored."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
-from parfocal.config.sections.fields import Section, TaskName
+from pydantic import ValidationError
+
+from parfocal.config.sections.fields import Section
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside
+from parfocal.tasks import DEFAULT_TASK, registered, task_spec
 
 if TYPE_CHECKING:
     from parfocal.config.recipe import Recipe
 
-TASKS: tuple[str, ...] = get_args(TaskName)
-_WITH_LABELS = ("classify", "recognize")
-
-READ_BY: dict[str, tuple[str, ...]] = {
-    **{task: (task,) for task in TASKS},
-    "augment": _WITH_LABELS,
-    "augment.crop_ratio": TASKS,
-    "augment.custom": TASKS,
-    "augment.repeats": TASKS,
-    "augment.size": ("classify",),
-    "augment.mixup": ("classify",),
-    "augment.cutmix": ("classify",),
-    "augment.mix_probability": ("classify",),
-    "augment.cutmix_share": ("classify",),
-    "augment.mix_partner": ("classify",),
-    "data.group": ("classify", "dino"),
-    "ema": _WITH_LABELS,
-    "evaluate.fold": ("classify",),
-    "evaluate.folds": ("classify",),
-    "evaluate.samples": ("classify",),
-    "evaluate.top_k": ("classify",),
-    "execution.centers": ("recognize",),
-    "model.new_head": _WITH_LABELS,
-}
-"""A key or section, with the tasks that read it. The innermost entry counts, and every task reads the rest."""
-
-_INSTEAD = {
-    ("dino", "augment"): "dino.views",
-    ("dino", "ema"): "dino.teacher_momentum",
-    ("dino", "evaluate.samples"): "dino.knn.gallery_samples",
-    ("recognize", "evaluate.samples"): "recognize.verification.pairs",
-}
+ONE_VIEW = ("augment", "ema", "model.new_head")
+"""Of a task that learns from one augmented view of each labelled image."""
+PER_IMAGE = ("data.group", "evaluate.fold", "evaluate.folds", "evaluate.samples")
+"""Of one that scores each image by itself."""
+MIXING = ("augment.mixup", "augment.cutmix", "augment.mix_probability", "augment.cutmix_share", "augment.mix_partner")
+OPTIONAL_KEYS = (*ONE_VIEW, *PER_IMAGE, *MIXING, "augment.size", "evaluate.top_k", "execution.centers")
+"""A task reads those in its `READS`. The innermost entry counts, and every task reads the other keys."""
+_ALWAYS_READ = ("augment.crop_ratio", "augment.custom", "augment.repeats")
 _EARLIER_DEFAULTS: dict[str, object] = {"augment.flip": 0.5}
 """A complete recipe that an earlier release wrote has these, though nobody set them."""
 
 
-def readers(key: str) -> tuple[str, ...]:
-    return READ_BY.get(max((known for known in READ_BY if is_inside(key, known)), key=len, default=""), TASKS)
+def reads(task: str, key: str) -> bool:
+    if (section := key.partition(".")[0]) in registered():
+        return section == task
+    entry = max((known for known in (*OPTIONAL_KEYS, *_ALWAYS_READ) if is_inside(key, known)), key=len, default="")
+    return entry not in OPTIONAL_KEYS or entry in task_spec(task).recipe.READS
 
 
 def refuse_unread_keys(recipe: "Recipe", given: Collection[str] | None = None) -> None:
     """A stored run opens and resumes whatever it has set, so on top of one only the `given` overrides count."""
     problems = [
-        f"{problem}."
-        for key, problem in unread_keys(recipe).items()
+        _problem(recipe.task, key)
+        for key in _changed_keys(recipe, type(recipe).model_construct(), "")
+        if not reads(recipe.task, key)
         if given is None or any(is_inside(key, one) or is_inside(one, key) for one in given)
     ]
     if problems:
         raise BadInputError("\n".join(problems))
 
 
-def unread_keys(recipe: "Recipe") -> dict[str, str]:
-    """Each key that is set to something else than its default and that the task never reads, with what to say."""
-    problems = {}
-    for key in _changed_keys(recipe, type(recipe).model_construct(), ""):
-        if recipe.task not in (tasks := readers(key)):
-            instead = [other for (task, old), other in _INSTEAD.items() if task == recipe.task and is_inside(key, old)]
-            fix = f"see {instead[0]}" if instead else "add " + " or ".join(f"task={task}" for task in tasks)
-            problems[key] = f"{key} has no effect, as the task is {recipe.task}. Leave it out, or {fix}"
-    return problems
+def without_other_sections(tree: Mapping[str, Any], own: type["Recipe"]) -> dict[str, Any]:
+    others = [name for name in tree if name in registered() and name not in own.model_fields]
+    for name in others:
+        try:
+            theirs = task_spec(name).recipe.model_validate({"task": name, name: tree[name]})
+            changed = _changed_keys(getattr(theirs, name), type(theirs).model_fields[name].default, f"{name}.")
+            key = next(changed, None)
+        except ValidationError:
+            key = name
+        if key is not None:
+            raise BadInputError(_problem(tree.get("task") or DEFAULT_TASK, key))
+    return {name: value for name, value in tree.items() if name not in others}
 
 
 def without_unread_keys(tree: Mapping[str, Any], task: str, prefix: str = "") -> dict[str, Any]:
@@ -77,11 +63,18 @@ def without_unread_keys(tree: Mapping[str, Any], task: str, prefix: str = "") ->
     kept = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and any(known.startswith(f"{key}.") for known in READ_BY):
+        if isinstance(value, Mapping) and any(known.startswith(f"{key}.") for known in OPTIONAL_KEYS):
             kept[name] = without_unread_keys(value, task, f"{key}.")
-        elif task in readers(key):
+        elif reads(task, key):
             kept[name] = value
     return kept
+
+
+def _problem(task: str, key: str) -> str:
+    instead = [other for old, other in task_spec(task).recipe.INSTEAD.items() if is_inside(key, old)]
+    readers = (f"task={other}" for other in registered() if reads(other, key))
+    fix = f"see {instead[0]}" if instead else f"add {' or '.join(readers)}"
+    return f"{key} has no effect, as the task is {task}. Leave it out, or {fix}."
 
 
 def _changed_keys(section: Section, defaults: Section, prefix: str) -> Iterator[str]:

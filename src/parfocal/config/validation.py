@@ -8,9 +8,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from parfocal.config.formats import Key
-from parfocal.config.recipe import RECIPE_VERSION, Recipe
+from parfocal.config.recipe import RECIPE_VERSION, Recipe, recipe_class, whole_schema
 from parfocal.config.sections.fields import Section
 from parfocal.core.errors import suggestion
+from parfocal.tasks import registered
 
 _WRONG_KIND = ("_type", "_parsing", "literal_error")
 _PLAIN_WORDS = {
@@ -30,16 +31,21 @@ def section_of(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(section_of, get_args(annotation))), None)
 
 
+def owner_of(key: Key) -> str | None:
+    """The task in whose section it lies."""
+    return key[0] if key and key[0] in registered() else None
+
+
 def section_at(key: Key) -> type[Section] | None:
-    section: type[Section] | None = Recipe
+    section: type[Section] | None = recipe_class(task) if (task := owner_of(key)) else Recipe
     for name in (name for name in key if not name.isdecimal()):
         field = section.model_fields.get(name) if section else None
         section = section_of(field.annotation) if field else None
     return section
 
 
-def all_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
+def all_keys(section: type[Section] | None = None, prefix: str = "") -> Iterator[str]:
+    for name, field in (section or whole_schema()).model_fields.items():
         yield prefix + name
         if inner := section_of(field.annotation):
             yield from all_keys(inner, f"{prefix}{name}.")
@@ -65,7 +71,12 @@ def _key_of(detail: ErrorDetails) -> Key:
     for part in map(str, detail["loc"]):
         if (section := section_at(tuple(key))) is None:
             break
-        if part in section.model_fields or part.isdecimal() or detail["type"] == "extra_forbidden":
+        if (
+            part in section.model_fields
+            or (not key and part in registered())
+            or part.isdecimal()
+            or detail["type"] == "extra_forbidden"
+        ):
             key.append(part)
     return tuple(key)
 
@@ -111,7 +122,7 @@ def _shown(value: Any) -> str:
 
 def _likely_key(key: Key, value: Any) -> str:
     prefix = "".join(f"{name}." for name in key[:-1])
-    section = section_at(key[:-1])
+    section = section_at(key[:-1]) if key[:-1] else whole_schema()
     siblings = list(section.model_fields) if section else []
     if "." in key[-1] and prefix + key[-1] in all_keys():
         return f" In a file, nest it: {key[-1].replace('.', ': {')}: ...{'}' * key[-1].count('.')}."

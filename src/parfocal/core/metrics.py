@@ -16,6 +16,8 @@ class Metric:
     """What a perfect model gets, if there is such a value."""
     over_classes: bool = False
     """Whether it is a mean over classes, which makes a small class count for much."""
+    is_trivial: bool = False
+    """Whether every model gets the same, so that people are not shown it."""
 
     @property
     def is_share(self) -> bool:
@@ -53,4 +55,5 @@ def metric_named(metrics: Metrics, key: str) -> Metric:
 
 
 def metrics_text(values: Mapping[str, float], metrics: Metrics) -> str:
-    return "  ".join(f"{key} {metric_named(metrics, key).text(value, 2)}" for key, value in values.items())
+    named = ((key, value, metric_named(metrics, key)) for key, value in values.items())
+    return "  ".join(f"{key} {metric.text(value, 2)}" for key, value, metric in named if not metric.is_trivial)

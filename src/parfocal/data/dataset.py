@@ -15,6 +15,7 @@ from parfocal.data.label_sets import LabelSets
 from parfocal.data.stores import Files, Packed, Store
 
 Indices = npt.NDArray[np.int64]
+Floats = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.contracts import EmaModel
 from parfocal.core.patterns import outermost
 from parfocal.distributed.mesh import Mesh, summed
@@ -23,7 +24,6 @@ from parfocal.layout.partition import Root, Values, cut_network
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.memory_format import avoid_strided_pointwise, choose_memory_format, to_channels_last
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.profile import NetworkProfile
 
 _HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters

@@ -1,6 +1,6 @@
 """Judging quantized files beside the float one, all in ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.sets import locate_splits, open_split, validation_paths
-from parfocal.data.splits.training_split import training_split
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.reader import open_split, validation_paths
+from parfocal.data.splits.task_data import task_data
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.inference.evaluator import Scoring, scoring_of
+from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource
@@ -30,7 +31,7 @@ def with_located_data(source: ModelSource) -> ModelSource:
 
 def calibration_pool(source: ModelSource) -> tuple[Dataset, Dataset | None]:
     """The training images, and those that `data.val` holds out of them. Neither needs labels."""
-    splits = training_split(source.settings, source.metadata.preprocessing.size, source.lineage)
+    splits = task_data(source.settings, source.metadata.preprocessing.size, source.lineage).training_split()
     return splits.train, splits.val.get("val") if isinstance(source.settings.data.val, float) else None
 
 
@@ -47,10 +48,10 @@ class FloatComparison:
         """`otherwise` serves where `data.val` names no images."""
         self._source, self._images, data = source, otherwise, source.settings.data
         self.skipped: set[str] = set()
-        self._scoring: Scoring | None = None
+        self._sets: Mapping[str, Dataset] = {}
         try:
-            self._images = next(iter(scoring_of(source).datasets().values()))
-            self._scoring = scoring_of(source)
+            self._sets = evaluator_of(source).validation_sets()
+            self._images = next(iter(self._sets.values()))
         except BadInputError as error:
             if not isinstance(data.val, float):
                 first = next(iter(validation_paths(data).values()))
@@ -77,16 +78,17 @@ class FloatComparison:
         )
 
         def recorded(images: Tensor) -> Sequence[Tensor]:
-            outputs.append((results := model(images))[0])
+            outputs.append(source.metadata.undeployed((results := model(images))[0]))
             return results
 
         metrics = {}
-        if (scoring := self._scoring) is not None:
+        if self._sets:
+            evaluator = evaluator_of(source)
             # Embeddings are also scored with mirror images and a gallery, which are not validation images.
             runner = model_runner(
-                source, scoring.output, process_group, recorded if scoring.output == "logits" else model
+                source, evaluator.output, process_group, recorded if evaluator.output != "embeddings" else model
             )
-            metrics = joined_metrics(scoring(runner))
+            metrics = joined_metrics(evaluator.scores(runner, self._sets))
             self.skipped.update(runner.skipped())
         if not outputs:
             runner = model_runner(source, source.metadata.outputs[0], process_group, recorded)

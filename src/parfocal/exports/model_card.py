@@ -11,16 +11,18 @@ from parfocal.config.loader import is_run, load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import ParfocalError
 from parfocal.core.messages import one_cell
+from parfocal.core.metrics import metric_named
 from parfocal.data.splits.assignment import TEST
 from parfocal.inference.source import ModelSource
 from parfocal.models.building import timm_config
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import download_from_hub
 from parfocal.models.weights.pretrained import is_hub_name
+from parfocal.tasks import task_spec
+from parfocal.training.runs.record import RunRecord
 from parfocal.version import __version__
 
 _MARK = "<!-- Written by parfocal export -->"
-_KINDS = {"classify": "An image classifier", "recognize": "A recognition model", "dino": "An image backbone"}
 _MOST_CLASSES_SHOWN = 50
 _MOST_ANCESTORS = 10
 _UNKNOWN = "not stated where the weights are; find it out before you share this model"
@@ -33,10 +35,10 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
     bases = [match[1] for _, where, _ in origins if (match := re.fullmatch(r"hf[-_]hub:([^@]+).*", where))]
     about = {
         "library_name": "timm" if for_timm else "onnx",
-        "pipeline_tag": "image-classification" if metadata.classes else "image-feature-extraction",
+        "pipeline_tag": "image-classification" if metadata.head_names else "image-feature-extraction",
         "tags": ["parfocal", "onnx"],
     } | ({"base_model": bases[0]} if bases else {})
-    classes = ", ".join(map(_code, metadata.classes[:_MOST_CLASSES_SHOWN]))
+    classes = ", ".join(map(_code, metadata.head_names[:_MOST_CLASSES_SHOWN]))
     facts = {
         "Network": _code(metadata.network),
         "Input": f"{'×'.join(map(str, steps.shape))}, {'grey' if steps.channels == 1 else steps.channel_order.upper()}",
@@ -44,11 +46,12 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
         "Mean and std": f"{list(steps.mean)} and {list(steps.std)}, of pixels from 0 to 1",
     }
     if classes:
-        facts[f"{len(metadata.classes):,} classes"] = classes + ", …" * (len(metadata.classes) > _MOST_CLASSES_SHOWN)
+        count, kind = len(metadata.head_names), "classes" if metadata.classes else metadata.outputs[0]
+        facts[f"{count:,} {kind}"] = classes + ", …" * (count > _MOST_CLASSES_SHOWN)
     parts = [
         f"---\n{to_yaml(about).strip()}\n---\n{_MARK}",
         f"# {_code(name)}",
-        f"{_KINDS[metadata.task]}, exported by Parfocal {__version__}.",
+        f"This {task_spec(metadata.task).title} was exported by Parfocal {__version__}.",
         _table(("", ""), [*facts.items(), *_training(source, recipe)]),
         "## Starting weights and licences",
         _table(("", "Source", "Licence"), [(role, _code(where), terms) for role, where, terms in origins])
@@ -67,17 +70,19 @@ def _training(source: ModelSource, recipe: Recipe | None) -> Iterator[tuple[str,
     sizes = [split.samples for split in record.data.values()]
     yield "Training", f"{model.step:,} steps of {recipe.train.batch_size}, on {sizes[0]:,} images"
     if (one := record.estimate) is not None:
-        interval = f"95% interval: {one.low:.1%} to {one.high:.1%}"
+        text = metric_named(record.all_metrics, one.metric).text
+        interval = f"95% interval: {text(one.low)} to {text(one.high)}"
         # What follows the method are class names, which would have to be escaped.
-        yield "On new data", f"{_code(one.metric)} {one.value:.1%} ({interval}), from {one.method.partition(';')[0]}"
+        yield "On new data", f"{_code(one.metric)} {text(one.value)} ({interval}), from {one.method.partition(';')[0]}"
     if (test := record.current_test) is not None:
-        yield "Test", f"{_scores(test.metrics)}, on {record.data[TEST].samples:,} images, scored once"
+        yield "Test", f"{_scores(test.metrics, record)}, on {record.data[TEST].samples:,} images, scored once"
     if model.metrics:
-        yield "Validation", f"{_scores(model.metrics)}, on {sizes[1]:,} images, which also picked these weights"
+        yield "Validation", f"{_scores(model.metrics, record)}, on {sizes[1]:,} images, which also picked these weights"
 
 
-def _scores(metrics: dict[str, float]) -> str:
-    return ", ".join(f"{_code(name)} {value:.2%}" for name, value in metrics.items())
+def _scores(values: dict[str, float], record: RunRecord) -> str:
+    named = ((name, value, metric_named(record.all_metrics, name)) for name, value in values.items())
+    return ", ".join(f"{_code(name)} {one.text(value, 2)}" for name, value, one in named if not one.is_trivial)
 
 
 def _origins(recipe: Recipe | None) -> Iterator[tuple[str, str, str]]:
@@ -88,8 +93,8 @@ def _origins(recipe: Recipe | None) -> Iterator[tuple[str, str, str]]:
             return
         owner, recipe = pending.pop(0)
         assert recipe is not None
-        named = {"starting weights": recipe.model.pretrained, "teacher": recipe.classify.distill.teacher}
-        for role, where in ((f"{owner}{role}", where) for role, where in named.items() if where):
+        named = [("starting weights", recipe.model.pretrained), *(("teacher", one) for one in recipe.teachers())]
+        for role, where in ((f"{owner}{role}", where) for role, where in named if where):
             if isinstance(where, str) and is_run(Path(where)):
                 yield role.capitalize(), Path(where).name, "a run of Parfocal's, under the terms of its own sources"
                 pending.append((f"{role}: ", load_recipe(where, trust_code=True)))

@@ -23,7 +23,6 @@ from parfocal.exports.writer import write_verified
 from parfocal.inference.source import ModelSource
 from parfocal.models.adapters import ADAPTERS
 from parfocal.models.building import timm_config
-from parfocal.models.heads import WithEmbeddings
 from parfocal.models.metadata import RUN_WEIGHTS, ModelMetadata, write_weights
 from parfocal.training.runs.stale_exports import CARD, CONFIG, ONNX, beside_export
 
@@ -47,6 +46,9 @@ def export_folder(source: ModelSource, target: Output, opset: int) -> float:
         log.warning(f"timm cannot load this folder, as {obstacle}. Parfocal can, and the ONNX file works alone.")
     with target.staged() as trial:
         error = write_verified(network, metadata, trial, opset)
+        if not obstacle:
+            metadata = metadata.for_timm(network.get_submodule("network"))
+            network = metadata.deployed(network.get_submodule("network")).eval()
         if not obstacle and _takes_bgr(metadata):
             metadata = _turn_to_rgb(network, metadata)
         write_weights(trial.with_name(RUN_WEIGHTS), network.get_submodule("network").state_dict(), metadata)
@@ -63,8 +65,8 @@ def _obstacle_for_timm(metadata: ModelMetadata) -> str | None:
         return "the network is your own"
     if metadata.quantization is not None:
         return "the model is quantized"
-    if metadata.recognition and metadata.recognition.embedding_layer:
-        return "the network ends in an added embedding layer"
+    if own := metadata.obstacle_for_timm():
+        return own
     if _takes_bgr(metadata) and not _first_convolutions(metadata):
         return "the model takes BGR, and timm's transforms give RGB"
     changed = [key for key in metadata.network_args if key in ADAPTERS]
@@ -102,8 +104,8 @@ def _timm_config(metadata: ModelMetadata) -> dict[str, Any]:
         args["img_size"] = list(steps.size)
     return {
         "architecture": metadata.network.partition(".")[0],
-        "num_classes": len(metadata.classes),
-        "label_names": metadata.classes,
+        "num_classes": len(metadata.head_names),
+        "label_names": metadata.head_names,
         "model_args": args,
         "pretrained_cfg": {
             "input_size": steps.shape,
@@ -113,7 +115,7 @@ def _timm_config(metadata: ModelMetadata) -> dict[str, Any]:
             "crop_mode": "squash" if steps.resize == "squash" else "center",
             "mean": steps.mean,
             "std": steps.std,
-            "num_classes": len(metadata.classes),
+            "num_classes": len(metadata.head_names),
             "first_conv": own.first_conv,
             "classifier": own.classifier,
         },
@@ -127,5 +129,5 @@ def _verify_in_timm(folder: Path, network: nn.Module, metadata: ModelMetadata) -
     except Exception as error:
         raise RunFailedError(f"timm cannot load the folder, so it was not written: {first_line(error)}") from error
     # Whatever ends ours, such as scaling to unit length, must end timm's too.
-    twin = WithEmbeddings(loaded, len(metadata.classes)) if metadata.classes else type(network)(loaded)
+    twin = metadata.deployed(loaded).eval()
     return verify_export(twin, network, metadata)

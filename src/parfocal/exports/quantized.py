@@ -14,6 +14,7 @@ from parfocal.core.errors import BadInputError, RunFailedError, some_of
 from parfocal.core.io.files import write_json
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
+from parfocal.core.metrics import metric_named
 from parfocal.exports.comparison import FloatComparison, Verdict, calibration_pool
 from parfocal.exports.onnx_profile import latencies, operators, size_on_disk
 from parfocal.exports.writer import CaptureError, write_verified
@@ -23,6 +24,7 @@ from parfocal.quantization.fidelity import Fidelity
 from parfocal.quantization.ptq.calibrator import Step
 from parfocal.quantization.ptq.sensitivity import sensitivities
 from parfocal.quantization.simulation import simulate, simulation_of
+from parfocal.tasks import DEFAULT_TASK, task_spec
 from parfocal.training.runs.stale_exports import FINDINGS_SUFFIX
 from parfocal.training.setup.calibration_images import CalibrationImages
 
@@ -39,7 +41,7 @@ class QuantizeResult:
     """The metrics of the float file. Empty without labels."""
     quantized: dict[str, builtins.float]
     agreement: builtins.float
-    """The share of images with the float model's top class or labels; for embeddings, the mean cosine."""
+    """The share of images with the float model's answer; for embeddings, the mean cosine."""
     sqnr: builtins.float
     """Of the first output against the float model's, in dB."""
     samples: int
@@ -57,6 +59,8 @@ class QuantizeResult:
     latency: dict[str, builtins.float]
     """Milliseconds for one image on one thread, likewise."""
     skipped: list[str]
+    task: str = DEFAULT_TASK
+    """The one whose metrics these are."""
 
 
 class QuantizationJob:
@@ -93,6 +97,7 @@ class QuantizationJob:
                 dict(zip(kinds, map(size_on_disk, (in_float, trial)), strict=True)),
                 dict(zip(kinds, latencies(in_float, trial), strict=True)),
                 sorted(self._comparison.skipped | self._images.eval_loader.skipped),
+                self._source.settings.task,
             )
             findings = {"version": FINDINGS_VERSION} | asdict(result) | {"path": trial.name}
             write_json(trial.with_suffix(FINDINGS_SUFFIX), findings)
@@ -155,7 +160,9 @@ class QuantizationJob:
             return 1 - verdict.fidelity.agreement
         metric = self._source.settings.evaluate.metric
         metric = metric if metric in verdict.metrics else next(iter(verdict.metrics))
-        return round(self._float_metrics[metric] - verdict.metrics[metric], 12)
+        kind, before = metric_named(task_spec(self._source.settings.task).metrics, metric), self._float_metrics[metric]
+        scale = max(abs(before), 1e-30) if kind.unit == "target" else 1
+        return round(kind.sign * (before - verdict.metrics[metric]) / scale, 12)
 
     @torch.no_grad()
     def _against_simulation(self, path: Path) -> dict[str, float]:
@@ -163,6 +170,6 @@ class QuantizationJob:
         images: Tensor
         for images in self._images.batches(self._images.held_out, "checking the file"):
             actual, expected = model(images)[0], self._deployed(images.cpu())[0]
-            fidelity.add(actual, expected)
+            fidelity.add(*map(self._source.metadata.undeployed, (actual, expected)))
             worst = max(worst, float((actual - expected).abs().max()))
         return {"max_abs_error": worst, "sqnr": fidelity.sqnr}

@@ -17,6 +17,7 @@ from parfocal.importers.mmpretrain import translator as mmpretrain
 from parfocal.importers.mmpretrain.configs import resolve_config
 from parfocal.importers.plsc import translator as plsc
 from parfocal.importers.translation import Translation
+from parfocal.tasks import registered
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _recognised(path: Path, entry: str, tree: dict[str, Any]) -> ForeignFile | N
     entries = {
         key: value
         for key, value in tree.items()
-        if isinstance(value, dict) and key not in Recipe.model_fields and graphcore.TELLTALE_KEYS & value.keys()
+        if isinstance(value, dict) and key not in _native_keys() and graphcore.TELLTALE_KEYS & value.keys()
     }
     if entries:
         entry = entry or (next(iter(entries)) if len(entries) == 1 else "")
@@ -67,7 +68,7 @@ def _recognised(path: Path, entry: str, tree: dict[str, Any]) -> ForeignFile | N
         return ForeignFile("MMPretrain", path, mmpretrain.translate, lambda _, configs: resolve_config(path, configs))
     if tree.keys() & set(plsc.SECTIONS):
         return ForeignFile("PLSC", path, plsc.translate, lambda own, _: plsc.overridden(tree, own))
-    is_native = "extends" in tree or any(isinstance(tree.get(section), dict) for section in Recipe.model_fields)
+    is_native = "extends" in tree or any(isinstance(tree.get(section), dict) for section in _native_keys())
     if not is_native and {key.removeprefix("args.").partition(".")[0] for key in tree} & jacinto_files.TELLTALE_KEYS:
         return ForeignFile("Jacinto", path, jacinto.translate, lambda *_: jacinto_files.flattened(tree))
     if jacinto_files.holds_flags(path):
@@ -75,3 +76,7 @@ def _recognised(path: Path, entry: str, tree: dict[str, Any]) -> ForeignFile | N
             "Jacinto", path, jacinto.translate, lambda *_: jacinto_files.flattened(jacinto_files.read_flags(path))
         )
     return None
+
+
+def _native_keys() -> set[str]:
+    return {*Recipe.model_fields, *registered()}

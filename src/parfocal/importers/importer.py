@@ -6,23 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from parfocal.config.draft import Draft, Overrides
-from parfocal.config.loader import Source, load_recipe
-from parfocal.config.paths import ROOT_KEYS
+from parfocal.config.paths import root_keys
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import user_path
 from parfocal.core.messages import log
-from parfocal.importers.dialects import ForeignFile, find_foreign
+from parfocal.importers.dialects import ForeignFile
 from parfocal.importers.ledger import Ledger, Note, Table
 from parfocal.importers.translation import Translation
 
 _FEWEST_NORMALISED = 3
-_GO_WITH = {
-    "data.train": ("data.val", *ROOT_KEYS),
-    "data.val": ("recognize.verification.root",),
-    "data.size": ("augment.size",),
-}
-"""What the file says of its own data or size, and so is wrong for another."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +24,15 @@ class Imported:
     recipe: Recipe
     notes: list[Note]
 
-
-def load_any_recipe(source: Source, overrides: Overrides = (), *, trust_code: bool = False) -> Recipe:
-    if isinstance(source, Mapping) or (foreign := find_foreign(source)) is None:
-        return load_recipe(source, overrides, trust_code=trust_code)
-    imported = import_recipe(foreign, overrides)
-    ignored = sum(note.status == "ignored" for note in imported.notes)
-    log.info(
-        f"{foreign.path} is a recipe of {foreign.system}. "
-        + f"`parfocal convert` lists the keys that have no effect here ({ignored})." * bool(ignored)
-    )
-    for note in imported.notes:
-        if note.status == "approximated":
-            log.info(f"  {note.key}: {note.reason}")
-    return imported.recipe
+    def say(self, path: Path) -> None:
+        ignored = sum(note.status == "ignored" for note in self.notes)
+        log.info(
+            f"{path} is a recipe of {self.system}. "
+            + f"`parfocal convert` lists the keys that have no effect here ({ignored})." * bool(ignored)
+        )
+        for note in self.notes:
+            if note.status == "approximated":
+                log.info(f"  {note.key}: {note.reason}")
 
 
 def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
@@ -69,7 +57,7 @@ def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
         Note(".".join(key), "ignored", "It is given twice, and the last counts.") for key in foreign.repeated
     ]
     given = {".".join(key) for key in Draft().override(native)}
-    stale = {key for changed, keys in _GO_WITH.items() if changed in given for key in keys}
+    stale = _stale_keys(given, translation.keys.get("task"))
     keys = {key: value for key, value in translation.keys.items() if value is not None and key not in stale}
     draft = Draft()
     draft.override(keys)
@@ -85,6 +73,16 @@ def import_recipe(foreign: ForeignFile, overrides: Overrides = ()) -> Imported:
             step = batch
         draft.override({key: _fitted(size, batch, step) for key, size in sizes.items()})
     return Imported(foreign.system, draft.validated(), ledger.notes)
+
+
+def _stale_keys(given: set[str], task: str | None) -> set[str]:
+    """What the file says of its own data or size, and so is wrong for another."""
+    go_with = {
+        "data.train": ("data.val", *root_keys(task)),
+        "data.val": ("recognize.verification.root",),
+        "data.size": ("augment.size",),
+    }
+    return {key for changed, keys in go_with.items() if changed in given for key in keys}
 
 
 def _fitted(size: int, batch: int, step: int) -> int:

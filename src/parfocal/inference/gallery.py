@@ -1,5 +1,6 @@
 """Naming images after the nearest identity of a gallery."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -11,17 +12,19 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.readers.folders import class_name, folder_class, image_files
 from parfocal.data.stores import Files
 from parfocal.distributed.process_group import ProcessGroup
+from parfocal.inference.evaluator import evaluator_of
+from parfocal.inference.features import unit_embeddings
 from parfocal.inference.gallery_threshold import COSINES_AT_ONCE, SearchTrials
-from parfocal.inference.predictions import Prediction
+from parfocal.inference.prediction_table import Rows
+from parfocal.inference.predictions import Prediction, label_table
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource
-from parfocal.tasks.recognize.metrics import unit_embeddings
 
 _IMAGES_AT_ONCE = 16_384
 """Of these the embeddings are held, while those of their mirror images are computed."""
 
 
-def open_gallery(folder: Path, depth: int | str) -> Dataset:
+def open_gallery(folder: Path, depth: int | None) -> Dataset:
     """An image is of the identity that its folder names, or, outside any, that its own name does."""
     if not folder.is_dir():
         raise BadInputError(f"--gallery: {folder} is no folder.{similar_path(folder)}")
@@ -29,8 +32,7 @@ def open_gallery(folder: Path, depth: int | str) -> Dataset:
         raise BadInputError(
             f"--gallery: {folder} holds no images. Give it one folder, or one image, for each identity."
         )
-    levels = depth if isinstance(depth, int) else None
-    names = [folder_class(path, levels) or class_name(PurePosixPath(path).stem) for path in paths]
+    names = [folder_class(path, depth) or class_name(PurePosixPath(path).stem) for path in paths]
     return Dataset.from_names(str(folder), Files(folder, paths), names)
 
 
@@ -57,7 +59,7 @@ class GalleryJob:
     def __call__(self, process_group: ProcessGroup) -> tuple[list[Prediction], list[str], GallerySearch]:
         runner, flip_test = (
             model_runner(self.source, "embeddings", process_group, max_unreadable=1),
-            self.source.flip_test,
+            evaluator_of(self.source).flip_test,
         )
         rows, known = unit_embeddings(runner, self.gallery, "reading the gallery", flip_test=flip_test)
         labels, columns = torch.from_numpy(self.gallery.labels)[rows].unique(return_inverse=True)
@@ -76,6 +78,9 @@ class GalleryJob:
                     top = {names[place]: cosine for place, cosine in zip(places, cosines, strict=True)}
                     predictions.append(Prediction.of(images.name(index), top, search.threshold))
         return predictions, runner.skipped(), search
+
+    def table(self, predictions: Sequence[Prediction]) -> Rows:
+        return label_table(predictions, self.top)
 
     def _search(self, trials: SearchTrials, images: int) -> GallerySearch:
         recognition, threshold = self.source.metadata.recognition, self.threshold

@@ -1,17 +1,23 @@
 """What `predict` and `embed` keep of a model's outputs. Nothing else of a batch outlives it."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.distributed.process_group import ProcessGroup
+from parfocal.inference.prediction_table import Rows, as_text_cell
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource
+from parfocal.models.metadata import ModelMetadata
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +32,11 @@ class Prediction:
     labels: list[str] = field(default_factory=list)
     """Every label that the image gets. Only a multi-label model gives more than one."""
 
+    def cells(self) -> list[str]:
+        """For a terminal."""
+        ranking = [*([("(none)", self.score)] if self.label is None else []), *self.top.items()][: len(self.top)]
+        return [cell for label, score in ranking for cell in (label, f"{score:.4f}")]
+
     @classmethod
     def of(cls, path: str, top: dict[str, float], threshold: float | None, most: int | None = 1) -> "Prediction":
         labels = [name for name, score in top.items() if threshold is None or score > threshold][:most]
@@ -33,35 +44,53 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Predictor(ABC):
+    """From the model's first output to what `predict` gives: dataclasses with `path`, and `cells()` for a terminal."""
+
+    metadata: ModelMetadata
+    top: int
+    threshold: float | None
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None:
+            raise BadInputError("--threshold goes with --gallery, or with a multi-label model.")
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor, paths: Sequence[str]) -> list[Any]: ...
+
+    @abstractmethod
+    def table(self, predictions: Sequence[Any]) -> Rows:
+        """For a CSV file, with its header."""
+
+
+@dataclass(frozen=True)
 class PredictionJob:
     source: ModelSource
     images: Dataset
-    top: int
-    threshold: float | None
-    """Given, every class above it is a label."""
+    predictor: Predictor
 
-    def __call__(self, process_group: ProcessGroup) -> tuple[list[Prediction], list[str], None]:
-        runner = model_runner(self.source, "logits", process_group, max_unreadable=1)
-        own = [
-            (index, self._prediction(index, labels, scores))
-            for logits, batch in runner.outputs(self.images, "reading")
-            for index, (labels, scores) in zip(batch.indices.tolist(), self._ranked(logits), strict=True)
-        ]
+    def __call__(self, process_group: ProcessGroup) -> tuple[list[Any], list[str], None]:
+        runner = model_runner(self.source, self.source.metadata.outputs[0], process_group, max_unreadable=1)
+        own: list[tuple[int, Any]] = []
+        for outputs, batch in runner.outputs(self.images, "reading"):
+            indices = batch.indices.tolist()
+            own += zip(indices, self.predictor.predictions(outputs, list(map(self.images.name, indices))), strict=True)
         everyones = sorted((entry for theirs in process_group.gather(own) for entry in theirs), key=itemgetter(0))
         return [prediction for _, prediction in everyones], runner.skipped(), None
 
-    def _ranked(self, logits: Tensor) -> Iterator[tuple[list[int], list[float]]]:
-        scores = logits.softmax(1) if self.source.metadata.activation == "softmax" else logits.sigmoid()
-        passing = 0 if self.threshold is None else int((scores.double() > self.threshold).sum(1).max())
-        # Ranked by the logits, since scores can saturate; and stably, so that ties go as in evaluation.
-        labels = logits.argsort(dim=1, descending=True, stable=True)[:, : max(self.top, passing)]
-        return zip(labels.tolist(), scores.gather(1, labels).tolist(), strict=True)
+    def table(self, predictions: Sequence[Any]) -> Rows:
+        return self.predictor.table(predictions)
 
-    def _prediction(self, index: int, labels: list[int], scores: list[float]) -> Prediction:
-        classes, threshold = self.source.metadata.classes, self.threshold
-        passing = 0 if threshold is None else sum(score > threshold for score in scores)
-        top = {classes[label]: score for label, score in zip(labels[: max(self.top, passing)], scores, strict=False)}
-        return Prediction.of(self.images.name(index), top, threshold, most=1 if threshold is None else None)
+
+def label_table(predictions: Sequence[Prediction], top: int, *, multi_label: bool = False) -> Rows:
+    """Each image's answer, then its `top` likeliest classes where that says more."""
+    ranks = min(top, len(predictions[0].top)) if top > 1 or multi_label else 0
+    header = ["path", *(["labels"] if multi_label else ["label", "score"])]
+    yield header + [f"{title}_{rank}" for rank in range(1, ranks + 1) for title in ("top", "score")]
+    for one in predictions:
+        row: list[str | float] = [one.path, ";".join(map(as_text_cell, one.labels))]
+        row += [] if multi_label else [round(one.score, 6)]
+        yield row + [cell for name, score in islice(one.top.items(), ranks) for cell in (name, round(score, 6))]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from parfocal.data.loader import Loader
 from parfocal.data.readers.folders import image_files
 from parfocal.data.readers.shards import shards_at
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
-from parfocal.data.splits.sets import open_split
+from parfocal.data.splits.reader import open_split
 from parfocal.data.stores import Files
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader

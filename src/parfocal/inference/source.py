@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -27,7 +28,7 @@ from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.lineage import lineage_of
 from parfocal.training.setup.defaults import resolve_preprocessing
 
-_INHERITED_SECTIONS = ("seed", "data", "evaluate", "recognize", "dino")
+_INHERITED_SECTIONS = ("seed", "data", "evaluate")
 _KEYS_IN_USE = (
     "task",
     *_INHERITED_SECTIONS,
@@ -57,15 +58,10 @@ class ModelSource:
     def is_onnx(self) -> bool:
         return self.file.suffix.lower() == ".onnx"
 
-    @property
+    @cached_property
     def lineage(self) -> Lineage:
         """How its run divided the images."""
         return lineage_of(self.run)
-
-    @property
-    def flip_test(self) -> bool:
-        asked, recognition = self.settings.recognize.verification.flip_test, self.metadata.recognition
-        return bool(recognition and recognition.flip_test) if asked == "auto" else asked
 
     def export_path(self, asked: str | os.PathLike[str] | None, suffix: str) -> Path:
         """By default beside the weights, or for a hub model in the working folder."""
@@ -95,8 +91,10 @@ def find_model(
         file, metadata = _from_disk(path)
         if is_run(path):
             run = RunFolder(path)
-            stored = read_document(run.recipe).tree
-            draft.merge({key: stored[key] for key in ("version", *_INHERITED_SECTIONS) if key in stored}, path, {})
+            stored, sections = read_document(run.recipe).tree, ["version", *_INHERITED_SECTIONS, metadata.task]
+            if _task_in(overrides) not in (None, metadata.task):
+                sections = ["version", "seed", "data"]
+            draft.merge({key: stored[key] for key in sections if key in stored}, path, {})
     # Preprocessing comes from the model itself, and the loader's size from this machine.
     own = metadata.preprocessing.as_recipe_keys()
     draft.merge({"task": metadata.task, "data": {"multi_label": metadata.multi_label}}, Path.cwd(), {})
@@ -104,6 +102,7 @@ def find_model(
     keys = [".".join(key) for key in draft.override(overrides)]
     settings = draft.validated()
     refuse_unread_keys(settings, keys)
+    also_used = [*also_used, *[settings.task] * settings.SECTION_ACTS_ON_TRAINED]
     for key in keys:
         if not any(is_inside(key, used) or is_inside(used, key) for used in (*_KEYS_IN_USE, *also_used)):
             log.warning(f"{key} has no effect on a model that is already trained.")
@@ -121,6 +120,11 @@ def find_model(
     if not source.is_onnx and names_code(metadata.network):
         refuse_untrusted(metadata.network, "model.name", Path(name), trust_code)
     return source
+
+
+def _task_in(overrides: Overrides) -> object:
+    (draft := Draft()).override(overrides)
+    return draft.tree.get("task")
 
 
 def _from_disk(path: Path) -> tuple[Path, ModelMetadata]:

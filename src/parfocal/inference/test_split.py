@@ -3,9 +3,10 @@
 from parfocal.config.sections.execution import Execution
 from parfocal.core.errors import some_of
 from parfocal.core.messages import log, quiet
+from parfocal.core.metrics import metric_named
 from parfocal.data.splits.assignment import TEST
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.inference.evaluator import scoring_of
+from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import find_model
 from parfocal.layout.devices import find_device
@@ -19,18 +20,19 @@ def with_test_scores(record: RunRecord, folder: RunFolder, execution: Execution)
     if TEST not in record.data or record.status != "finished" or record.model is None or record.current_test:
         return record
     source = find_model(folder.path, {"execution.fast_paths": execution.fast_paths}, trust_code=True)
-    scoring, metric = scoring_of(source), source.settings.evaluate.metric
+    evaluator, name = evaluator_of(source), source.settings.evaluate.metric
     with quiet():  # training has said it all
-        splits, score = scoring.test()
+        splits = evaluator.data.open()
     assert splits.test is not None
-    runner = model_runner(source, scoring.output, ProcessGroup(find_device(execution.device, 1)))
-    scores = score(runner, splits.test, "testing")
+    runner = model_runner(source, evaluator.output, ProcessGroup(find_device(execution.device, 1)))
+    scores = evaluator.score(runner, splits.test, "testing")
     if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} test images could not be read, and were left out: {some_of(skipped)}.")
+    measured = Measurement.of(scores, name, metric_named(evaluator.metrics, name), splits.test.groups)
     tested = TestScores(
         step=record.model.step,
         weights=record.model.weights,
         metrics=scores.metrics,
-        measurement=None if splits.leak(TEST) else Measurement.of(scores, metric, splits.test.groups),
+        measurement=None if splits.leak(TEST) else measured,
     )
     return record.model_copy(update={"test": tested})

@@ -12,13 +12,13 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.seeding import borrowed_globals
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.building import build_network, output_width
-from parfocal.models.heads import Backbone, WithEmbeddings, append_module, head_modules
-from parfocal.models.layers.embedding import EMBEDDING_LAYER, UnitEmbeddings, embedding_layer
+from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
 from parfocal.models.weights.files import is_safetensors, read_tensors
 from parfocal.models.weights.pretrained import hub_class_names, named_weights
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.quantization.simulation import simulate
+from parfocal.tasks import BACKBONE_TASK, DEFAULT_TASK, task_spec
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ def trained_on_hub(name: str) -> TrainedModel:
     weights = named_weights(name)
     data: Any = Recipe().changed(data=weights.data).data
     classes, *other_names = hub_class_names(weights.config)
-    metadata = ModelMetadata(
-        task="classify" if classes else "dino",
+    task = DEFAULT_TASK if classes else BACKBONE_TASK
+    metadata = task_spec(task).metadata(
+        task=task,
         classes=classes,
         preprocessing=Preprocessing.from_recipe(data),
         network=str(weights.network),
@@ -51,20 +52,16 @@ def trained_on_hub(name: str) -> TrainedModel:
 
 def load_trained(file: Path, metadata: ModelMetadata, name: str) -> nn.Module:
     """In evaluation mode, from images to the metadata's `outputs`."""
-    shape, classes = metadata.preprocessing.shape, len(metadata.classes)
+    shape, classes = metadata.preprocessing.shape, len(metadata.head_names)
     args = {key: value for key, value in metadata.network_args.items() if key != "in_chans"}
     if "img_size" in args:
         args["img_size"] = shape[1] if shape[1] == shape[2] else list(shape[1:])
     with borrowed_globals(0):
         network = build_network(metadata.network, args, classes, shape)
-        if (recognition := metadata.recognition) and recognition.embedding_layer:
-            width = output_width(network, metadata.network, shape)
-            append_module(network, EMBEDDING_LAYER, embedding_layer(width, recognition.embedding_size))
+        metadata.complete(network)
         if metadata.quantization is not None:
             simulate(network, metadata.quantization, shape)
     if not load_weights(network, read_tensors(file), head_modules(network, classes), name, keep_head=True):
-        raise BadInputError(f"{name} has no weights for its head of {classes} classes.")
+        raise BadInputError(f"{name} has no weights for its head of {classes} outputs.")
     output_width(network, metadata.network, shape, classes)
-    if classes:
-        return WithEmbeddings(network, classes).eval()
-    return (UnitEmbeddings(network) if recognition else Backbone(network)).eval()
+    return metadata.deployed(network).eval()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.patterns import is_inside
 from parfocal.kernels import class_token, cpu_convolution, cpu_half, cpu_linear
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.stock import is_exactly
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from parfocal.config.recipe import Train
 from parfocal.config.sections.execution import Execution, PrecisionName
 from parfocal.config.sections.fields import decided
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.contracts import Task
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside, lineage
@@ -14,7 +15,6 @@ from parfocal.layout.blocks import choose_cuts, choose_recomputed, find_blocks, 
 from parfocal.layout.partition import check_cuts
 from parfocal.layout.precision import Precision
 from parfocal.models.freeze import batch_norms
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.profile import NetworkProfile
 
 _CPU_ACTIVATION_BYTES = 768 << 20

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.errors import BadInputError
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.stock import is_stock
 
 _APPENDED_TO = "_appended_to"

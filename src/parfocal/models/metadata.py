@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from parfocal.config.loader import is_run
-from parfocal.config.sections.fields import TaskName
 from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_versioned_json, replacing
 from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.models.heads import Backbone
+from parfocal.tasks import DEFAULT_TASK, task_spec
 
 METADATA_KEY = "parfocal"
 METADATA_VERSION = 2
-"""Only a quantized model needs 2, so a float one is written as 1."""
-QUANTIZERS = "quantization"
-"""The module that holds a quantized network's ranges."""
+"""A model is written at the oldest version that can hold it, so that earlier releases run what they can."""
 RUN_WEIGHTS = "model.safetensors"
 
 
@@ -37,11 +37,13 @@ class Recognition(BaseModel):
 
 
 class ModelMetadata(BaseModel):
+    """Each task derives its own. As it stands, the model is a backbone that gives embeddings."""
+
     model_config = ConfigDict(frozen=True)
 
     version: int = 1
-    task: TaskName = "classify"
-    classes: tuple[str, ...]
+    task: str = DEFAULT_TASK
+    classes: tuple[str, ...] = ()
     activation: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the logits into scores."""
     multi_label: bool = False
@@ -53,20 +55,55 @@ class ModelMetadata(BaseModel):
     quantization: Quantization | None = None
 
     @property
+    def head_names(self) -> tuple[str, ...]:
+        """One for each output of the network's head. Empty without a head."""
+        return self.classes
+
+    @property
     def outputs(self) -> tuple[str, ...]:
-        return ("logits", "embeddings") if self.classes else ("embeddings",)
+        """The names of what the deployed network gives."""
+        return ("embeddings",)
+
+    def complete(self, network: nn.Module) -> None:
+        """Add the layers that the task adds to the named network."""
+
+    def deployed(self, network: nn.Module) -> nn.Module:
+        """From images to `outputs`. It has the network as its module `network`."""
+        return Backbone(network)
+
+    def with_scores(self, details: Mapping[str, Any]) -> Self:
+        """With what validation has found of these weights."""
+        return self
+
+    def comparable(self, outputs: Tensor) -> Tensor:
+        """The network's own output without what has no effect, to measure quantization noise on."""
+        return outputs
+
+    def undeployed(self, outputs: Tensor) -> Tensor:
+        """The first of the deployed `outputs`, as the network itself gives it."""
+        return outputs
+
+    def agreement(self, actual: Tensor, expected: Tensor) -> Tensor:
+        """For each image, up to 1: how well two networks' `comparable` outputs agree."""
+        return functional.cosine_similarity(actual, expected)
+
+    def for_timm(self, network: nn.Module) -> Self:
+        """Fold into the network whatever `deployed` does to its output that timm would not."""
+        return self
+
+    def obstacle_for_timm(self) -> str | None:
+        return None
 
     def quantized(self, settings: Quantization | None) -> Self:
-        return self.model_copy(update={"quantization": settings, "version": 1 if settings is None else 2})
+        oldest = type(self).model_fields["version"].default
+        return self.model_copy(update={"quantization": settings, "version": max(oldest, 1 if settings is None else 2)})
 
-    def with_threshold(self, threshold: float | None) -> Self:
-        recognition = self.recognition and self.recognition.model_copy(update={"threshold": threshold})
-        return self.model_copy(update={"recognition": recognition})
-
-    @classmethod
-    def from_json(cls, text: str, origin: object) -> Self:
+    @staticmethod
+    def from_json(text: str, origin: object) -> "ModelMetadata":
+        """As its task's class."""
+        stored = read_versioned_json(text, f"The metadata in {origin}", METADATA_VERSION)
         try:
-            return cls.model_validate(read_versioned_json(text, f"The metadata in {origin}", METADATA_VERSION))
+            return task_spec(str(stored.get("task", DEFAULT_TASK))).metadata.model_validate(stored)
         except ValidationError as error:
             raise BadInputError(f"The metadata in {origin} is damaged: {first_line(error)}") from error
 

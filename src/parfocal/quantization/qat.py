@@ -6,12 +6,12 @@ from torch import nn
 
 from parfocal.config.durations import Clock
 from parfocal.config.sections.fields import decided
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.contracts import Runner, Task
 from parfocal.core.patterns import is_inside
 from parfocal.core.wrapped_task import WrappedTask
 from parfocal.models.freeze import batch_norms, freeze_statistics
 from parfocal.models.layers.running_means import RunningMean
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.quantization.simulation import Simulation, simulation_of
 
 

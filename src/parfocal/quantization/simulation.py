@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parfocal.config.sections.quantization import Quantization
+from parfocal.config.sections.quantization import QUANTIZERS, Quantization
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import select
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.quantization.graph import LAYER_ARGUMENTS, Trace, trace
 from parfocal.quantization.grids import Grid
 from parfocal.quantization.plan import Layer, Point, layer_names, make_plan

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from torch import nn
 
 from parfocal.config.draft import Draft, Overrides
-from parfocal.config.paths import DATA_KEYS
+from parfocal.config.paths import data_keys
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.execution import Execution
 from parfocal.core.errors import BadInputError
@@ -21,17 +21,17 @@ from parfocal.core.messages import quiet
 from parfocal.core.patterns import is_inside
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.splits.sets import locate_splits, sampled
-from parfocal.data.splits.training_split import training_split
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.sampling import sampled
+from parfocal.data.splits.task_data import task_data
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner
-from parfocal.inference.evaluator import scoring_of
+from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource, find_model
 from parfocal.models.memory_format import to_channels_last
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, warning
-from parfocal.training.runs.lineage import lineage_of
 
 T = TypeVar("T")
 
@@ -46,12 +46,12 @@ def with_overrides(run: History, overrides: Overrides) -> Recipe:
     """The run's recipe for this machine. Overrides may say where the data lies now, and how to run the model."""
     draft = Draft(run.recipe.as_tree() | {"execution": Execution().model_dump(mode="json")})
     keys = draft.override(overrides)
-    recipe = draft.validated()
+    recipe, allowed = draft.validated(), (*data_keys(run.recipe.task), *_MACHINE_KEYS)
     for key in keys:
-        if not any(is_inside(".".join(key), known) for known in (*DATA_KEYS, *_MACHINE_KEYS)):
+        if not any(is_inside(".".join(key), known) for known in allowed):
             raise BadInputError(
                 f"{'.'.join(key)} cannot change a report, which shows the run as it was. "
-                f"These can be set: {', '.join((*DATA_KEYS, *_MACHINE_KEYS))}."
+                f"These can be set: {', '.join(allowed)}."
             )
         value: Any = draft.tree
         for name in key:
@@ -116,19 +116,19 @@ class ReportContext:
     @cached_property
     def training_images(self) -> Dataset:
         recipe, size = self.recipe, self.run.record.preprocessing.size
-        lineage = lineage_of(self.run.folder)
+        lineage = self.run.lineage
         with _needing_data():
             recipe = recipe.changed(data=locate_splits(recipe, is_seeded=lineage.is_seeded))
-            return training_split(recipe, size, lineage).train
+            return task_data(recipe, size, lineage).training_split().train
 
     @cached_property
     def validation_images(self) -> Dataset:
         """Those of the set that picked the model."""
         if not self.run.validation_sets:
             raise UnavailableError("The run has no validation data.")
-        scoring = scoring_of(self.source)
+        evaluator = evaluator_of(self.source)
         with _needing_data():
-            sets = dict(scoring.datasets())
+            sets = dict(evaluator.validation_sets())
         return next(iter(sampled(sets, self.recipe.evaluate.samples, self.recipe.seed).values()))
 
     def shuffled(self, count: int, purpose: str) -> Indices:

@@ -1,6 +1,6 @@
 """Which sections a report has. One that cannot be made is left out with its reason, and the others stand."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,11 +18,7 @@ from parfocal.reports.sections.curves import curves_of_one, curves_of_several
 from parfocal.reports.sections.overview import facts, overview, subtitle
 from parfocal.reports.sections.quantization import findings_of, quantized_files
 from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
-from parfocal.tasks.classify.report import multi_label, single_label
-from parfocal.tasks.dino import report as dino
-from parfocal.tasks.recognize import report as recognition
-
-Makers = dict[str, Callable[[], Markup]]
+from parfocal.reports.task_report import Makers, report_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Document:
 
 def report_of_one(context: ReportContext) -> Document:
     run = context.run
-    makers: Makers = {"Curves": partial(curves_of_one, run)} | _of_task(context)
+    makers: Makers = {"Curves": partial(curves_of_one, run)} | report_of(run).sections(context)
     if run.recipe.quantization is not None or findings_of(run):
         makers["Quantization"] = partial(quantized_files, run)
     makers["Augmented samples"] = partial(augmented_samples, context)
@@ -54,29 +50,6 @@ def report_of_several(runs: Sequence[History]) -> Document:
         comparison.results(runs),
         {title: partial(make, runs) for title, make in makers.items()},
     )
-
-
-def _of_task(context: ReportContext) -> Makers:
-    run = context.run
-    if run.recipe.task == "recognize":
-        return {
-            "ROC": partial(recognition.roc, run),
-            "Score distributions": partial(recognition.scores, context),
-            "Hardest pairs": partial(recognition.hardest_pairs, context),
-        }
-    if run.recipe.task == "dino":
-        return {
-            "Collapse signals": partial(dino.collapse_signals, run),
-            "Attention maps": partial(dino.attention_maps, context),
-            "Nearest neighbours": partial(dino.nearest_neighbours, context),
-        }
-    kind = multi_label if run.is_multi_label else single_label
-    return {
-        "Classes": partial(single_label.per_class, run),
-        "Confusion": partial(kind.confusion, context),
-        "Calibration": partial(kind.calibration, context),
-        "Confident mistakes": partial(kind.mistakes, context),
-    }
 
 
 def _document(title: str, subtitle: str, opening: Markup, makers: Makers) -> Document:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,7 @@ from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.intervals import effective_samples
-from parfocal.data.splits.assignment import VAL
+from parfocal.data.splits.assignment import VAL, Lineage
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.lineage import lineage_of
 from parfocal.training.runs.record import RunRecord
@@ -48,17 +49,17 @@ class History:
         return self.recipe.evaluate.metric
 
     @property
-    def is_multi_label(self) -> bool:
-        return self.recipe.data.multi_label is True
-
-    @property
     def validation_sets(self) -> list[str]:
         """The first picks the model."""
         return [key.removeprefix("data.val.") for key in self.record.data if key.startswith("data.val.")]
 
+    @cached_property
+    def lineage(self) -> Lineage:
+        return lineage_of(self.folder)
+
     def independence(self, data: str) -> float:
         """What an image of this validation set is worth at the least, as those of a group may all fare alike."""
-        assignment = lineage_of(self.folder).assignment
+        assignment = self.lineage.assignment
         groups = None if assignment is None else assignment.parts[VAL + data].groups
         return 1.0 if groups is None else effective_samples(groups) / len(groups)
 

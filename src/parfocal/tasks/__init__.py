@@ -1,1 +1,45 @@
-"""Tasks: the mathematics of each kind of training, with its losses and metrics."""
+"""The registry of tasks. Each is one package, and the rest of Parfocal knows it only by its `TaskSpec`."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
+
+from parfocal.core.errors import BadInputError, first_line, suggestion
+
+if TYPE_CHECKING:
+    from parfocal.tasks.spec import TaskSpec
+
+BUILT_IN = {
+    "classify": "parfocal.tasks.classify:TASK",
+    "recognize": "parfocal.tasks.recognize:TASK",
+    "dino": "parfocal.tasks.dino:TASK",
+}
+DEFAULT_TASK = "classify"
+BACKBONE_TASK = "dino"
+"""That of a hub model without a head."""
+_GROUP = "parfocal.tasks"
+
+
+@cache
+def registered() -> dict[str, EntryPoint]:
+    """Ours, and those that installed packages list in the same form, as entry points."""
+    ours = {name: EntryPoint(name, place, _GROUP) for name, place in BUILT_IN.items()}
+    return ours | {entry.name: entry for entry in entry_points(group=_GROUP)} | ours
+
+
+@cache
+def task_spec(name: str) -> "TaskSpec":
+    from parfocal.tasks.spec import TaskSpec
+
+    if (entry := registered().get(name)) is None:
+        raise BadInputError(
+            f"task should be one of {', '.join(registered())}, not {name!r}."
+            + (suggestion(name, registered()) or " If a package adds that task, install it.")
+        )
+    try:
+        spec = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise BadInputError(f"The task {name} cannot be imported from {entry.value}: {first_line(error)}") from error
+    if not isinstance(spec, TaskSpec):
+        raise BadInputError(f"The task {name} should be a TaskSpec, and {entry.value} is a {type(spec).__name__}.")
+    return spec

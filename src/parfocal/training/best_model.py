@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from parfocal.config.recipe import EarlyStopping
 from parfocal.core.contracts import Scores
-from parfocal.training.estimate.evidence import Evidence
+from parfocal.core.metrics import Metric
+from parfocal.training.estimate.evidence import Evidence, merit
 from parfocal.training.runs.record import BestModel
 
 
@@ -19,23 +20,27 @@ class Selection(BaseModel):
     at_start: dict[str, float] = Field(default_factory=dict)
     """The metric on each validation set before step 0, if it was evaluated then."""
     mark: float | None = None
-    """The metric at its last gain that counted."""
+    """The metric, times its sign, at its last gain that counted."""
     without_gain: int = 0
     evidence: Evidence = Field(default_factory=Evidence)
 
-    def consider(self, candidates: list[BestModel], stopping: EarlyStopping) -> BestModel | None:
-        """Take in one evaluation, and return the candidate that becomes the best, if one does."""
+    def consider(self, candidates: list[BestModel], metric: Metric, stopping: EarlyStopping) -> BestModel | None:
+        """Take in one evaluation, and return the candidate that becomes the best, if one does. Ties go to the later."""
         self.evaluated_at = candidates[0].step
         if candidates[0].chosen_by is None:
             self.best = candidates[-1]
             return self.best
-        leader = max(candidates, key=_merit)
-        value = _merit(leader)[0]
+
+        def merit_of(one: BestModel) -> tuple[float, float]:
+            return merit(one.metrics[str(one.chosen_by)], one.loss, metric)
+
+        leader = max(candidates, key=merit_of)
+        value = merit_of(leader)[0]
         if self.mark is None or value > self.mark + stopping.min_gain:
             self.mark, self.without_gain = value, 0
         else:
             self.without_gain += 1
-        if self.best is not None and _merit(leader) < _merit(self.best):
+        if self.best is not None and merit_of(leader) < merit_of(self.best):
             return None
         self.best = leader
         return leader
@@ -61,8 +66,3 @@ def joined_metrics(scores: Mapping[str, Scores]) -> dict[str, float]:
         for place, (name, one) in enumerate(scores.items())
         for metric, value in one.metrics.items()
     }
-
-
-def _merit(candidate: BestModel) -> tuple[float, float]:
-    """Small validation sets often tie on the metric, and then the loss decides. If it cannot, the later weights win."""
-    return candidate.metrics[str(candidate.chosen_by)], -(math.inf if candidate.loss is None else candidate.loss)

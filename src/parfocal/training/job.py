@@ -22,7 +22,6 @@ from parfocal.layout.arrangement import Layout
 from parfocal.layout.devices import device_name
 from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.size import count_parameters
-from parfocal.tasks.classify.teacher import teacher_fingerprint
 from parfocal.training.checkpoints.writer import clear_after
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.host_checks import check_same_job, check_shared_folder
@@ -151,7 +150,8 @@ class TrainingJob:
             classes=assembly.metadata.classes,
             preprocessing=assembly.metadata.preprocessing,
             data=describe_splits(assembly.splits),
-            teacher=teacher_fingerprint(assembly.recipe),
+            teacher=assembly.teacher() if assembly.teacher else None,
+            metrics=dict(assembly.task.metrics),
             environment=describe_environment(process_group) if process_group.is_main else {},
             requested=self.requested.as_tree(),
         )
@@ -192,7 +192,7 @@ def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], Batch
     if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
         return None
     found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
-    return found and Measurement.of(found[0], assembly.task.metric, found[1].numpy())
+    return found and Measurement.of(found[0], assembly.task.metric, assembly.metric, found[1].numpy())
 
 
 def _introduce(assembly: Assembly, layout: Layout, process_group: ProcessGroup, stored: StoredRun | None) -> None:
@@ -200,14 +200,10 @@ def _introduce(assembly: Assembly, layout: Layout, process_group: ProcessGroup, 
     validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
     held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
     test = "" if splits.test is None else f", and {len(splits.test):,} for a test at the end"
-    classes = (
-        f"{len(assembly.classes):,} {'identities' if assembly.task.centers else 'classes'}, "
-        if assembly.classes
-        else ""
-    )
+    subject = f"{assembly.subject}, " if assembly.subject else ""
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
-        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers), {classes}"
+        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers), {subject}"
         f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
         f"{assembly.clock.total:,} steps of {recipe.train.batch_size} on {device_name(process_group.device)}: {layout}."
     )

@@ -3,17 +3,17 @@
 import json
 from dataclasses import dataclass
 
+from parfocal.config.draft import Draft
 from parfocal.config.loader import is_run, load_recipe
 from parfocal.config.object_names import with_stored_names
-from parfocal.config.paths import DATA_KEYS
+from parfocal.config.paths import data_keys, root_keys
 from parfocal.config.recipe import Recipe
 from parfocal.config.validation import flat_keys
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import locate_splits
-from parfocal.tasks.classify.teacher import check_same_teacher
+from parfocal.data.splits.locator import locate_splits
 from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import changes_since
@@ -23,8 +23,6 @@ from parfocal.training.setup.assembly import Assembly, assemble_resolved
 from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
-_CHECKED_BY_EFFECT = (*DATA_KEYS, "train.epochs", "train.steps")
-"""Data may move and a run may grow, so these are judged by the samples and the number of steps that they give."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
     before = dict(flat_keys(load_recipe(folder.recipe, trust_code=True)))
     changed = [key for key, value in flat_keys(assembly.recipe) if value != before.get(key)]
-    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + DATA_KEYS)]
+    changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + data_keys(assembly.recipe.task))]
     if change := _data_change(assembly, folder, folder.read_record()):
         changed.append(f"the data ({change})")
     if changed:
@@ -64,7 +62,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
             f"--resume cannot change what is computed: {some_of(changed)}. Starting over would overwrite the model in "
             f"{folder.path}. Put that back, or start a new run with -o."
         )
-    check_same_teacher(assembly.recipe, folder.read_record().teacher)
+    _check_same_teacher(assembly, folder.read_record())
 
 
 def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: bool = False) -> Assembly:
@@ -79,14 +77,15 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
             "model.pretrained=RUN."
         )
     resolved = dict(flat_keys(stored.recipe))
-    first_request = dict(flat_keys(Recipe.model_validate(stored.record.requested)))
-    first_request |= dict.fromkeys(
-        CROP_AND_FLIP_KEYS, "auto"
-    )  # an earlier release filled some in, though nobody had asked
+    first_request = dict(flat_keys(Recipe.of(stored.record.requested)))
+    # An earlier release filled some in, though nobody had asked.
+    first_request |= dict.fromkeys(CROP_AND_FLIP_KEYS, "auto")
+    # Data may move and a run may grow, so these are judged by the samples and the number of steps that they give.
+    free = (*NEUTRAL_KEYS, *data_keys(requested.task), "train.epochs", "train.steps")
     changes = [
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
         for key, value in flat_keys(requested)
-        if not _is_among(key, NEUTRAL_KEYS + _CHECKED_BY_EFFECT) and value not in (resolved[key], first_request[key])
+        if not _is_among(key, free) and value not in (resolved[key], first_request[key])
         if (first_request[key], value) != ("auto", "jacinto")  # which an earlier release imported as `auto`
     ]
     if changes:
@@ -101,23 +100,18 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     before, lineage = stored.recipe, lineage_of(stored.folder)
     if lineage.assignment is None and not lineage.is_seeded:
         lineage = Lineage(seen=seen_by_sources(before))
-    moved = {
-        "dino": {"knn": before.dino.knn.model_dump() | {"gallery": requested.dino.knn.gallery}},
-        "recognize": {
-            "verification": before.recognize.verification.model_dump() | {"root": requested.recognize.verification.root}
-        },
-    }
-    recipe = stored.recipe.changed(
+    moved, given = Draft(before.as_tree()), dict(flat_keys(requested))
+    moved.override({key: given[key] for key in root_keys(requested.task)})
+    recipe = Recipe.of(moved.tree).changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
-        data=requested.data.model_dump(include={"workers", "root", "max_unreadable"})
+        data=requested.data.model_dump(include={"workers", "max_unreadable"})
         | locate_splits(requested, is_seeded=lineage.is_seeded),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
-        **{task: keys for task, keys in moved.items() if task == requested.task},
     )
-    check_same_teacher(recipe, stored.record.teacher)
     assembly = assemble_resolved(recipe, lineage=lineage, trust_code=trust_code)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
+    _check_same_teacher(assembly, stored.record)
     _check_length(assembly, stored.record)
     return assembly
 
@@ -139,6 +133,14 @@ def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> st
         elif now.get(key) != record.data.get(key) and not details:
             changes.append(f"{name} has other files, labels or order")
     return "; ".join(changes + details)
+
+
+def _check_same_teacher(assembly: Assembly, record: RunRecord) -> None:
+    if record.teacher is not None and assembly.teacher is not None and assembly.teacher() != record.teacher:
+        raise BadInputError(
+            f"--resume needs the same teacher, and {some_of(assembly.recipe.teachers())} has been replaced or "
+            "trained further since this run began. Put the earlier model back, or start a new run with -o."
+        )
 
 
 def _check_length(assembly: Assembly, record: RunRecord) -> None:

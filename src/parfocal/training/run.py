@@ -1,5 +1,6 @@
 """A run in progress: what the loop's steps do to the executor and to the run folder."""
 
+import math
 import time
 from collections.abc import Generator
 from contextlib import suppress
@@ -72,7 +73,9 @@ class Run:
         if (best := self._selection.best) and not self._selection.evidence.looks:
             for images in islice(self._assembly.splits.val.values(), 1):  # a checkpoint of a run of version 1
                 scores = Scores(best.metrics, len(images), details={"per_class": best.per_class})
-                self._selection.evidence.observe(scores, str(best.chosen_by), images, step=best.step, is_best=True)
+                self._selection.evidence.observe(
+                    scores, str(best.chosen_by), self._assembly.metric, images, step=best.step, is_best=True
+                )
         self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.triggers.stop)
         if self.process_group.is_main and self._selection.best is not None:
             if self._selection.best != self.record.model and not self._ends_as_before:
@@ -95,42 +98,42 @@ class Run:
 
     def log(self) -> None:
         reading, throughput = self._executor.read(), self._throughput.take(self._recipe.train.batch_size)
-        figures = {
+        metrics = {
             "epoch": self.step / self._assembly.clock.epoch,
             **reading.means,
             "lr": self._assembly.optimization.lr(self.step - 1),
             **throughput,
         }
         if is_scaled := self._executor.mesh.layout.precision.name == "fp16":
-            figures["loss_scale"] = self._executor.scaler.scale
+            metrics["loss_scale"] = self._executor.scaler.scale
         if reading.skipped:
-            figures["skipped_updates"] = reading.skipped
+            metrics["skipped_updates"] = reading.skipped
             if not is_scaled:
                 log.warning(f"Before step {self.step}, {reading.skipped} were not finite, and were skipped.")
         if self._metrics_log is not None:
-            self._metrics_log.step(self.step, figures)
+            self._metrics_log.step(self.step, metrics)
         for warning in self._assembly.task.warnings(self.step, reading.means):
             log.warning(warning)
         if not reading.failing:
             self._checkpoints.confirm()
-        loss = f"loss {figures['loss']:.4f}" if "loss" in figures else "no step applied"
-        self.note = f"at {self.step}: {loss}  lr {figures['lr']:.2e}  {throughput['images_per_second']:,.1f} images/s"
+        loss = f"loss {metrics['loss']:.4f}" if "loss" in metrics else "no step applied"
+        self.note = f"at {self.step}: {loss}  lr {metrics['lr']:.2e}  {throughput['images_per_second']:,.1f} images/s"
         self.note += f"  data wait {throughput['data_wait']:.0%}"
         self._check_unreadable()
 
     def evaluate(self) -> None:
         """Score each candidate, and deploy the best if it beats all before it."""
-        task = self._assembly.task
+        task, metric = self._assembly.task, self._assembly.metric
         with self._throughput.paused():
             scores = [self._scores(name) for name in task.candidates]
             candidates = [
                 candidate(self.step, *pair, task.metric) for pair in zip(task.candidates, scores, strict=True)
             ]
-            best = self._selection.consider(candidates, self._recipe.train.early_stopping)
+            best = self._selection.consider(candidates, metric, self._recipe.train.early_stopping)
             for name, images in islice(self._assembly.splits.val.items(), 1):
                 for one, own in zip(candidates, scores, strict=True):
                     self._selection.evidence.observe(
-                        own[name], task.metric, images, step=self.step, is_best=one is best
+                        own[name], task.metric, metric, images, step=self.step, is_best=one is best
                     )
             if best:
                 tensors = state.network_tensors(self._executor, best.weights)
@@ -139,7 +142,7 @@ class Run:
                 if self.process_group.is_main:
                     if not self._ends_as_before:
                         retire_exports(self._folder)
-                    write_weights(self._folder.weights, weights, self._assembly.metadata.with_threshold(best.threshold))
+                    write_weights(self._folder.weights, weights, self._assembly.metadata.with_scores(best.model_dump()))
                 self._write_record("running")
 
     def save(self) -> None:
@@ -197,17 +200,26 @@ class Run:
         for name, images in self._assembly.splits.val.items():
             runner = self._executor.runner(weights, self._eval_loader)
             scores[name] = result = self._assembly.task.evaluate(runner, images, "evaluating")
-            figures = "  ".join(f"{metric} {value:.2%}" for metric, value in result.metrics.items())
-            left_out = f"  ({len(images) - result.samples} unreadable)" if result.samples < len(images) else ""
-            loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
-            at_start = self._selection.at_start.get(name) if self.step else None
-            before = "" if at_start is None else f"  ({self._assembly.task.metric} {at_start:.2%} at step 0)"
-            log.info(f"step {self.step}, {weights} weights on {name}: {figures}{loss}{left_out}{before}")
+            log.info(self._announcement(name, weights, result, len(images)))
             if self.step == 0:
                 self._selection.at_start[name] = result.metrics[self._assembly.task.metric]
             if self._metrics_log is not None:
                 self._metrics_log.evaluation(self.step, name, weights, result)
         return scores
+
+    def _announcement(self, data: str, weights: str, scores: Scores, images: int) -> str:
+        metric, name, sets = self._assembly.metric, self._assembly.task.metric, self._assembly.splits.val
+        which = "validation images" if len(sets) == 1 else f"images of {data}"
+        at_start = self._selection.at_start.get(data) if self.step else None
+        remarks = [
+            f"{weights} weights" * (len(self._assembly.task.candidates) > 1),
+            "" if at_start is None else f"{metric.text(at_start)} at step 0",
+            "" if scores.loss is None else f"loss {scores.loss:.4f}",
+            f"{images - scores.samples:,} unreadable" * (scores.samples < images),
+        ]
+        said = ", ".join(filter(None, remarks))
+        value = metric.text(scores.metrics.get(name, math.nan))
+        return f"Step {self.step:,}: {metric.title} {value} on {scores.samples:,} {which}" + f" ({said})" * bool(said)
 
     def _write_record(self, status: Status) -> None:
         self.record.status, self.record.steps, self.record.model = status, self.step, self._selection.best
@@ -223,7 +235,8 @@ class Run:
         if leak := splits.leak(VAL + next(iter(splits.val), "")):
             return None, leak
         source = "held-out images" if isinstance(self._recipe.data.val, float) else "validation images"
-        estimate = self._selection.evidence.estimate(self._assembly.task.metric, best.step, source) if best else None
+        name, metric = self._assembly.task.metric, self._assembly.metric
+        estimate = self._selection.evidence.estimate(name, metric, best.step, source) if best else None
         if estimate and splits.val and self._assembly.metadata.classes and (lacking := splits.unscored_classes()):
             estimate = replace(estimate, method=f"{estimate.method}; it says nothing of {some_of(lacking)}")
         if estimate and splits.assignment is None:

@@ -12,8 +12,9 @@ import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.data.decode.decoder import decode
-from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import locate_splits, open_splits, stratified_sample
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.sampling import stratified_sample
+from parfocal.data.splits.task_data import task_data
 
 from support import TINY_CNN, write_photos
 from support.packing import idx_bytes
@@ -21,7 +22,7 @@ from support.packing import idx_bytes
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, overrides)
-    return open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
+    return task_data(recipe.changed(data=locate_splits(recipe)), (8, 8)).open()
 
 
 def labelled(dataset):

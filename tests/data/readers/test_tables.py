@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.data.readers.tables import grids
-from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import locate_splits, open_split, open_splits
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.reader import open_split
+from parfocal.data.splits.task_data import task_data
 
 FILES = ["a b/one.jpg", "c/two.png", "c/é.jpg", "c/007.jpg", "0.jpg", "1.jpg", "2.jpg"]
 CLEAN = [("a b/one.jpg", "sea lion"), ("c/two.png", "café"), ("c/é.jpg", "1"), ("c/007.jpg", "1")]
@@ -242,7 +243,7 @@ def test_a_folder_with_two_tables_and_validation_that_follows_training():
     Path("train.csv").write_text(_filled("{},{}", "cat", "dog;cat", "dog", ""), "utf-8")
     Path("val.tsv").write_text("0.jpg\tdog\n1.jpg\t")
     recipe = load_recipe(".")
-    splits = open_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
+    splits = task_data(recipe.changed(data=locate_splits(recipe)), (8, 8)).open()
     assert (entries(splits.train), entries(splits.val["val"])) == (SEVERAL, [("0.jpg", "dog"), ("1.jpg",)])
 
 

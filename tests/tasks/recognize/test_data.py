@@ -11,9 +11,8 @@ from PIL import Image, ImageOps
 
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
-from parfocal.data.splits.assignment import Lineage
-from parfocal.data.splits.sets import locate_splits
-from parfocal.tasks.recognize.data.splits import open_identity_splits
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.task_data import task_data
 
 from support import write_people
 from support.packing import RECORD_MAGIC as MAGIC
@@ -24,7 +23,7 @@ ANN, ANN_AGAIN, BOB = "Ann/Ann_0001.jpg", "Ann/Ann_0002.jpg", "Bob/Bob_0003.jpg"
 
 def splits_of(source, *overrides):
     recipe = load_recipe(source, ["task=recognize", *overrides])
-    return open_identity_splits(recipe.changed(data=locate_splits(recipe)), (8, 8), Lineage())
+    return task_data(recipe.changed(data=locate_splits(recipe)), (8, 8)).open()
 
 
 def pairs_in(path, *overrides):

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import parfocal
 from parfocal.core.contracts import Scores
-from parfocal.core.intervals import _student, effective_samples, wilson
+from parfocal.core.intervals import effective_samples, student, wilson
+from parfocal.core.metrics import Metric
 from parfocal.data.dataset import Dataset
 from parfocal.tasks.classify.metrics import ClassifierScoring
 from parfocal.tasks.common.linear_head import Embedded, out_of_fold_logits
@@ -32,13 +33,13 @@ def after(looks, head=None, *, by_image=True):
     for step, look in enumerate(looks):
         scores, best = scores_of(look), max(best, (np.mean(look), step))
         scores = scores if by_image else Scores(scores.metrics, scores.samples)
-        evidence.observe(scores, "top1", images, step=step, is_best=best[1] == step)
-    return Evidence.model_validate_json(evidence.model_dump_json()).estimate("top1", best[1], "images")
+        evidence.observe(scores, "top1", Metric(""), images, step=step, is_best=best[1] == step)
+    return Evidence.model_validate_json(evidence.model_dump_json()).estimate("top1", Metric(""), best[1], "images")
 
 
 @pytest.mark.parametrize(("freedom", "tabulated"), [(2, 4.303), (3, 3.182), (9, 2.262), (100, 1.984)])
 def test_students_quantile(freedom, tabulated):
-    assert _student(freedom) == pytest.approx(tabulated, rel=0.01)
+    assert student(freedom) == pytest.approx(tabulated, rel=0.01)
 
 
 @pytest.mark.parametrize("concentration", [0.01, 1, 100])

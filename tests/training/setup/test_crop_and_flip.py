@@ -16,9 +16,9 @@ from parfocal.config.loader import load_recipe
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.crops import CenterCrop, WholeCrop
 from parfocal.distributed.process_group import ProcessGroup
+from parfocal.tasks.common.separability import judge
 from parfocal.training.setup.assembly import assemble
 from parfocal.training.setup.linear_probe import Sample
-from parfocal.training.setup.separability import judge
 
 from support import TINY_CNN, TINY_DINO, assert_identical, write_photos
 

@@ -128,6 +128,10 @@ class Augment(Section):
     repeats: Count = 1
     """Repeated augmentation: each sample enters the stream this many times in a row, augmented anew."""
 
+    def shapes_crop(self, defaults: "Augment") -> bool:
+        """Whether a key that shapes a random crop is changed, which asks for such a crop."""
+        return any(getattr(self, key) != getattr(defaults, key) for key in ("crop_area", "crop_ratio", "padding"))
+
     @property
     def only_flips(self) -> bool:
         """Whether an image is at most mirrored."""

@@ -14,6 +14,7 @@ from parfocal.config.sections.fields import (
     Several,
     Share,
     Text,
+    autos,
 )
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -100,6 +101,10 @@ class Data(Section):
         """0 is none, as in `val`, and another number is a column's."""
         value = usual(False if value in (None, 0) else str(value) if type(value) is int else value)
         return "auto" if value is True else value
+
+    def uncropped(self) -> dict[str, Any]:
+        """The keys that are still `auto`, set so that evaluation sees the whole image. A crop that is set stays."""
+        return autos(self, resize="squash", crop_fraction=1.0) if self.crop_fraction in ("auto", 1) else {}
 
     @property
     def places(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The base of every recipe section, and the kinds of value that recur in them."""
 
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -16,6 +17,8 @@ class Section(BaseModel):
     """Frozen, validated settings. The text under a field is its documentation, in editors and in the manual."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    SHORT_FORMS: ClassVar[Sequence[Any]] = ()
+    """JSON Schemas of what a file may hold in the place of the mapping."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -58,7 +61,6 @@ def _code(value: str) -> str:
 
 
 Auto = Literal["auto"]
-TaskName = Literal["classify", "recognize", "dino"]
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -75,6 +77,11 @@ Interval = Annotated[int | str, AfterValidator(_interval)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 """A list, which may be written as its only item."""
 Patterns = Several[Text]
+
+
+def autos(section: Section, **choices: Any) -> dict[str, Any]:
+    """The choices for those of the section's keys that are still `auto`."""
+    return {key: value for key, value in choices.items() if getattr(section, key) == "auto"}
 
 
 def decided(value: T | Auto) -> T:

@@ -6,6 +6,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from parfocal.config.sections.fields import Auto, Duration, NonNegative, Patterns, Positive, Probability, Section, Share
 
+QUANTIZERS = "quantization"
+"""The module that holds a quantized network's ranges."""
+
 
 def _bits(bits: int) -> int:
     if not (2 <= bits <= 8 or bits == 16):
@@ -67,8 +70,8 @@ class Quantization(Section):
     keep_float: Patterns = ()
     """Layers that stay in float."""
     max_drop: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """For `quantize`: the most that the main metric may fall, as a fraction. Sensitive layers stay in float
-    to meet it."""
+    """For `quantize`: the most that the main metric may fall, as a fraction; or that an error may grow, as a
+    fraction of itself. Sensitive layers stay in float to meet it."""
     calibration: Calibration = Calibration()
     training: Training = Training()
 

@@ -12,11 +12,10 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import PretrainedCfg
 
-from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.in_memory import is_in_memory, kept
 from parfocal.models.building import timm_config
-from parfocal.models.metadata import read_metadata, run_weights
+from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
 from parfocal.models.weights.files import download_from_hub, download_url, is_safetensors
 from parfocal.models.weights.transformers_layout import preprocessing_keys, timm_counterpart
 
@@ -37,10 +36,8 @@ class Pretrained:
     """The keys of `data` that they were trained with."""
     classes: tuple[str, ...] | None = None
     """The classes of their head, if it is a run's."""
-    embedding_size: int | None = None
-    """If they are a recognition run's."""
-    quantization: Quantization | None = None
-    """If they are a quantized run's."""
+    metadata: ModelMetadata | None = None
+    """If they are a run's."""
     config: dict[str, Any] = field(default_factory=dict)
     """timm's record of them, if they are a hub's."""
 
@@ -124,8 +121,7 @@ def named_weights(where: str) -> Pretrained:
         network_args=metadata.network_args,
         data=metadata.preprocessing.as_recipe_keys(),
         classes=metadata.classes,
-        quantization=metadata.quantization,
-        embedding_size=metadata.recognition.embedding_size if metadata.recognition else None,
+        metadata=metadata,
     )
 
 

@@ -10,10 +10,10 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
+from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.weights.foreign_layouts import in_our_layout
 from parfocal.models.weights.transformers_layout import in_timm_layout
 

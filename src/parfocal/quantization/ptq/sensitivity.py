@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.models.metadata import ModelMetadata
-from parfocal.quantization.fidelity import decibels, essence
+from parfocal.quantization.fidelity import decibels
 from parfocal.quantization.plan import Layer, Point
 from parfocal.quantization.simulation import Behaviour, Product, Rounding, Simulation, by_row
 
@@ -49,7 +49,7 @@ def sensitivities(
     noise, signal, generator = Counter[str](), 0.0, torch.Generator().manual_seed(0)
     for images in (some for batch in batches for some in batch.split(_IMAGES_AT_ONCE)):
         with simulation.behaving(behaviour := _Knobs(simulation)), torch.enable_grad():
-            outputs = essence(network(images), metadata)
+            outputs = metadata.comparable(network(images))
         names, knobs = zip(*behaviour.knobs, strict=True)
         signal += float(outputs.detach().square().sum())
         for _ in range(_MIXES):

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
+from parfocal.core.metrics import Metric
 from parfocal.reports.context import UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart
 from parfocal.reports.html.markup import grid
-from parfocal.reports.metrics import metric_name
+from parfocal.reports.metrics import metric_of
 
 STEPS = Axis("step", "count", includes=[0])
-_SHARE, _FROM_ZERO = Axis(kind="share"), Axis(includes=[0])
+_FROM_ZERO = Axis(includes=[0])
 
 
 def curves_of_one(run: History) -> Markup:
@@ -24,7 +25,7 @@ def curves_of_one(run: History) -> Markup:
     waiting = f"Waiting for images took {sum(waits) / len(waits):.0%} of the time." if waits else None
     return _drawn(
         _loss("Loss", [Line("training", run.trained("loss")), *_validation(run, "val_loss")]),
-        chart(metric_name(run.metric), metric, STEPS, _SHARE, marks),
+        chart(metric_of(run).title, metric, STEPS, _axis(metric_of(run)), marks),
         chart("Learning rate", [Line("", run.trained("lr"))], STEPS, _FROM_ZERO),
         _loss("Gradient norm", [Line("", run.trained("grad_norm"))]),
         chart("Images a second", [Line("", run.trained("images_per_second"))], STEPS, _FROM_ZERO, remark=waiting),
@@ -42,14 +43,18 @@ def curves_of_several(runs: Sequence[History]) -> Markup:
             if run.record.model and run.validation_sets
         ]
 
-    metrics = dict.fromkeys(run.metric for run in runs)
+    metrics = {run.metric: metric_of(run) for run in runs}
     return _drawn(
-        *(chart(f"{metric_name(metric)} in validation", evaluated(metric), STEPS, _SHARE) for metric in metrics),
+        *(chart(f"{one.title} in validation", evaluated(key), STEPS, _axis(one)) for key, one in metrics.items()),
         _loss("Validation loss", evaluated("val_loss")),
         _loss("Training loss", trained("loss")),
         chart("Learning rate", trained("lr"), STEPS, _FROM_ZERO),
         chart("Images a second", trained("images_per_second"), STEPS, _FROM_ZERO),
     )
+
+
+def _axis(metric: Metric) -> Axis:
+    return Axis(kind="share" if metric.is_share else "number")
 
 
 def _validation(run: History, figure: str) -> Iterator[Line]:

@@ -9,9 +9,9 @@ from markupsafe import Markup
 from parfocal.core.errors import some_of
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, table, tile, tiles, warning
-from parfocal.reports.metrics import estimates, metric_name, percent_range
+from parfocal.reports.metrics import estimates, metric_of, range_text
+from parfocal.reports.task_report import report_of
 
-_KINDS = {"classify": "classifier", "recognize": "recognition model", "dino": "DINO backbone"}
 _ENDINGS = {
     "running": "The run had not ended when this was written: it was still training, or was killed.",
     "interrupted": "The run was interrupted. It can go on with --resume.",
@@ -23,9 +23,8 @@ _WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's"}
 
 def subtitle(run: History) -> str:
     record, (height, width) = run.record, run.record.preprocessing.size
-    kind = "multi-label classifier" if run.is_multi_label else _KINDS[run.recipe.task]
     parts = [
-        f"{run.recipe.model.name} {kind}",
+        f"{run.recipe.model.name} {report_of(run).title}",
         f"{len(record.classes):,} classes" if record.classes else "",
         f"{height}×{width} pixels",
         "trained with quantization" if run.recipe.quantization else "",
@@ -79,22 +78,21 @@ def _warnings(run: History) -> Iterator[Markup]:
 
 
 def _metric_tiles(run: History) -> Iterator[Markup]:
-    figures, record = estimates(run), run.record
-    if (main := figures.pop(run.metric, None)) is not None:
-        name = metric_name(run.metric) + (" to expect on new data" if record.estimate else "")
-        yield tile(
-            name, f"{main.value:.1%}", main.range and f"95% confidence interval: {main.range}", main.basis, is_main=True
-        )
+    scores, record, metric = estimates(run), run.record, metric_of(run)
+    if (main := scores.pop(run.metric, None)) is not None:
+        name = metric.title + (" to expect on new data" if record.estimate else "")
+        interval = main.interval and f"95% confidence interval: {range_text(main.interval, metric)}"
+        yield tile(name, metric.text(main.value), interval, main.basis, is_main=True)
     if (test := record.current_test) is not None and run.metric in test.metrics:
-        measured = test.measurement
-        details = (percent_range(measured.interval), f"{measured.samples:,} images, scored once") if measured else ()
-        yield tile(metric_name(f"the test split/{run.metric}"), f"{test.metrics[run.metric]:.1%}", *details)
+        own = test.measurement
+        details = (range_text(own.interval, metric), f"{own.samples:,} images, scored once") if own else ()
+        yield tile(f"{metric.title} on the test split", metric.text(test.metrics[run.metric]), *details)
     if record.estimate and record.model and run.metric in record.model.metrics:
         before = [entry["metrics"].get(run.metric) for entry in run.evaluations[:1] if entry["step"] == 0]
-        at_start = (f"{value:.1%} at step 0" for value in before if value)
-        yield tile(metric_name(f"validation/{run.metric}"), f"{record.model.metrics[run.metric]:.1%}", *at_start)
-    for key, one in figures.items():
-        yield tile(metric_name(key), f"{one.value:.1%}", one.range)
+        at_start = (f"{metric.text(value)} at step 0" for value in before if value)
+        yield tile(f"{metric.title} on validation", metric.text(record.model.metrics[run.metric]), *at_start)
+    for key, one in scores.items():
+        yield tile((other := metric_of(run, key)).title, other.text(one.value), range_text(one.interval, other))
 
 
 def _about_model(run: History) -> str:

@@ -8,10 +8,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_text, read_versioned_json
+from parfocal.core.metrics import Metric
 from parfocal.exports.quantized import FINDINGS_VERSION, QuantizeResult
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, card, grid, joined, long_table, note, table, tag, tile, tiles, warning
-from parfocal.reports.metrics import estimates, metric_name, points
+from parfocal.reports.metrics import estimates, metric_of
 from parfocal.training.runs.stale_exports import FINDINGS_SUFFIX
 
 _ROUNDING_OF_METRIC = 0.005
@@ -52,16 +53,17 @@ def file_size(count: int) -> str:
 def _file(run: History, found: QuantizeResult) -> Iterator[Markup]:
     yield tag("h3", f"{found.path} · {found.profile} profile · opset {found.opset}")
     stored, metric = estimates(run), run.metric
-    is_comparable = metric in stored and metric in found.float
+    own = run.record.model.metrics if run.record.model else {}
+    is_comparable = metric in own and metric in found.float
     if run.recipe.quantization is not None:
         yield note("This run was trained with quantization, so float here is its own weights without the rounding.")
-    elif is_comparable and abs(stored[metric].value - found.float[metric]) > _ROUNDING_OF_METRIC:
+    elif is_comparable and abs(own[metric] - found.float[metric]) > _ROUNDING_OF_METRIC * max(1, abs(own[metric])):
         yield warning("Its float score is not the run's: it was measured on other images, or of earlier weights.")
-    yield tiles(_tiles(found, metric))
+    yield tiles(_tiles(found, metric, metric_of(run)))
     yield note(f"Measured in ONNX Runtime on {found.samples:,} images. The latency is that machine's.")
     scores = [
-        (metric_name(key), f"{value:.2%}", f"{found.quantized[key]:.2%}", points(found.quantized[key] - value, 2))
-        for key, value in found.float.items()
+        (one.title, one.text(value, 2), one.text(found.quantized[key], 2), one.change(found.quantized[key] - value, 2))
+        for key, value, one in ((key, value, metric_of(run, key)) for key, value in found.float.items())
         if key in stored or not stored
     ]
     steps = [(step.name, f"{step.sqnr:.1f} dB", "kept" if step.kept else "dropped") for step in found.calibration]
@@ -78,7 +80,7 @@ def _file(run: History, found: QuantizeResult) -> Iterator[Markup]:
     yield grid(
         card(
             "Accuracy",
-            table(("", "Float", "Quantized", "Points"), scores) if scores else note("The images had no labels."),
+            table(("", "Float", "Quantized", "Change"), scores) if scores else note("The images had no labels."),
         ),
         card("The file", table((), makeup.items(), "text")),
         card(
@@ -90,10 +92,10 @@ def _file(run: History, found: QuantizeResult) -> Iterator[Markup]:
     )
 
 
-def _tiles(found: QuantizeResult, metric: str) -> Iterator[Markup]:
-    if metric in found.quantized:
-        change = points(found.quantized[metric] - found.float[metric], 2)
-        yield tile(metric_name(metric), f"{found.quantized[metric]:.1%}", f"{change} points against float")
+def _tiles(found: QuantizeResult, key: str, metric: Metric) -> Iterator[Markup]:
+    if key in found.quantized:
+        change = metric.change(found.quantized[key] - found.float[key], 2) + " points" * metric.is_share
+        yield tile(metric.title, metric.text(found.quantized[key]), f"{change} against float")
     yield tile("Agreement with float", f"{found.agreement:.1%}", f"at an SQNR of {found.sqnr:.1f} dB")
     size, latency = found.size["quantized"], found.latency["quantized"]
     yield tile(

@@ -1,9 +1,11 @@
-"""The section `classify`."""
+"""The recipe of a classifier."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import (
     Auto,
     Code,
@@ -15,10 +17,16 @@ from parfocal.config.sections.fields import (
     Several,
     Share,
     Text,
+    autos,
 )
+from parfocal.config.task_keys import MIXING, ONE_VIEW, PER_IMAGE
+from parfocal.core.callables import names_code
+from parfocal.models.freeze import BACKBONE
 
 
 class LossTerm(Section):
+    SHORT_FORMS = ({"type": "string"},)
+
     name: Literal["cross_entropy", "sigmoid"] | Code = "cross_entropy"
     """`cross_entropy`, `sigmoid`, or your own as `package.module:callable`. With several labels per image,
     `cross_entropy` stands for the binary one, `sigmoid`."""
@@ -40,6 +48,8 @@ class LossTerm(Section):
 
 
 class Distill(Section):
+    SHORT_FORMS = ({"type": "string"}, {"type": "null"})
+
     teacher: Text | None = None
     """A run folder or `hf-hub:OWNER/NAME` to learn from. A bare name for `distill` sets it."""
     weight: Share = 0.5
@@ -73,3 +83,20 @@ class Classify(Section):
     rebase_norms: bool = True
     """While fitting the head, give BatchNorm layers the new data's statistics, with weights that undo the change."""
     distill: Distill = Distill()
+
+
+class ClassifyRecipe(Recipe):
+    READS = (*ONE_VIEW, *PER_IMAGE, *MIXING, "augment.size", "evaluate.top_k")
+    MODEL_PATHS = ("classify.distill",)
+
+    classify: Classify = Classify()
+
+    def with_task_autos(self) -> Self:
+        return self.changed(augment=autos(self.augment, crop="center")) if BACKBONE in self.model.freeze else self
+
+    def teachers(self) -> Sequence[str]:
+        return [teacher] if (teacher := self.classify.distill.teacher) else []
+
+    def named_code(self) -> dict[str, str]:
+        losses = {f"classify.loss.{place}.name": term.name for place, term in enumerate(self.classify.loss)}
+        return super().named_code() | {key: name for key, name in losses.items() if names_code(name)}

@@ -10,6 +10,20 @@ from torch.nn import functional
 
 from parfocal.core.contracts import Images, Outcomes, Runner, Scores
 from parfocal.core.errors import BadInputError
+from parfocal.core.metrics import Metric, Metrics
+
+METRICS = {
+    r"top(\d+)": Metric("Top-{} accuracy"),
+    "mean_recall": Metric("Mean recall", over_classes=True),
+    "map": Metric("Mean average precision", over_classes=True),
+    "mean_f1": Metric("Mean F1", over_classes=True),
+    "micro_f1": Metric("Micro F1"),
+}
+
+
+def trivial_top_k(top_k: Iterable[int], classes: int) -> Metrics:
+    """Such as top-5 of five classes."""
+    return {f"top{k}": Metric(f"Top-{k} accuracy", is_trivial=True) for k in top_k if k >= classes > 1}
 
 
 def label_ranks(logits: Tensor, labels: Tensor) -> Tensor:

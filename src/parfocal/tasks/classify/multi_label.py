@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parfocal.config.recipe import Recipe
 from parfocal.core.contracts import Batch, Images, Loss, Outcomes, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.inference.features import indexed_features
+from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.task import Classification
-from parfocal.tasks.common.features import indexed_features
 
 
 def average_precision(scores: Tensor, is_true: Tensor) -> float:
@@ -71,7 +71,9 @@ class MultiLabelScoring:
 class MultiLabelClassification(Classification):
     """An image's target is its index, by which its classes are looked up: flags for all would not fit in memory."""
 
-    def __init__(self, recipe: Recipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, recipe: ClassifyRecipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing
+    ) -> None:
         super().__init__(recipe, network, train, preprocessing)
         sets, self.targets = train.all_labels(), torch.arange(len(train))
         self._most_labels = int(sets.sizes.max())

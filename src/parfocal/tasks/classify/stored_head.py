@@ -9,16 +9,17 @@ from torch import nn
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset
+from parfocal.data.dataset import Dataset, Floats
 from parfocal.models.heads import WithEmbeddings, head_modules
 from parfocal.models.memory_format import to_channels_last
-from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Flags, Floats, Sample
+from parfocal.tasks.classify.config import ClassifyRecipe
+from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Flags, Sample
 from parfocal.training.setup.request import BuildRequest
 
 _MEAN_SHORTFALL, _CLASS_SHORTFALL = 0.05, 0.1
 
 
-def load_start(request: BuildRequest, network: nn.Module, train: Dataset) -> bool:
+def load_start(request: BuildRequest[ClassifyRecipe], network: nn.Module, train: Dataset) -> bool:
     """Load the starting weights, and say whether the head is new."""
     asked, pretrained, classes = request.recipe.model.new_head, request.pretrained, tuple(train.classes)
     if pretrained is None:
@@ -41,7 +42,7 @@ def load_start(request: BuildRequest, network: nn.Module, train: Dataset) -> boo
     return not kept
 
 
-def _head_fits(network: nn.Module, train: Dataset, request: BuildRequest) -> bool:
+def _head_fits(network: nn.Module, train: Dataset, request: BuildRequest[ClassifyRecipe]) -> bool:
     """It must beat chance, and do about as well as a new head would: on the whole, and half as well on every class."""
     assert request.process_group is not None
     classes, seed, multi_label = len(train.classes), request.recipe.seed, request.recipe.data.multi_label is True
@@ -52,7 +53,10 @@ def _head_fits(network: nn.Module, train: Dataset, request: BuildRequest) -> boo
     )
     if not len(outputs):
         return False
-    logits, probe = outputs[0].numpy()[:, sample.classes], sample.held_out_scores(outputs[..., classes:], seed)[0]
+    logits, probe = (
+        outputs[0].numpy()[:, sample.classes],
+        sample.held_out_scores(outputs[..., classes:], sample.truth, seed)[0],
+    )
     own, new = (
         _correlations(scores > threshold if multi_label else scores == scores.max(1, keepdims=True), sample.truth)
         for scores, threshold in ((logits, 0.0), (probe, 0.5))

@@ -1,31 +1,29 @@
 """The classification task."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores, Task
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.sets import stratified_sample
+from parfocal.data.splits.sampling import stratified_sample
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
-from parfocal.models.heads import Embeddings, head_modules
+from parfocal.models.heads import Embeddings
 from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
+from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.losses import ClassificationLoss
-from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names
+from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names, trivial_top_k
 from parfocal.tasks.classify.mixup import Mixer
 from parfocal.tasks.common.ema import averaged_weights
-from parfocal.tasks.common.linear_head import Embedded, fit_linear_head, out_of_fold_logits
-
-_MOST_FOR_FOLDS = 3000
-"""With more training images, a hold-out is large enough to speak for itself."""
+from parfocal.tasks.common.head_network import has_bias, set_head
+from parfocal.tasks.common.linear_head import MOST_FOR_FOLDS, Embedded, fit_linear_head, out_of_fold_logits
 
 
-def activation_of(recipe: Recipe) -> str:
+def activation_of(recipe: ClassifyRecipe) -> str:
     is_binary = recipe.data.multi_label is True or all(term.name == "sigmoid" for term in recipe.classify.loss)
     return "sigmoid" if is_binary else "softmax"
 
@@ -36,7 +34,9 @@ class _Scoring(Protocol):
 
 
 class Classification(Task):
-    def __init__(self, recipe: Recipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, recipe: ClassifyRecipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing
+    ) -> None:
         self._recipe, self._train, self._shape = recipe, train, preprocessing.shape
         self._normalize = Normalizer(preprocessing)
         self._loss = ClassificationLoss(
@@ -51,7 +51,7 @@ class Classification(Task):
         self.candidates = (TRAINED, *self.ema_models)
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.repeats_inputs = recipe.augment.only_flips
-        self.metric = recipe.evaluate.metric
+        self.metric, self.metrics = recipe.evaluate.metric, trivial_top_k(recipe.evaluate.top_k, len(train.classes))
         if self.metric not in (known := self._known_metrics()):
             raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
 
@@ -85,20 +85,14 @@ class Classification(Task):
         if not settings.fit_head:
             return False
         runner = runner_for(Embeddings(self.network, classes))
-        heads: list[Any] = list(head_modules(self.network, classes).values())
-        has_bias = heads[0].bias is not None
         # With no step to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
             embedded = self._embedded(runner, "fitting the head")
-        weight, bias = self._fit(embedded, runner, with_bias=has_bias)
-        self._for_folds = embedded if len(self._train) <= _MOST_FOR_FOLDS else None
+        weight, bias = self._fit(embedded, runner, with_bias=has_bias(self.network, classes))
+        self._for_folds = embedded if len(self._train) <= MOST_FOR_FOLDS else None
         rebase_norms(self.network, runner.gather(moments))
-        with torch.no_grad():
-            for head in heads:
-                head.weight.copy_(weight.view(head.weight.shape))
-                if has_bias:
-                    head.bias.copy_(bias)
+        set_head(self.network, weight, bias)
         return True
 
     def cross_validate(
@@ -110,7 +104,7 @@ class Classification(Task):
         runner = runner_for(Embeddings(self.network, classes))
         if isinstance(held_out, Dataset):
             embedded = embedded.joined(Embedded.of(runner, held_out, "cross-validating the head"))
-        with_bias = next(iter(head_modules(self.network, classes).values())).bias is not None
+        with_bias = has_bias(self.network, classes)
         indices, logits = runner.gather(
             out_of_fold_logits(embedded, self._loss, self._recipe.seed, with_bias=with_bias)
         )[0]

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from parfocal.config.loader import refuse_untrusted
-from parfocal.config.recipe import Recipe
 from parfocal.core.callables import names_code
 from parfocal.core.contracts import Task
 from parfocal.core.errors import BadInputError, similar_path
@@ -18,6 +17,7 @@ from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import is_hub_name
+from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.distillation import Distillation, Teacher
 from parfocal.tasks.classify.task import Classification
 from parfocal.training.setup.request import BuildRequest
@@ -26,7 +26,7 @@ _KEY = "classify.distill.teacher"
 _DECIDE_THE_SCORES = {"network", "network_args", "preprocessing", "classes", "activation", "quantization"}
 
 
-def with_teacher(task: Classification, student: ModelMetadata, request: BuildRequest) -> Task:
+def with_teacher(task: Classification, student: ModelMetadata, request: BuildRequest[ClassifyRecipe]) -> Task:
     settings = request.recipe.classify.distill
     if (name := settings.teacher) is None:
         return task
@@ -47,10 +47,8 @@ def with_teacher(task: Classification, student: ModelMetadata, request: BuildReq
     return Distillation(task, teacher, head, settings, is_binary=student.activation == "sigmoid")
 
 
-def teacher_fingerprint(recipe: Recipe) -> str | None:
+def teacher_fingerprint(name: str) -> str:
     """Of what decides its scores, and not of its file, which a run may write again with the same weights."""
-    if (name := recipe.classify.distill.teacher) is None:
-        return None
     found = _find(name)
     metadata = found.metadata.model_dump(mode="json", include=_DECIDE_THE_SCORES, exclude_defaults=True)
     digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
@@ -58,14 +56,6 @@ def teacher_fingerprint(recipe: Recipe) -> str | None:
         digest.update(key.encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
-
-
-def check_same_teacher(recipe: Recipe, recorded: str | None) -> None:
-    if recorded is not None and teacher_fingerprint(recipe) != recorded:
-        raise BadInputError(
-            f"--resume needs the same teacher, and {recipe.classify.distill.teacher} ({_KEY}) has been replaced or "
-            "trained further since this run began. Put the earlier model back, or start a new run with -o."
-        )
 
 
 def _find(name: str) -> TrainedModel:

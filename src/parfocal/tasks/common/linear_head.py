@@ -13,11 +13,13 @@ from parfocal.core.contracts import Runner
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.hold_out import folds
-from parfocal.tasks.common.features import indexed_features
+from parfocal.inference.features import indexed_features
 
 PerSampleLoss = Callable[[Tensor, Tensor], Tensor]
 Head = tuple[Tensor, Tensor]
 
+MOST_FOR_FOLDS = 3000
+"""With more training images, a hold-out is large enough to speak for itself."""
 _PRIOR_LOGIT_SPREADS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 """Strengths of the penalty, strongest first, as the standard deviation of the logits that each one expects."""
 _SPREAD_WITHOUT_CHECK = 4.0

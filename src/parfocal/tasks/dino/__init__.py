@@ -1,1 +1,21 @@
 """DINO: a student learns to match its own moving average across views of unlabelled images."""
+
+from parfocal.models.metadata import ModelMetadata
+from parfocal.tasks.dino.build import build_dino
+from parfocal.tasks.dino.config import DinoRecipe
+from parfocal.tasks.dino.data import DinoData
+from parfocal.tasks.dino.evaluate import DinoEvaluator
+from parfocal.tasks.dino.knn import METRICS
+from parfocal.tasks.dino.report import DinoReport
+from parfocal.tasks.spec import TaskSpec
+
+TASK = TaskSpec(
+    title="DINO backbone",
+    recipe=DinoRecipe,
+    data=DinoData,
+    build=build_dino,
+    metadata=ModelMetadata,
+    metrics=METRICS,
+    evaluator=DinoEvaluator,
+    report=DinoReport,
+)

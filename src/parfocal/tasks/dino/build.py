@@ -1,22 +1,14 @@
 """Building a DINO task."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import autos
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset
 from parfocal.data.decode.image_cache import with_caches
-from parfocal.data.splits.assignment import TEST, VAL, Assignment, Lineage
-from parfocal.data.splits.sets import Reader, Splits, divided
-from parfocal.data.splits.splitter import divide, undivided
-from parfocal.data.stores import Files
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.adapters import initialise
 from parfocal.models.building import build_network, output_width
@@ -24,11 +16,10 @@ from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata
 from parfocal.optim.optimizers import USUAL_RATE
-from parfocal.tasks.dino.knn import FeatureScoring, choose_gallery
+from parfocal.tasks.dino.config import DinoRecipe
 from parfocal.tasks.dino.multi_crop import MultiCrop
 from parfocal.tasks.dino.network import DinoHead, add_head
 from parfocal.tasks.dino.task import SelfDistillation
-from parfocal.training.setup.defaults import autos
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 _LOCAL_SHARE = 96 / 224
@@ -38,12 +29,13 @@ _FROM_PRETRAINED = 0.1
 _WEIGHT_DECAY = 0.04
 
 
-def build_dino(request: BuildRequest) -> BuiltTask:
+def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
     recipe, preprocessing = request.recipe, request.preprocessing
     if recipe.quantization is not None:
         raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
-    splits, scorings = open_knn_splits(recipe, preprocessing.size, request.lineage)
-    splits = with_caches(splits, recipe, preprocessing)
+    if recipe.evaluate.metric != "knn_top1":
+        raise BadInputError("evaluate.metric must be knn_top1 for DINO.")
+    splits = with_caches(request.open_splits(), recipe, preprocessing)
     network, deployed_args = _backbone(request)
     local_size = _local_size(recipe, network, preprocessing.size)
     if request.loads_weights:
@@ -63,59 +55,15 @@ def build_dino(request: BuildRequest) -> BuiltTask:
         dino={"views": recipe.dino.views.model_dump() | {"local_size": local_size}},
     )
     metadata = ModelMetadata(
-        task="dino", classes=(), preprocessing=preprocessing, network=recipe.model.name, network_args=deployed_args
+        task="dino", preprocessing=preprocessing, network=recipe.model.name, network_args=deployed_args
     )
     clock = clock_of(recipe.train, len(splits.train))
     transform = MultiCrop(recipe.dino.views, recipe.augment, preprocessing, local_size, recipe.data.scaled_decode)
-    by_set = {id(images): scorings[name] for name, images in splits.val.items()}
-    task = SelfDistillation(recipe, network, preprocessing, local_size, clock, by_set)
+    task = SelfDistillation(recipe, network, preprocessing, local_size, clock)
     return BuiltTask(recipe, splits, metadata, transform, task, clock)
 
 
-def open_knn_splits(
-    recipe: Recipe, size: tuple[int, int], lineage: Lineage
-) -> tuple[Splits, dict[str, FeatureScoring]]:
-    """The training images, whose labels if any serve only as the gallery, and the scoring of each validation set."""
-    data, reader = recipe.data, Reader(recipe.data, size, lineage)
-    # A finished model may be scored without any.
-    train = reader.training(needs_labels=False) if data.train else Dataset.from_names("", Files(Path(), ()), ())
-    if isinstance(data.val, float) and data.val and len(train.classes) < 2:
-        raise BadInputError(
-            f"data.val asks for k-NN accuracy, which needs labels, and {train.origin} has no class folders. "
-            "Name labelled images in data.val, or set data.val=0."
-        )
-    given = {VAL + name: images for name, images in reader.validation().items()}
-    given |= {} if (test := reader.test()) is None else {TEST: test}
-    # Without labels, training on an image tells nothing of its class.
-    is_gallery = len(train.classes) > 1 and recipe.dino.knn.gallery is None and bool(given or data.val)
-    can_leak = is_gallery or (isinstance(data.val, float) and data.val > 0)
-    splits = divided(train, given, recipe, lineage, _divide if can_leak else undivided)
-    if recipe.dino.knn.gallery and not splits.val and splits.test is None:
-        raise BadInputError("dino.knn.gallery needs labelled images to search it for. Name them in data.val.")
-    if splits.val and data.multi_label is True:
-        raise BadInputError("k-NN accuracy needs one label for each image. Set data.multi_label=false, or data.val=0.")
-    scored, scorings = {}, {}
-    for name, images in (splits.val | ({} if splits.test is None else {TEST: splits.test})).items():
-        gallery = choose_gallery(recipe.dino.knn, splits.train, images, recipe.seed, data)
-        scored[name] = images if gallery is None else images.relabelled(gallery.classes, "the gallery")
-        if len(scored[name].classes) < 2:
-            raise BadInputError(f"k-NN accuracy needs two classes or more, and {images.origin} has one.")
-        log.info(f"k-NN matches each image of {name} with {'the others' if gallery is None else gallery.origin}.")
-        scorings[name] = FeatureScoring(recipe.dino.knn, gallery, len(scored[name].classes))
-    galleries = {name: scoring.gallery for name, scoring in scorings.items() if scoring.gallery is not None}
-    test = scored.pop(TEST, None)
-    return replace(splits, val=scored, test=test, galleries=galleries), scorings
-
-
-def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
-    """Validating on the training images is sound here, as the gallery never holds the queries."""
-    own = {name for name, images in given.items() if images.fingerprint() == train.fingerprint()}
-    assignment = divide(train, {name: given[name] for name in given if name not in own}, recipe, lineage, request)
-    whole = undivided(train, given, recipe, lineage, request)
-    return replace(assignment, parts=dict(whole.parts) | dict(assignment.parts))
-
-
-def _backbone(request: BuildRequest) -> tuple[nn.Module, dict[str, Any]]:
+def _backbone(request: BuildRequest[DinoRecipe]) -> tuple[nn.Module, dict[str, Any]]:
     """The network without a classifier, and the arguments that build it again once it is trained."""
     model, settings, shape = request.recipe.model, request.recipe.dino, request.preprocessing.shape
     args = dict(model.args)
@@ -145,7 +93,7 @@ def _backbone(request: BuildRequest) -> tuple[nn.Module, dict[str, Any]]:
     return network, kept
 
 
-def _local_size(recipe: Recipe, network: nn.Module, size: tuple[int, int]) -> tuple[int, int]:
+def _local_size(recipe: DinoRecipe, network: nn.Module, size: tuple[int, int]) -> tuple[int, int]:
     patch = getattr(getattr(network, "patch_embed", None), "patch_size", 1)
     patch = (patch, patch) if isinstance(patch, int) else tuple(patch)
     asked = recipe.dino.views.local_size
@@ -166,7 +114,7 @@ def _local_size(recipe: Recipe, network: nn.Module, size: tuple[int, int]) -> tu
 
 
 def _size_that_works(
-    network: nn.Module, recipe: Recipe, preprocessing: Preprocessing, size: tuple[int, int], width: int
+    network: nn.Module, recipe: DinoRecipe, preprocessing: Preprocessing, size: tuple[int, int], width: int
 ) -> tuple[int, int]:
     try:
         output_width(network, recipe.model.name, (preprocessing.channels, *size), width)

@@ -1,9 +1,10 @@
-"""The section `dino`, and the defaults that the task gives the other sections."""
+"""The recipe of DINO."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.augment import Jitter
 from parfocal.config.sections.fields import (
     AreaRange,
@@ -20,15 +21,10 @@ from parfocal.config.sections.fields import (
     Text,
 )
 
-DINO_DEFAULTS: dict[str, Any] = {
-    "optimizer": {"clip": {"norm": 3.0, "scope": "tensor"}},
-    "schedule": {"warmup": "10%", "warmup_start": 0.0, "final_value": 1e-6},
-    "weight_decay_schedule": {"kind": "cosine", "final": 10.0},
-    "evaluate": {"every": "10%", "metric": "knn_top1"},
-}
-
 
 class ViewJitter(Jitter):
+    SHORT_FORMS = ({"type": "number"},)
+
     brightness: NonNegative = 0.4
     """Scale brightness by up to this much, either way. A bare number for `color_jitter` sets the first three."""
     contrast: NonNegative = 0.4
@@ -110,3 +106,29 @@ class Dino(Section):
     center_momentum: Probability = 0.9
     """The same for the centre, which follows the teacher's mean output."""
     knn: Knn = Knn()
+
+
+class DinoRecipe(Recipe):
+    DEFAULTS: ClassVar = {
+        "optimizer": {"clip": {"norm": 3.0, "scope": "tensor"}},
+        "schedule": {"warmup": "10%", "warmup_start": 0.0, "final_value": 1e-6},
+        "weight_decay_schedule": {"kind": "cosine", "final": 10.0},
+        "evaluate": {"every": "10%", "metric": "knn_top1"},
+    }
+    DEFAULT_NETWORK = "vit_small_patch16_224"
+    DEFAULT_EPOCHS = 100
+    STARTS_PRETRAINED = False
+    READS = ("data.group",)
+    INSTEAD: ClassVar = {
+        "augment": "dino.views",
+        "ema": "dino.teacher_momentum",
+        "evaluate.samples": "dino.knn.gallery_samples",
+    }
+    DATA_ROOTS = ("dino.knn.gallery",)
+    SECTION_ACTS_ON_TRAINED = True
+
+    dino: Dino = Dino()
+
+    def with_task_autos(self) -> Self:
+        """Without labels, nothing can show that a crop is harmless."""
+        return super().with_task_autos().changed(data=self.data.uncropped())

@@ -3,38 +3,23 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parfocal.config.sections.data import Data
 from parfocal.core.contracts import Images, Runner, Scores
 from parfocal.core.errors import BadInputError
-from parfocal.data.dataset import Dataset
-from parfocal.data.readers import find_splits, open_dataset
-from parfocal.data.readers.objects import image_key
-from parfocal.data.splits.sets import stratified_sample
-from parfocal.tasks.common.features import all_features
+from parfocal.core.metrics import Metric
+from parfocal.inference.features import all_features
 from parfocal.tasks.common.linear_head import Embedded, fit_linear_head
 from parfocal.tasks.dino.config import Knn
+from parfocal.tasks.dino.data import Queries
 
+METRICS = {"knn_top1": Metric("k-NN accuracy"), "linear_top1": Metric("Linear probe accuracy")}
 _GALLERY_AT_ONCE = 8192
 _QUERIES_AT_ONCE = 256
-
-
-def choose_gallery(settings: Knn, train: Dataset, queries: Dataset, seed: int, data: Data) -> Dataset | None:
-    """The labelled images to search, which are never the queries. None: each query searches the others."""
-    if settings.gallery is not None:
-        train = open_dataset(find_splits(Path(settings.gallery))[0], Path(data.root) if data.root else None, data=data)
-    elif not set(queries.classes) <= set(train.classes):
-        return None
-    sample = stratified_sample(train, settings.gallery_samples, seed)
-    asked = {image_key(queries, index) for index in range(len(queries))}
-    others = np.flatnonzero([image_key(sample, index) not in asked for index in range(len(sample))])
-    return sample.subset(others) if len(others) else None
 
 
 def knn_votes(
@@ -55,22 +40,21 @@ def knn_votes(
 
 
 @dataclass(frozen=True)
-class FeatureScoring:
+class KnnScoring:
     settings: Knn
-    gallery: Dataset | None
-    classes: int
     probe_seed: int | None = None
     """Given, a linear probe is fitted on the gallery too."""
 
     def __call__(self, runner: Runner, images: Images, title: str) -> Scores:
-        features, labels = all_features(runner, images if self.gallery is None else self.gallery, title)
+        assert isinstance(images, Queries)
+        features, labels = all_features(runner, images if images.gallery is None else images.gallery, title)
         gallery, right = functional.normalize(features), Counter[str]()
-        votes = partial(knn_votes, gallery=gallery, labels=labels, classes=self.classes, settings=self.settings)
-        if self.gallery is None:
+        votes = partial(knn_votes, gallery=gallery, labels=labels, classes=len(images.classes), settings=self.settings)
+        if images.gallery is None:
             for rows in torch.arange(len(gallery)).split(_QUERIES_AT_ONCE):
                 right.update(knn_top1=_hits(votes(gallery[rows], own_rows=rows), labels[rows]), samples=len(rows))
         else:
-            probe, own = self._probe(features, labels), Counter[str]()
+            probe, own = self._probe(features, labels, len(images.classes)), Counter[str]()
             for queries, batch in runner.outputs(images, title):
                 own.update(knn_top1=_hits(votes(functional.normalize(queries)), batch.labels), samples=len(batch))
                 if probe is not None:
@@ -81,13 +65,11 @@ class FeatureScoring:
             raise BadInputError(f"None of the {len(images):,} images to evaluate could be read.")
         return Scores({name: count / samples for name, count in right.items()}, samples)
 
-    def _probe(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _probe(self, features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor] | None:
         if self.probe_seed is None:
             return None
         loss = partial(functional.cross_entropy, reduction="none")
-        images = Embedded(
-            features, functional.one_hot(labels, self.classes) > 0, labels.numpy(), np.arange(len(labels))
-        )
+        images = Embedded(features, functional.one_hot(labels, classes) > 0, labels.numpy(), np.arange(len(labels)))
         return fit_linear_head(images, loss, self.probe_seed, with_bias=True)
 
 

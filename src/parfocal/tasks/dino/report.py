@@ -1,12 +1,17 @@
 """The sections of a DINO backbone."""
 
+from functools import partial
+from typing import cast
+
 import torch
 from markupsafe import Markup
 from torch.nn import functional
 
-from parfocal.data.batches import EvaluationBatches
+from parfocal.config.sections.fields import decided
+from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.dataset import Dataset
-from parfocal.data.transforms.preprocessing import Normalizer
+from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
@@ -14,9 +19,11 @@ from parfocal.reports.html.charts import Line, chart
 from parfocal.reports.html.markup import grid, joined, note, warning
 from parfocal.reports.html.pictures import as_picture, cell, evaluation_view, inline, sheet
 from parfocal.reports.sections.curves import STEPS
-from parfocal.tasks.common.features import indexed_features
+from parfocal.reports.task_report import Makers, TaskReport
 from parfocal.tasks.dino.attention import class_attention, overlaid
 from parfocal.tasks.dino.collapse import CollapseWatch
+from parfocal.tasks.dino.config import DinoRecipe
+from parfocal.tasks.dino.multi_crop import MultiCrop
 
 _QUERIES, _NEIGHBOURS = 6, 7
 _ATTENDED, _MOST_HEADS = 4, 6
@@ -26,6 +33,28 @@ _SIGNALS = {
     "top_prototype": ("Share of the commonest prototype", "Near 1, every image gets the same answer."),
     "feature_spread": ("Spread of the features", "Near 0, all images look alike to the teacher."),
 }
+
+
+class DinoReport(TaskReport):
+    def sections(self, context: ReportContext) -> Makers:
+        return {
+            "Collapse signals": partial(collapse_signals, self.run),
+            "Attention maps": partial(attention_maps, context),
+            "Nearest neighbours": partial(nearest_neighbours, context),
+        }
+
+    def caption(self, images: Dataset, index: int) -> str:
+        return ""
+
+    @property
+    def augmentation(self) -> str:
+        return "its crops, the local ones to scale."
+
+    def transform(self, preprocessing: Preprocessing) -> Transform:
+        recipe = cast(DinoRecipe, self.run.recipe)
+        local = decided(recipe.dino.views.local_size)
+        size = (local, local) if isinstance(local, int) else local
+        return MultiCrop(recipe.dino.views, recipe.augment, preprocessing, size, recipe.data.scaled_decode)
 
 
 def collapse_signals(run: History) -> Markup:

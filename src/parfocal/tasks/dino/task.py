@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.config.durations import Clock
-from parfocal.config.recipe import Recipe
 from parfocal.core.contracts import Batch, EmaModel, Images, Loss, Pass, Runner, Scores, Task
 from parfocal.core.patterns import is_inside
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
 from parfocal.models.freeze import batch_norms
 from parfocal.tasks.dino.collapse import CollapseWatch, collapse_metrics, teacher_sums
-from parfocal.tasks.dino.knn import FeatureScoring
+from parfocal.tasks.dino.config import DinoRecipe
+from parfocal.tasks.dino.knn import KnnScoring
 from parfocal.tasks.dino.loss import cross_view_loss, teacher_momentum, teacher_temperature
 from parfocal.tasks.dino.network import HEAD
 
@@ -24,15 +24,14 @@ _STEPS_TO_SETTLE = 200
 class SelfDistillation(Task):
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: DinoRecipe,
         network: nn.Module,
         preprocessing: Preprocessing,
         local_size: tuple[int, int],
         clock: Clock,
-        scorings: Mapping[int, FeatureScoring],
     ) -> None:
-        """`network` has its head. `scorings` has the scoring of each validation set, by the set's `id`."""
-        self._settings, self._clock, self._scorings = recipe.dino, clock, scorings
+        """`network` has its head."""
+        self._settings, self._clock = recipe.dino, clock
         self._normalize = Normalizer(preprocessing)
         locals_ = [Pass(views=count, first_view=2)] if (count := recipe.dino.views.local_crops) else []
         self.passes = (Pass(views=2), *locals_, Pass(TEACHER, views=2))
@@ -85,4 +84,4 @@ class SelfDistillation(Task):
         return not is_inside(name, HEAD)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
-        return self._scorings[id(images)](runner, images, title)
+        return KnnScoring(self._settings.knn)(runner, images, title)

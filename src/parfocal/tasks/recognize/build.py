@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
-from parfocal.config.recipe import Recipe
+import numpy as np
+
+from parfocal.config.sections.fields import autos
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
+from parfocal.data.dataset import Dataset
 from parfocal.data.decode.image_cache import with_caches
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.augmentation import Augmentation
@@ -13,29 +16,42 @@ from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import append_module, head_modules
-from parfocal.models.layers.embedding import EMBEDDING_LAYER, embedding_layer
-from parfocal.models.metadata import ModelMetadata, Recognition
+from parfocal.models.layers.embedding import embedding_layer
+from parfocal.models.metadata import Recognition
+from parfocal.tasks.common.separability import TOO_FEW, Separability
+from parfocal.tasks.recognize.config import RecognizeRecipe
 from parfocal.tasks.recognize.data.orientations import in_orientations
 from parfocal.tasks.recognize.data.pairs import PairedImages
-from parfocal.tasks.recognize.data.splits import open_identity_splits
 from parfocal.tasks.recognize.metrics import note_sorted_pairs, verification_metrics
+from parfocal.tasks.recognize.model import EMBEDDING_LAYER, RecognizerMetadata
 from parfocal.tasks.recognize.task import MarginSoftmax
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
-from parfocal.training.setup.defaults import autos
+from parfocal.training.setup.linear_probe import Sample
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of, usual_optimizer
 
 _USUAL_EMBEDDING = 512
+_IDENTITIES, _IMAGES_OF_AN_IDENTITY = 24, 5
 
 
-def build_recognition(request: BuildRequest) -> BuiltTask:
-    splits = open_identity_splits(request.recipe, request.preprocessing.size, request.lineage)
+class _FewIdentities(Separability):
+    """One identity is as good as another, so a few speak for all."""
+
+    def sample(self, train: Dataset, seed: int, size: int) -> Sample | str:
+        enough = train.subset(np.flatnonzero(train.class_counts()[train.labels] >= _IMAGES_OF_AN_IDENTITY))
+        sample = Sample.of(enough, seed, most_classes=_IDENTITIES) if len(enough) else None
+        return sample if sample is not None and len(sample.classes) > 1 else TOO_FEW
+
+
+def build_recognition(request: BuildRequest[RecognizeRecipe]) -> BuiltTask:
+    splits = request.open_splits()
     _check_validation(request.recipe, splits)
-    request = with_crop_and_flip(request, splits.train)
+    request = with_crop_and_flip(request, splits.train, _FewIdentities(head_width=0))
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = with_caches(splits, recipe, preprocessing)
     splits = replace(splits, train=in_orientations(splits.train, recipe.recognize.orientations, preprocessing.channels))
     model, settings, is_own = recipe.model, recipe.recognize, is_face_network(recipe.model.name)
     has_layer = not is_own if settings.embedding_layer == "auto" else settings.embedding_layer
+    stored = request.pretrained and request.pretrained.metadata and request.pretrained.metadata.recognition
     asked = None if settings.embedding_size == "auto" else settings.embedding_size
     args = model.args | ({"num_features": asked} if is_own and asked and not has_layer else {})
     with request.initialising():
@@ -45,12 +61,12 @@ def build_recognition(request: BuildRequest) -> BuiltTask:
             raise BadInputError(f"recognize.embedding_size is {asked}, and {model.name} gives {width}. Leave it out.")
         optimizer = usual_optimizer(recipe, network)
         if has_layer:
-            size = asked or (request.pretrained and request.pretrained.embedding_size) or _USUAL_EMBEDDING
+            size = asked or (stored and stored.embedding_size) or _USUAL_EMBEDDING
             append_module(network, EMBEDDING_LAYER, embedding_layer(width, size))
         initialise(network, model.init)
     if settings.fit_embedding is True and not has_layer:
         raise BadInputError(f"recognize.fit_embedding needs an embedding layer, and {model.name} gets none.")
-    kept = bool(request.pretrained and request.pretrained.embedding_size)
+    kept = stored is not None
     if request.loads_weights:
         kept = request.load_into(
             network, [EMBEDDING_LAYER, *head_modules(network, 0)], keep_head=model.new_head is not True
@@ -64,9 +80,7 @@ def build_recognition(request: BuildRequest) -> BuiltTask:
         recognize={"embedding_size": size, "embedding_layer": has_layer, "verification": verification}
         | autos(settings, fit_embedding=has_layer and request.pretrained is not None and not kept),
     )
-    metadata = ModelMetadata(
-        task="recognize",
-        classes=(),
+    metadata = RecognizerMetadata(
         preprocessing=preprocessing,
         network=model.name,
         network_args=args,
@@ -74,10 +88,11 @@ def build_recognition(request: BuildRequest) -> BuiltTask:
     )
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     task = MarginSoftmax(recipe, network, preprocessing, splits.train)
-    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(splits.train)))
+    clock = clock_of(recipe.train, len(splits.train))
+    return BuiltTask(recipe, splits, metadata, transform, task, clock, f"{len(splits.train.classes):,} identities")
 
 
-def _check_validation(recipe: Recipe, splits: Splits) -> None:
+def _check_validation(recipe: RecognizeRecipe, splits: Splits) -> None:
     for place, images in enumerate(splits.val.values()):
         assert isinstance(images, PairedImages)
         note_sorted_pairs(images)

@@ -1,20 +1,20 @@
-"""The section `recognize`, and the defaults that the task gives the other sections."""
+"""The recipe of a recognition model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from parfocal.config.sections.fields import Auto, Count, NonNegative, Positive, Section, Several, Share, Text
+from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import Auto, Count, NonNegative, Positive, Section, Several, Share, Text, autos
+from parfocal.config.task_keys import ONE_VIEW
 from parfocal.core.errors import suggestion
 
-RECOGNIZE_DEFAULTS: dict[str, Any] = {
-    "augment": {"crop_area": [0.7, 1.0]},
-    "evaluate": {"metric": "verification_accuracy"},
-}
 _MARGINS = {"arcface": {}, "cosface": {"m2": 0.0, "m3": 0.4}, "sphereface": {"m1": 1.35, "m2": 0.0}}
 
 
 class Margin(Section):
+    SHORT_FORMS = ({"type": "string"},)
+
     m1: Positive = 1.0
     """The true class's cosine becomes cos(m1·θ + m2) − m3. `margin` may be `arcface`, `cosface` or `sphereface`."""
     m2: NonNegative = 0.5
@@ -70,3 +70,25 @@ class Recognize(Section):
     clip_centers: bool = True
     """Let `optimizer.clip` cover the centres, at the cost of computing their gradient twice."""
     verification: Verification = Verification()
+
+
+class RecognizeRecipe(Recipe):
+    DEFAULTS: ClassVar = {"augment": {"crop_area": [0.7, 1.0]}, "evaluate": {"metric": "verification_accuracy"}}
+    READS = (*ONE_VIEW, "execution.centers")
+    INSTEAD: ClassVar = {"evaluate.samples": "recognize.verification.pairs"}
+    DATA_ROOTS = ("recognize.verification.root",)
+    SECTION_ACTS_ON_TRAINED = True
+
+    recognize: Recognize = Recognize()
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        if self.recognize.orientations == 8 and (self.augment.flip not in (0, "auto") or self.augment.vertical_flip):
+            raise ValueError("with 8 orientations a mirror image is another identity, so set augment.flip=0")
+        if self.optimizer.name not in ("sgd", "nesterov", "adam", "adamw"):
+            raise ValueError("class centres are updated by row, so optimizer.name must be an SGD or an Adam")
+        return self
+
+    def with_task_autos(self) -> Self:
+        no_flip = autos(self.augment, flip=0.0) if self.recognize.orientations == 8 else {}
+        return super().with_task_autos().changed(augment=no_flip)

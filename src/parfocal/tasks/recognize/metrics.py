@@ -10,23 +10,18 @@ from torch import Tensor
 from parfocal.core.contracts import Images, Runner, Scores
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.models.layers.embedding import unit_length
-from parfocal.tasks.common.features import indexed_features
-from parfocal.tasks.recognize.data.pairs import Mirrored, PairedImages
+from parfocal.core.metrics import Metric
+from parfocal.inference.features import unit_embeddings
+from parfocal.tasks.recognize.data.pairs import PairedImages
 from parfocal.tasks.recognize.verification import Roc, best_cosine, fold_accuracies, is_sorted
 
+METRICS = {
+    "verification_accuracy": Metric("Verification accuracy"),
+    "tar_at_far_(.+)": Metric("TAR at FAR {}"),
+    "rank1": Metric("Rank-1 identification"),
+}
 _COSINES_AT_ONCE = 1 << 22
 _MOST_PROBES = 20_000
-
-
-def unit_embeddings(runner: Runner, images: Images, title: str, *, flip_test: bool) -> tuple[Tensor, Tensor]:
-    """The indices of the readable images, and their embeddings. A deployed model's have length 1 before they add up."""
-    indices, features = indexed_features(runner, images, title)
-    embeddings = unit_length(features)
-    if flip_test:
-        mirrored, features = indexed_features(runner, Mirrored(images), title)
-        embeddings[torch.isin(indices, mirrored)] += unit_length(features[torch.isin(mirrored, indices)])
-    return indices, unit_length(embeddings)
 
 
 def verification_metrics(images: PairedImages, false_accept_rates: Sequence[float]) -> list[str]:

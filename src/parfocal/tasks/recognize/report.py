@@ -1,21 +1,26 @@
 """The sections of a recognition model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 from markupsafe import Markup
 
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.core.intervals import Interval, student, wilson
+from parfocal.data.dataset import Dataset, Floats, Indices
+from parfocal.inference.evaluator import evaluator_of
+from parfocal.inference.features import unit_embeddings
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart, histogram
 from parfocal.reports.html.markup import card, grid, joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
-from parfocal.reports.statistics import Floats
+from parfocal.reports.task_report import Makers, Score, TaskReport
 from parfocal.tasks.recognize.data.pairs import PairedImages
-from parfocal.tasks.recognize.metrics import unit_embeddings
+from parfocal.tasks.recognize.verification import FOLDS
 
 _PAIRS_SHOWN = 8
 _BINS = 40
@@ -29,6 +34,29 @@ class _Pairs:
     same: npt.NDArray[np.bool_]
     cosines: Floats
     provenance: Markup
+
+
+class RecognizeReport(TaskReport):
+    def sections(self, context: ReportContext) -> Makers:
+        return {
+            "ROC": partial(roc, self.run),
+            "Score distributions": partial(scores, context),
+            "Hardest pairs": partial(hardest_pairs, context),
+        }
+
+    def score(self, data: str, name: str, value: float) -> Score:
+        entry = self.run.evaluation_of_model(data)
+        if "pairs" not in entry or name == "rank1":
+            return replace(super().score(data, name, value), interval=None)
+        interval = over_folds(value, entry["deviation"], entry["pairs"]) if name == "verification_accuracy" else None
+        return Score(value, interval, f"{entry['pairs']:,} pairs")
+
+
+def over_folds(mean: float, deviation: float, pairs: int) -> Interval:
+    """Student's, from the folds' standard deviation. Folds can agree by chance, so never narrower than Wilson's."""
+    reach = student(FOLDS - 1) * deviation / math.sqrt(FOLDS - 1) if pairs >= FOLDS else 0.0
+    low, high = wilson(mean, pairs)
+    return max(0.0, min(low, mean - reach)), min(1.0, max(high, mean + reach))
 
 
 def roc(run: History) -> Markup:
@@ -104,7 +132,7 @@ def _compare(context: ReportContext) -> _Pairs:
     images = context.validation_images
     assert isinstance(images, PairedImages)
     chosen = images_of_pairs(images.pairs[context.shuffled(len(images.pairs), "pairs")], context.most_images)
-    runner, flip_test = context.runner("embeddings"), context.source.flip_test
+    runner, flip_test = context.runner("embeddings"), evaluator_of(context.source).flip_test
     places, embeddings = unit_embeddings(runner, images.subset(chosen), "reporting", flip_test=flip_test)
     is_finite = embeddings.isfinite().all(1)
     usable, vectors = chosen[places[is_finite].numpy()], embeddings[is_finite].double().numpy()

@@ -7,24 +7,27 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import TRAINED, Batch, ClassCenters, Images, Loss, Runner, Scores, Task
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.inference.features import all_features
 from parfocal.models.heads import without_module
-from parfocal.models.layers.embedding import EMBEDDING_LAYER, unit_length
+from parfocal.models.layers.embedding import unit_length
 from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
 from parfocal.tasks.common.ema import averaged_weights
-from parfocal.tasks.common.features import all_features
 from parfocal.tasks.recognize.centers import initial_centers, sampled_classes
+from parfocal.tasks.recognize.config import RecognizeRecipe
 from parfocal.tasks.recognize.initialization import fitted_embedding, identity_means, turned_toward, whole_identities
 from parfocal.tasks.recognize.margin import with_margin
 from parfocal.tasks.recognize.metrics import PairScoring
+from parfocal.tasks.recognize.model import EMBEDDING_LAYER
 
 
 class MarginSoftmax(Task):
-    def __init__(self, recipe: Recipe, network: nn.Module, preprocessing: Preprocessing, train: Dataset) -> None:
+    def __init__(
+        self, recipe: RecognizeRecipe, network: nn.Module, preprocessing: Preprocessing, train: Dataset
+    ) -> None:
         self._recipe, self._train, classes = recipe, train, len(train.classes)
         settings, width = recipe.recognize, decided(recipe.recognize.embedding_size)
         self._shape, self._normalize = preprocessing.shape, Normalizer(preprocessing)

@@ -7,6 +7,7 @@ import numpy as np
 from parfocal.config.loader import is_run
 from parfocal.config.recipe import Recipe
 from parfocal.data.splits.assignment import TRAIN, Assignment, Lineage, Seen
+from parfocal.tasks import task_spec
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import listed_images
 
@@ -23,7 +24,7 @@ def lineage_of(folder: RunFolder | None) -> Lineage:
 
 def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
     """The labelled images of the runs that the starting weights and the teacher come from."""
-    sources = [Path(one) for one in (recipe.model.pretrained, recipe.classify.distill.teacher) if isinstance(one, str)]
+    sources = [Path(one) for one in (recipe.model.pretrained, *recipe.teachers()) if isinstance(one, str)]
     runs = [next(filter(is_run, (path, *path.parents[:_DEEPEST_WEIGHTS])), None) for path in sources if path.exists()]
     return tuple(seen for run in dict.fromkeys(runs) if run and (seen := seen_by(RunFolder(run))))
 
@@ -31,7 +32,7 @@ def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
 def seen_by(folder: RunFolder) -> Seen | None:
     """None for a run that saw no labels."""
     record, assignment = folder.read_record(), _assignment(folder)
-    if record.requested.get("task") == "dino":
+    if not task_spec(record.task).data.LEARNS_LABELS:
         return None
     names = listed_images(folder.inventory, record.data[TRAIN].samples)
     return Seen(str(folder.path), np.empty(0, np.uint64) if assignment is None else assignment.trained_on, names)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_text, read_versioned_json, write_json
+from parfocal.core.metrics import Metric, Metrics
 from parfocal.core.system.processes import usable_cores
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import TEST, TRAIN, VAL
@@ -17,6 +18,7 @@ from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name
+from parfocal.tasks import DEFAULT_TASK, task_spec
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.version import __version__
 
@@ -63,6 +65,8 @@ class RunRecord(BaseModel):
     no_estimate: str = ""
     """Why there is none."""
     test: TestScores | None = None
+    metrics: dict[str, Metric] = Field(default_factory=dict)
+    """What the trained task says of its metrics, beyond its `TaskSpec`."""
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     data: dict[str, SplitRecord]
@@ -72,6 +76,14 @@ class RunRecord(BaseModel):
     environment: dict[str, Any]
     requested: dict[str, Any]
     """The recipe before its `auto`s were resolved, so that a resume can tell the same request from another."""
+
+    @property
+    def task(self) -> str:
+        return str(self.requested.get("task", DEFAULT_TASK))
+
+    @property
+    def all_metrics(self) -> Metrics:
+        return {**task_spec(self.task).metrics, **self.metrics}
 
     @property
     def current_test(self) -> TestScores | None:

@@ -23,18 +23,14 @@ from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
 from parfocal.optim.schedules import TimedSchedule
-from parfocal.tasks.classify.build import build_classification
-from parfocal.tasks.dino.build import build_dino
-from parfocal.tasks.recognize.build import build_recognition
+from parfocal.tasks import task_spec
 from parfocal.training.runs.lineage import seen_by_sources
 from parfocal.training.setup.defaults import resolve_inputs
 from parfocal.training.setup.qat import range_scales, with_quantization
 from parfocal.training.setup.request import BuildRequest, BuiltTask
 
-_BUILDERS = {"classify": build_classification, "recognize": build_recognition, "dino": build_dino}
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Assembly(BuiltTask):
     profile: NetworkProfile
     optimization: Optimization
@@ -94,7 +90,7 @@ def assemble_resolved(
     request = BuildRequest(
         recipe, preprocessing, pretrained, download, device, trust_code, asked, process_group, lineage or Lineage()
     )
-    built = with_quantization(_BUILDERS[recipe.task](request), request)
+    built = with_quantization(task_spec(recipe.task).build(request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))
     recipe, task = built.recipe, built.task

@@ -12,7 +12,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset
 from parfocal.data.loader import Loader
-from parfocal.data.splits.sets import rank_within_class
+from parfocal.data.splits.sampling import rank_within_class
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.models.memory_format import to_channels_last

@@ -1,14 +1,16 @@
 """Images are cropped and flipped only where the training images show that it does no harm."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-import numpy as np
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from parfocal.config.draft import Draft
+from parfocal.config.sections.fields import autos
 from parfocal.core.in_memory import is_in_memory
 from parfocal.core.messages import log, quiet
 from parfocal.core.seeding import borrowed_globals, derive_seed
@@ -23,17 +25,34 @@ from parfocal.models.building import build_network, output_width
 from parfocal.models.handcrafted import HandcraftedFeatures
 from parfocal.models.heads import Embeddings, head_modules
 from parfocal.models.memory_format import to_channels_last
-from parfocal.training.setup.defaults import autos, uncropped
-from parfocal.training.setup.linear_probe import MOST_CLASSES, SAMPLES, Sample
-from parfocal.training.setup.request import BuildRequest
-from parfocal.training.setup.separability import Verdict, judge
+from parfocal.training.setup.linear_probe import SAMPLES, Sample
+from parfocal.training.setup.request import BuildRequest, R
 
-_CROP_SETTINGS = ("crop_area", "crop_ratio", "padding")
-_LEAST_AREA = {"flip": 0.6, "crop": 0.8, "own frame": 0.8}
-"""Two classes that mirror each other and that the probe cannot tell apart give 0.5. But much of a class can lie at
-the border, too small for the probe to see, while the rest is told apart quite well."""
 _DESCRIBED_SAMPLES = 1500
-_IDENTITIES, _IMAGES_OF_AN_IDENTITY = 24, 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """With neither flag, the images do not tell."""
+
+    is_harmless: bool = False
+    is_harmful: bool = False
+    subject: str = ""
+    """The classes or targets that stand in the way."""
+
+
+class HarmTest(Protocol):
+    """A task's way to tell whether a change of the images spoils its labels."""
+
+    @property
+    def head_width(self) -> int:
+        """Of the network that the task builds; 0 for none."""
+
+    def sample(self, train: Dataset, seed: int, size: int) -> Sample | str:
+        """About `size` images to try it on, or else what there is no telling for."""
+
+    def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
+        """`features` is (views, images, width): of the whole images, then for each of `flip`, `crop`, `own frame`."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +78,17 @@ class _Views:
             return [whole, *(changes[name](picture)[0] for name in self.questions)]
 
 
-def with_crop_and_flip(request: BuildRequest, train: Dataset) -> BuildRequest:
+def with_crop_and_flip(
+    request: BuildRequest[R], train: Dataset, test: HarmTest, safe_crop: str = "whole"
+) -> BuildRequest[R]:
     """The request has the model's usual crops and flip. Those that were `auto` stay only if they are harmless."""
     recipe, asked, pretrained = request.recipe, request.asked, request.pretrained
     if asked is None or is_face_network(recipe.model.name):
         return request
     usual = Draft({"task": asked.task}).validated().augment
-    shapes_crop = any(getattr(asked.augment, key) != getattr(usual, key) for key in _CROP_SETTINGS)
-    evaluation = {key: value for key, value in uncropped(asked.data).items() if value != getattr(recipe.data, key)}
-    crop = {} if shapes_crop or recipe.augment.crop == "center" else autos(asked.augment, crop="whole")
+    is_settled = asked.augment.shapes_crop(usual) or recipe.augment.crop == "center"
+    evaluation = {key: value for key, value in asked.data.uncropped().items() if value != getattr(recipe.data, key)}
+    crop = {} if is_settled else autos(asked.augment, crop=safe_crop)
     # A model of these very classes has learned them in its own frame, so that one changes only for a reason.
     has_own_frame = pretrained is not None and pretrained.names_classes(tuple(train.classes))
     safe_keys: dict[str, dict[str, dict[str, Any]]] = {
@@ -83,8 +104,8 @@ def with_crop_and_flip(request: BuildRequest, train: Dataset) -> BuildRequest:
         tried = usual.model_copy(update={"flip": 0.0, "crop": recipe.augment.crop if crop else "resized"})
         whole, cropped = Preprocessing.from_recipe(recipe.changed(data=evaluation).data), request.preprocessing
         views = _Views(whole, cropped, Augmentation(tried, cropped, scaled_decode=False), questions, recipe.seed)
-        verdicts = request.process_group.from_main(lambda: _measure(request, train, views))
-        if said := " ".join(filter(None, map(_sentence, questions, verdicts.values()))):
+        verdicts = request.process_group.from_main(lambda: _measure(request, train, views, test))
+        if said := " ".join(filter(None, map(partial(_sentence, tried.crop), questions, verdicts.values()))):
             log.info(said)
     elif request.process_group is not None:
         log.info("Crops and flips are off here. A run turns on those that its weights and images show to be harmless.")
@@ -94,45 +115,35 @@ def with_crop_and_flip(request: BuildRequest, train: Dataset) -> BuildRequest:
     return replace(request, recipe=recipe, preprocessing=Preprocessing.from_recipe(recipe.data))
 
 
-def _sentence(question: str, verdict: Verdict) -> str:
+def _sentence(crop: str, question: str, verdict: Verdict) -> str:
     if question == "own frame":
-        return f"The starting model's crop is dropped: it confuses {verdict.classes}." if verdict.is_harmful else ""
+        return f"The starting model's crop is dropped: it confuses {verdict.subject}." if verdict.is_harmful else ""
     change, done = ("a flip", "flipped") if question == "flip" else ("a crop", "cropped")
+    if question == "crop" and crop == "whole":
+        change, done = "a shift", "shifted or shrunk"
     if verdict.is_harmless:
         return f"Images are {done}: the training images show no harm in it."
     if verdict.is_harmful:
-        return f"Images are not {done}: {change} confuses {verdict.classes}."
-    return f"Images are not {done}: nothing shows that it is harmless for {verdict.classes}."
+        return f"Images are not {done}: {change} confuses {verdict.subject}."
+    return f"Images are not {done}: nothing shows that it is harmless for {verdict.subject}."
 
 
-def _measure(request: BuildRequest, train: Dataset, views: _Views) -> dict[str, Verdict]:
-    recipe, seed, questions = request.recipe, request.recipe.seed, views.questions
-    has_learned = request.pretrained is not None or is_in_memory(recipe.model.name)
-    if recipe.task == "recognize":  # one identity is as good as another, so a few speak for all
-        enough = train.subset(np.flatnonzero(train.class_counts()[train.labels] >= _IMAGES_OF_AN_IDENTITY))
-        sample = Sample.of(enough, seed, most_classes=_IDENTITIES) if len(enough) else None
-    elif len(train.classes) <= MOST_CLASSES:
-        sample = Sample.of(train, seed, SAMPLES if has_learned else _DESCRIBED_SAMPLES)
-    else:
-        return dict.fromkeys(questions, Verdict(classes=f"each of {len(train.classes):,} classes"))
-    if sample is not None and len(sample.classes) > 1:
-        network = _starting_features(request, len(train.classes)) if has_learned else HandcraftedFeatures()
-        sample, features = sample.outputs(network, views, request, "trying crops and flips")
-        if len(features):
-            before, *changed = sample.held_out_scores(features, seed)
-            names, multi_label = [train.classes[label] for label in sample.classes], recipe.data.multi_label is True
-            return {
-                name: judge(before, after, sample.truth, names, _LEAST_AREA[name], multi_label=multi_label)
-                for name, after in zip(questions, changed, strict=True)
-            }
-    return dict.fromkeys(questions, Verdict(classes="classes of so few images"))
+def _measure(request: BuildRequest[Any], train: Dataset, views: _Views, test: HarmTest) -> dict[str, Verdict]:
+    seed, questions = request.recipe.seed, views.questions
+    has_learned = request.pretrained is not None or is_in_memory(request.recipe.model.name)
+    if isinstance(sample := test.sample(train, seed, SAMPLES if has_learned else _DESCRIBED_SAMPLES), str):
+        return dict.fromkeys(questions, Verdict(subject=sample))
+    network = _starting_features(request, test.head_width) if has_learned else HandcraftedFeatures()
+    sample, features = sample.outputs(network, views, request, "trying crops and flips")
+    if not len(features):
+        return dict.fromkeys(questions, Verdict(subject="images that cannot be read"))
+    return dict(zip(questions, test.verdicts(sample, features, questions, seed), strict=True))
 
 
-def _starting_features(request: BuildRequest, classes: int) -> nn.Module:
+def _starting_features(request: BuildRequest[Any], classes: int) -> nn.Module:
     """A copy of the network of its own, which leaves the one to train untouched."""
     assert request.process_group is not None
     model, shape = request.recipe.model, request.preprocessing.shape
-    classes = classes if request.recipe.task == "classify" else 0
     with request.initialising():
         network = build_network(model.name, model.args, classes, shape)
         output_width(network, model.name, shape, classes)

@@ -6,14 +6,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from parfocal.config.loader import refuse_untrusted
-from parfocal.config.recipe import DEFAULT_EPOCHS, Model, Recipe
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.data import Data
-from parfocal.config.task_keys import refuse_unread_keys
+from parfocal.config.sections.fields import autos
+from parfocal.config.task_keys import reads, refuse_unread_keys
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
-from parfocal.data.splits.sets import locate_splits
+from parfocal.data.splits.locator import locate_splits
 from parfocal.models.architectures.face_networks import is_face_network
-from parfocal.models.freeze import BACKBONE
 from parfocal.models.weights.pretrained import (
     Pretrained,
     data_defaults,
@@ -23,7 +23,6 @@ from parfocal.models.weights.pretrained import (
     own_weights,
 )
 
-DEFAULT_NETWORK = {"classify": "resnet18", "recognize": "resnet18", "dino": "vit_small_patch16_224"}
 CROP_AND_FLIP_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
 """Those that the training images decide."""
 _SMALL_IMAGE = 64
@@ -32,35 +31,25 @@ _SMALL_IMAGE = 64
 def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrained | None]:
     """Decide the network, its starting weights, the preprocessing and the splits.
 
-    Crops and flips get their usual values, which `engine.framing` takes back unless the images allow them.
+    Crops and flips get their usual values, which `crop_and_flip` takes back unless the images allow them.
     """
     refuse_unread_keys(recipe)
-    model, pretrained = _resolve_model(recipe.model, recipe.task, trust_code)
+    recipe = recipe.with_task_autos()
+    model, pretrained = _resolve_model(recipe, trust_code)
     defaults = data_defaults(input_config(model["name"])) | (pretrained.data if pretrained else {})
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe)
-    if recipe.task != "classify":
-        data |= autos(recipe.data, multi_label=False)
-    if recipe.task == "dino":  # without labels, nothing can show that a crop is harmless
-        data |= uncropped(recipe.data)
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
-    is_probe = recipe.task == "classify" and BACKBONE in recipe.model.freeze
-    crop = "center" if is_probe or is_face_network(model["name"]) else "padded" if is_small else "resized"
-    flip = 0.0 if recipe.recognize.orientations == 8 else 0.5  # there, a mirror image is another identity
+    crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"
     divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
     resolved = recipe.changed(
         model=model,
         data=data,
-        augment=autos(recipe.augment, crop=crop, flip=flip) if recipe.task != "dino" else {},
+        augment=autos(recipe.augment, crop=crop, flip=0.5) if reads(recipe.task, "augment") else {},
         train=autos(train, norm_batch=max(divisors, default=train.batch_size))
-        | ({"epochs": DEFAULT_EPOCHS[recipe.task]} if train.epochs is None and train.steps is None else {}),
+        | ({"epochs": recipe.DEFAULT_EPOCHS} if train.epochs is None and train.steps is None else {}),
     )
     return resolved, pretrained
-
-
-def uncropped(data: Data) -> dict[str, Any]:
-    """The keys that are still `auto`, set so that evaluation sees the whole image. A crop that was asked for stays."""
-    return autos(data, resize="squash", crop_fraction=1.0) if data.crop_fraction in ("auto", 1) else {}
 
 
 def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: dict[str, Any]) -> dict[str, Any]:
@@ -84,8 +73,8 @@ def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: di
     return {key: value if getattr(data, key) == "auto" else getattr(data, key) for key, value in defaults.items()}
 
 
-def _resolve_model(model: Model, task: str, trust_code: bool) -> tuple[dict[str, Any], Pretrained | None]:
-    name, where, args = model.name, model.pretrained, model.args
+def _resolve_model(recipe: Recipe, trust_code: bool) -> tuple[dict[str, Any], Pretrained | None]:
+    name, where, args = recipe.model.name, recipe.model.pretrained, recipe.model.args
     pretrained = named_weights(where) if isinstance(where, str) and where != "auto" else None
     named_by = pretrained
     if is_hub_name(name):
@@ -98,16 +87,11 @@ def _resolve_model(model: Model, task: str, trust_code: bool) -> tuple[dict[str,
         args = {
             key: value for key, value in named_by.network_args.items() if key not in ("img_size", "in_chans")
         } | args
-    name = DEFAULT_NETWORK[task] if name == "auto" else name
-    if where is False or (where == "auto" and pretrained is None and task == "dino"):
+    name = recipe.DEFAULT_NETWORK if name == "auto" else name
+    if where is False or (where == "auto" and pretrained is None and not recipe.STARTS_PRETRAINED):
         pretrained = None
     elif pretrained is None and (pretrained := own_weights(name)) is None and where is True:
         raise BadInputError(
             f"model.pretrained is true, but {name} has no weights of its own. Name a file, or set false."
         )
     return {"name": name, "args": args, "pretrained": pretrained.origin if pretrained else False}, pretrained
-
-
-def autos(section: Any, **choices: Any) -> dict[str, Any]:
-    """The choices for those of the section's keys that are still `auto`."""
-    return {key: value for key, value in choices.items() if getattr(section, key) == "auto"}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,14 +13,13 @@ from torch import Tensor
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import numpy_random
 from parfocal.data.batches import EvaluationBatches, Transform
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.dataset import Dataset, Floats, Indices
 from parfocal.data.loader import Loader
-from parfocal.data.splits.sets import rank_within_class
+from parfocal.data.splits.sampling import rank_within_class
 from parfocal.data.transforms.preprocessing import Normalizer
 from parfocal.training.setup.request import BuildRequest
 
 Flags = npt.NDArray[np.bool_]
-Floats = npt.NDArray[np.float64]
 
 SAMPLES = 256
 MOST_CLASSES = 200
@@ -56,7 +56,7 @@ class Sample:
         return truth
 
     def outputs(
-        self, forward: Callable[[Tensor], Tensor], transform: Transform, request: BuildRequest, title: str
+        self, forward: Callable[[Tensor], Tensor], transform: Transform, request: BuildRequest[Any], title: str
     ) -> tuple["Sample", Tensor]:
         """The readable images, and their outputs as (views, images, width). This process computes them all, in fp32."""
         assert request.process_group is not None
@@ -72,13 +72,13 @@ class Sample:
         readable = Sample(self.images.subset(np.array(indices, np.int64)), self.classes)
         return readable, torch.cat(outputs, 1).double().nan_to_num(0, 0, 0) if outputs else torch.empty(0)
 
-    def held_out_scores(self, features: Tensor, seed: int) -> Floats:
-        """(views, images, classes), by ridge regressions on the first view. None has seen the group that it scores."""
+    def held_out_scores(self, features: Tensor, targets: npt.NDArray[Any], seed: int) -> Floats:
+        """(views, images, targets), by ridge regressions on the first view. None has seen the group that it scores."""
         features = features - features[0].mean(0)
         features /= features[0].square().sum(1).mean().sqrt().clamp_min(1e-12)
         products = features @ features[0].T + 1  # the constant stands for the bias
         inverse = torch.linalg.inv(products[0] + _PENALTY * torch.eye(len(self.images)))
-        weights = inverse @ torch.from_numpy(self.truth).double()
+        weights = inverse @ torch.from_numpy(targets).double()
         scores, folds = weights.new_empty(len(features), *weights.shape), self._folds(seed)
         for fold in np.unique(folds):
             held = torch.from_numpy(folds == fold)

@@ -2,32 +2,31 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parfocal.config.durations import Clock
 from parfocal.config.recipe import Recipe
-from parfocal.config.sections.fields import decided
-from parfocal.config.sections.quantization import Quantization, Training
+from parfocal.config.sections.fields import autos, decided
+from parfocal.config.sections.quantization import QUANTIZERS, Quantization, Training
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.models.memory_format import choose_memory_format
-from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.weights.files import read_tensors
 from parfocal.optim.groups import Scales
 from parfocal.quantization.qat import QuantizationAware
 from parfocal.quantization.qdq import PER_CHANNEL_OPSET
 from parfocal.quantization.simulation import simulate, simulation_of
 from parfocal.training.setup.calibration_images import CalibrationImages
-from parfocal.training.setup.defaults import autos
 from parfocal.training.setup.request import BuildRequest, BuiltTask
 
 _ROUGH_SAMPLES = 8
 _FEW_BITS = 5
 
 
-def with_quantization(built: BuiltTask, request: BuildRequest) -> BuiltTask:
+def with_quantization(built: BuiltTask, request: BuildRequest[Any]) -> BuiltTask:
     recipe, network = built.recipe, built.task.network
     if recipe.quantization is None:
         return built
@@ -120,12 +119,13 @@ def _images(built: BuiltTask, device: torch.device) -> CalibrationImages:
     return CalibrationImages.choose(built.splits.train, count, built.recipe.seed, built.metadata, device)
 
 
-def _stored_ranges(built: BuiltTask, request: BuildRequest) -> dict[str, Tensor] | None:
+def _stored_ranges(built: BuiltTask, request: BuildRequest[Any]) -> dict[str, Tensor] | None:
     """Those of a starting run that was quantized to the same integers."""
     pretrained, settings = request.pretrained, built.recipe.quantization
-    if pretrained is None or pretrained.quantization is None or settings is None or built.recipe.model.new_head is True:
+    theirs = pretrained.metadata.quantization if pretrained and pretrained.metadata else None
+    if pretrained is None or theirs is None or settings is None or built.recipe.model.new_head is True:
         return None
-    if pretrained.quantization.arithmetic != settings.arithmetic:
+    if theirs.arithmetic != settings.arithmetic:
         return None
     stored, wanted = read_tensors(pretrained.fetch()), built.task.network.state_dict()
     names = [name for name in wanted if is_inside(name, QUANTIZERS) and (name in stored or not name.endswith(".gain"))]

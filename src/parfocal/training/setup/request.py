@@ -1,21 +1,24 @@
 """What the builders of all tasks take and give."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 
 from parfocal.config.durations import Clock
 from parfocal.config.recipe import Recipe, Train
+from parfocal.config.sections.fields import autos
 from parfocal.core.contracts import Task
+from parfocal.core.metrics import Metric, Metrics, metric_named
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.data.batches import Transform
 from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Splits
+from parfocal.data.splits.task_data import task_data
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.models.freeze import batch_norms
@@ -24,23 +27,24 @@ from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
-from parfocal.training.setup.defaults import autos
+from parfocal.tasks import task_spec
 
+R = TypeVar("R", bound=Recipe)
 _GENTLER_FINE_TUNING = 0.1
 """Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate.
 Nor do calibrated ones."""
 
 
 @dataclass(frozen=True)
-class BuildRequest:
-    recipe: Recipe
+class BuildRequest(Generic[R]):
+    recipe: R
     """With its network, preprocessing and splits resolved."""
     preprocessing: Preprocessing
     pretrained: Pretrained | None
     download: bool
     device: torch.device | None
     trust_code: bool = False
-    asked: Recipe | None = None
+    asked: R | None = None
     """A new run's recipe before it was resolved: what is `auto` in it may yet be decided from the training images."""
     process_group: ProcessGroup | None = None
     """The processes that decide so together. Without them nothing is measured."""
@@ -54,6 +58,9 @@ class BuildRequest:
     @property
     def loads_weights(self) -> bool:
         return self.pretrained is not None and (self.download or self.pretrained.is_local)
+
+    def open_splits(self) -> Splits:
+        return task_data(self.recipe, self.preprocessing.size, self.lineage).open()
 
     def initialising(self, part: str = "weights") -> AbstractContextManager[object]:
         """Modules made inside get their first weights from the seed."""
@@ -78,7 +85,20 @@ class BuiltTask:
     transform: Transform
     task: Task
     clock: Clock
+    subject: str = ""
+    """What it learns, as in "5 classes"."""
+    teacher: Callable[[], str] | None = None
+    """Gives the fingerprint of the model that it learns from, which a resume must find unchanged."""
     needs_calibration: bool = field(default=False, kw_only=True)
+
+    @property
+    def metrics(self) -> Metrics:
+        return {**task_spec(self.recipe.task).metrics, **self.task.metrics}
+
+    @property
+    def metric(self) -> Metric:
+        """The one that picks the best weights."""
+        return metric_named(self.metrics, self.task.metric)
 
     @property
     def classes(self) -> Sequence[str]:

@@ -29,8 +29,8 @@ class MetricsLog:
 
             self._events = EventWriter(folder.tensorboard, ((entry["step"], _scalars(entry)) for entry in kept))
 
-    def step(self, step: int, figures: Mapping[str, float]) -> None:
-        self._write({"kind": "train", "step": step, **figures})
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._write({"kind": "train", "step": step, **metrics})
 
     def evaluation(self, step: int, data: str, weights: str, scores: Scores) -> None:
         entry = {"kind": "eval", "step": step, "data": data, "weights": weights, "samples": scores.samples}
@@ -59,8 +59,8 @@ def _scalars(entry: Entry) -> dict[str, float]:
     if entry["kind"] == "train":
         named = {f"train/{name}": value for name, value in entry.items() if name not in ("kind", "step")}
     else:
-        figures = entry["metrics"] | {"loss": entry["val_loss"]}
-        named = {f"{entry['data']}/{entry['weights']}/{name}": value for name, value in figures.items()}
+        metrics = entry["metrics"] | {"loss": entry["val_loss"]}
+        named = {f"{entry['data']}/{entry['weights']}/{name}": value for name, value in metrics.items()}
     return {tag: float(value) for tag, value in named.items() if value is not None}
 
 

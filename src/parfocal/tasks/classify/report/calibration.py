@@ -1,16 +1,42 @@
 """Whether scores can be read as probabilities."""
 
+from dataclasses import dataclass
+from typing import Self
+
 import numpy as np
 import numpy.typing as npt
 from markupsafe import Markup
 
 from parfocal.core.intervals import wilson
+from parfocal.data.dataset import Floats
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart, histogram
 from parfocal.reports.html.markup import grid, joined, tile, tiles
-from parfocal.reports.statistics import CALIBRATION_BINS, Floats, Reliability
 
+CALIBRATION_BINS = 15
 _SCORES = Axis("score", "share", includes=[0, 1])
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """Of each bin of scores that is not empty. The bins are equally wide, and include their upper edge."""
+
+    counts: npt.NDArray[np.int64]
+    scores: Floats
+    accuracies: Floats
+
+    @classmethod
+    def of(cls, scores: Floats, is_right: npt.NDArray[np.bool_]) -> Self:
+        bins = np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], scores)
+        counts = np.bincount(bins)
+        used = counts > 0
+        mean_scores, accuracies = (np.bincount(bins, values)[used] / counts[used] for values in (scores, is_right))
+        return cls(counts[used], mean_scores, accuracies)
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error."""
+        return float(np.average(np.abs(self.scores - self.accuracies), weights=self.counts))
 
 
 def calibration_charts(scores: Floats, is_right: npt.NDArray[np.bool_], kinds: tuple[str, str]) -> Markup:

@@ -8,14 +8,13 @@ import numpy.typing as npt
 from markupsafe import Markup
 
 from parfocal.core.errors import some_of
-from parfocal.data.dataset import Dataset
+from parfocal.data.dataset import Dataset, Floats
+from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.markup import joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
-from parfocal.reports.statistics import Floats
 from parfocal.tasks.classify.report.calibration import calibration_charts
 from parfocal.tasks.classify.report.single_label import MOST_MISTAKES, NO_OUTPUTS
-from parfocal.tasks.common.features import indexed_features
 
 _MOST_SWAPS = 15
 _MOST_OF_ONE_IMAGE = 10

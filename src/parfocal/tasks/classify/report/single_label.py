@@ -7,13 +7,12 @@ import torch
 from markupsafe import Markup
 
 from parfocal.core.intervals import wilson
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.dataset import Dataset, Floats, Indices
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, joined, long_table, note, tag
 from parfocal.reports.html.pictures import captioned
-from parfocal.reports.metrics import percent_range
-from parfocal.reports.statistics import Floats
+from parfocal.reports.metrics import range_text
 from parfocal.tasks.classify.report.calibration import calibration_charts
 from parfocal.tasks.classify.report.confusion import confusion_matrix
 
@@ -46,7 +45,7 @@ def per_class(run: History) -> Markup:
     rows = []
     for name, one in sorted(classes.items(), key=lambda entry: entry[1][main])[:_MOST_CLASSES]:
         interval = wilson(one[main], one["samples"])
-        estimate = f"{one[main]:.1%}", bar(one[main], interval), percent_range(interval)
+        estimate = f"{one[main]:.1%}", bar(one[main], interval), range_text(interval)
         rows.append((name, f"{one['samples']:,.0f}", *estimate, *(f"{one[figure]:.1%}" for figure in others)))
     heading = ("Class", "Images", _FIGURES[main], "", "95% interval", *(_FIGURES[figure] for figure in others))
     cut = f" These are {len(rows):,} of {len(classes):,}; run.json has all." if len(rows) < len(classes) else ""

@@ -20,7 +20,7 @@ from parfocal.data.readers.tables.grids import Grid, Merit, Row, cell_at, column
 from parfocal.data.readers.tables.image_paths import END_OF_PATH, ImageFinder, looks_like_image, unquoted
 from parfocal.data.readers.tables.label_cells import flag_in, label_name
 from parfocal.data.stores import Files
-from parfocal.tasks.recognize.data.pairs import Mirrored, PairedImages
+from parfocal.tasks.recognize.data.pairs import PairedImages
 
 _Entry = tuple[list[str], bool]
 _EntryOf = Callable[[list[str]], _Entry | None]
@@ -155,8 +155,9 @@ def _without_mirrored_half(images: PairedImages) -> PairedImages:
         return images
     for original, mirror in images.pairs[:, 0].reshape(2, half).T[:_MIRRORS_CHECKED]:
         try:
-            with images.open(original) as first, Mirrored(images).open(mirror) as second:
-                if np.abs(np.asarray(decode(first, 3), np.int16) - np.asarray(second)).mean() > _JPEG_NOISE:
+            with images.open(original) as first, images.open(mirror) as second:
+                one, other = (np.asarray(decode(image, 3), np.int16) for image in (first, second))
+                if np.abs(one - other[:, ::-1]).mean() > _JPEG_NOISE:
                     return images
         except (OSError, ValueError):  # unreadable, or of different sizes
             return images

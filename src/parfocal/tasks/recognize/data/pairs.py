@@ -6,13 +6,10 @@ from typing import Self
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image
 
-from parfocal.core.contracts import Images
 from parfocal.core.errors import BadInputError
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.decode.decoder import decode
 
 _DRAWS_PER_PAIR = 8
 
@@ -43,24 +40,6 @@ class PairedImages(Dataset):
     def fingerprint(self) -> str:
         pairs = self.pairs.astype("<i8").tobytes() + self.same.tobytes()
         return hashlib.sha256(super().fingerprint().encode() + pairs).hexdigest()[:32]
-
-
-@dataclass(frozen=True)
-class Mirrored:
-    images: Images
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def name(self, index: int) -> str:
-        return self.images.name(index)
-
-    def label(self, index: int) -> int:
-        return self.images.label(index)
-
-    def open(self, index: int) -> Image.Image:
-        with self.images.open(index) as image:
-            return decode(image, channels=3).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
 
 def draw_pairs(images: Dataset, count: int, seed: int) -> PairedImages:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Assignment, Lineage, Part
 from parfocal.data.splits.hold_out import Mask, hashes_of, hold_out
-from parfocal.data.splits.sets import Reader, Splits, divided, scored_path, validation_paths
+from parfocal.data.splits.reader import Reader, scored_path, validation_paths
+from parfocal.data.splits.sets import Splits, divided
+from parfocal.data.splits.task_data import TaskData
+from parfocal.tasks.recognize.config import RecognizeRecipe, Verification
 from parfocal.tasks.recognize.data.pair_lists import read_pair_list
 from parfocal.tasks.recognize.data.pair_pickles import read_pair_pickle
 from parfocal.tasks.recognize.data.pairs import PairedImages, draw_pairs
@@ -23,49 +27,67 @@ from parfocal.tasks.recognize.data.pairs import PairedImages, draw_pairs
 _FEWEST_IDENTITIES = 2
 
 
-def open_identity_splits(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> Splits:
-    count, data, reader = recipe.recognize.classes, recipe.data, _reader(recipe, size, lineage)
-    train = reader.training(class_count=count)
-    if count is not None and len(train.classes) > count:
-        raise BadInputError(
-            f"{train.origin} has {len(train.classes):,} identities, and recognize.classes is {count:,}."
+class RecognizeData(TaskData[RecognizeRecipe]):
+    def reader(self) -> Reader:
+        data, depth = self.recipe.data, self.recipe.recognize.identity_depth
+        if data.multi_label is True:
+            raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
+        data = data.model_copy(update={"multi_label": False})
+        return Reader(data, self.size, self.lineage, {"class_depth": None if depth == "auto" else depth})
+
+    def open(self) -> Splits:
+        recipe, lineage, reader = self.recipe, self.lineage, self.reader()
+        count, data, by = recipe.recognize.classes, recipe.data, partial(_divide, recipe.recognize.verification)
+        train = reader.training(class_count=count)
+        if count is not None and len(train.classes) > count:
+            raise BadInputError(
+                f"{train.origin} has {len(train.classes):,} identities, and recognize.classes is {count:,}."
+            )
+        given = {VAL + name: images for name, images in self._validation(reader).items()}
+        if data.test not in (False, "auto"):
+            given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
+        if lineage.is_seeded and isinstance(data.val, float) and data.val:
+            splits = replace(Splits.of(train, {}, by(train, {}, recipe, lineage, "")), assignment=None)
+        else:
+            splits = divided(train, given, recipe, lineage, by)
+        splits = replace(
+            splits,
+            train=_renumbered(splits.train) if len(splits.train) < len(train) else splits.train,
+            val={name: _paired(images, recipe) for name, images in splits.val.items()},
+            test=None if splits.test is None else _paired(splits.test, recipe),
         )
-    given = {VAL + name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(data).items()}
-    if data.test not in (False, "auto"):
-        given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
-    if lineage.is_seeded and isinstance(data.val, float) and data.val:
-        splits = replace(Splits.of(train, {}, _divide(train, {}, recipe, lineage, "")), assignment=None)
-    else:
-        splits = divided(train, given, recipe, lineage, _divide)
-    splits = replace(
-        splits,
-        train=_renumbered(splits.train) if len(splits.train) < len(train) else splits.train,
-        val={name: _paired(images, recipe) for name, images in splits.val.items()},
-        test=None if splits.test is None else _paired(splits.test, recipe),
-    )
-    if count is not None:
-        return replace(splits, train=replace(splits.train, classes=Numbers(count)))
-    if len(splits.train.classes) < _FEWEST_IDENTITIES:
-        raise BadInputError(f"{train.origin} has only one identity. Name the folder that holds one folder for each.")
-    return splits
+        if count is not None:
+            return replace(splits, train=replace(splits.train, classes=Numbers(count)))
+        if len(splits.train.classes) < _FEWEST_IDENTITIES:
+            raise BadInputError(
+                f"{train.origin} has only one identity. Name the folder that holds one folder for each."
+            )
+        return splits
+
+    def given_pairs(self) -> dict[str, PairedImages]:
+        """The sets that `data.val` names by path, without the training images at hand."""
+        opened = self._validation(self.reader())
+        return {name: _paired(self.lineage.kept(images), self.recipe) for name, images in opened.items()}
+
+    def own_validation(self, train: Path, val: Path | None) -> str | dict[str, str] | None:
+        pickles = sorted(train.parent.glob("*.bin")) if train.suffix == ".rec" else []
+        return {path.stem: str(path) for path in pickles} or super().own_validation(train, val)
+
+    def check_test(self, images: Dataset) -> None:
+        draw_pairs(images, 2, 0)
+
+    def classes_to_assume(self) -> int:
+        return self.recipe.recognize.classes or super().classes_to_assume()
+
+    def split_alone(self, images: Dataset) -> Splits:
+        return self.open() if len(images.classes) > 1 else super().split_alone(images)
+
+    def _validation(self, reader: Reader) -> dict[str, Dataset]:
+        paths = validation_paths(self.recipe.data)
+        return {name: _open(path, reader, self.recipe, "val", "test") for name, path in paths.items()}
 
 
-def open_pairs(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> dict[str, PairedImages]:
-    """The sets that `data.val` names by path, without the training images at hand."""
-    reader = _reader(recipe, size, lineage)
-    opened = {name: _open(path, reader, recipe, "val", "test") for name, path in validation_paths(recipe.data).items()}
-    return {name: _paired(lineage.kept(images), recipe) for name, images in opened.items()}
-
-
-def _reader(recipe: Recipe, size: tuple[int, int], lineage: Lineage) -> Reader:
-    data, depth = recipe.data, recipe.recognize.identity_depth
-    if data.multi_label is True:
-        raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
-    data = data.model_copy(update={"multi_label": False})
-    return Reader(data, size, lineage, {"class_depth": None if depth == "auto" else depth})
-
-
-def _open(path: Path, reader: Reader, recipe: Recipe, *roles: str) -> Dataset:
+def _open(path: Path, reader: Reader, recipe: RecognizeRecipe, *roles: str) -> Dataset:
     """With its pairs, if it lists any."""
     settings = recipe.recognize.verification
     if path.is_file() and path.suffix.lower() == ".bin":
@@ -77,7 +99,7 @@ def _open(path: Path, reader: Reader, recipe: Recipe, *roles: str) -> Dataset:
     return reader.rows(str(path), *roles)
 
 
-def _paired(images: Dataset, recipe: Recipe) -> PairedImages:
+def _paired(images: Dataset, recipe: RecognizeRecipe) -> PairedImages:
     if isinstance(images, PairedImages):
         return images
     return draw_pairs(images, recipe.recognize.verification.pairs, recipe.seed)
@@ -91,11 +113,13 @@ def _renumbered(train: Dataset) -> Dataset:
     return replace(train, labels=labels, classes=tuple(train.classes[label] for label in present))
 
 
-def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
+def _divide(
+    settings: Verification, train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str
+) -> Assignment:
     """An identity is a group, and one that is trained on is not scored."""
     held, parts, leaks, source = np.zeros(len(train), bool), {}, {}, train.fingerprint()
     if isinstance(recipe.data.val, float) and recipe.data.val:
-        held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, recipe, lineage)
+        held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, settings, recipe.seed, lineage)
         parts[HELD_OUT] = Part(source, held, train.labels[held])
     for name, images in given.items():
         kept, leaks[name] = _without_trained_identities(train, images)
@@ -103,7 +127,9 @@ def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineag
     return Assignment({TRAIN: Part(source, ~held)} | parts, request, leaks)
 
 
-def _hold_out(images: Dataset, fraction: float, recipe: Recipe, lineage: Lineage) -> tuple[Mask, str]:
+def _hold_out(
+    images: Dataset, fraction: float, settings: Verification, seed: int, lineage: Lineage
+) -> tuple[Mask, str]:
     """Whole identities: first those with enough images for a pair, and that the starting weights have not seen."""
     present, identity, counts = np.unique(images.labels, return_inverse=True, return_counts=True)
     if len(present) < 2 * _FEWEST_IDENTITIES:
@@ -113,12 +139,12 @@ def _hold_out(images: Dataset, fraction: float, recipe: Recipe, lineage: Lineage
         )
     is_seen = np.bincount(identity, lineage.barred(images, np.zeros(len(images), np.uint64))) > 0
     if lineage.is_seeded:
-        hashes = numpy_random(recipe.seed, "hold-out").permutation(len(present)).astype(float)
+        hashes = numpy_random(seed, "hold-out").permutation(len(present)).astype(float)
         share = round(len(present) * fraction)
     else:
         hashes = hashes_of(present if isinstance(images.classes, Numbers) else map(images.classes.__getitem__, present))
         share = int(hold_out(np.zeros_like(present), present, hashes, fraction, is_seen).sum())
-    most = min(recipe.recognize.verification.most_held_out, len(present) - _FEWEST_IDENTITIES)
+    most = min(settings.most_held_out, len(present) - _FEWEST_IDENTITIES)
     chosen = np.lexsort((hashes, is_seen, counts < 2))[: min(most, max(_FEWEST_IDENTITIES, share))]
     if leak := f"{lineage.origins} was trained on the held-out identities" * bool(is_seen[chosen].any()):
         log.warning(f"The run has no estimate: {leak}. Name other identities in data.val.")

@@ -1,0 +1,55 @@
+"""A network's outputs for a whole set of images, on every process."""
+
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from parfocal.core.contracts import Images, Runner
+from parfocal.core.errors import BadInputError
+from parfocal.data.decode.decoder import decode
+from parfocal.models.layers.embedding import unit_length
+
+
+def indexed_features(runner: Runner, images: Images, title: str) -> tuple[Tensor, Tensor]:
+    """(indices, features) of the readable images, in the set's own order on any layout."""
+    own = [(batch.indices, features) for features, batch in runner.outputs(images, title)]
+    if not (parts := [part for theirs in runner.gather(own) for part in theirs]):
+        raise BadInputError(f"None of these {len(images):,} images could be read, starting with {images.name(0)}.")
+    indices, order = torch.cat([indices for indices, _ in parts]).sort()
+    return indices, torch.cat([features for _, features in parts])[order]
+
+
+def all_features(runner: Runner, images: Images, title: str) -> tuple[Tensor, Tensor]:
+    """(features, labels) of those images."""
+    indices, features = indexed_features(runner, images, title)
+    return features, torch.tensor([images.label(index) for index in indices.tolist()])
+
+
+def unit_embeddings(runner: Runner, images: Images, title: str, *, flip_test: bool) -> tuple[Tensor, Tensor]:
+    """The indices of the readable images, and their embeddings. A deployed model's have length 1 before they add up."""
+    indices, features = indexed_features(runner, images, title)
+    embeddings = unit_length(features)
+    if flip_test:
+        mirrored, features = indexed_features(runner, _Mirrored(images), title)
+        embeddings[torch.isin(indices, mirrored)] += unit_length(features[torch.isin(mirrored, indices)])
+    return indices, unit_length(embeddings)
+
+
+@dataclass(frozen=True)
+class _Mirrored:
+    images: Images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def name(self, index: int) -> str:
+        return self.images.name(index)
+
+    def label(self, index: int) -> int:
+        return self.images.label(index)
+
+    def open(self, index: int) -> Image.Image:
+        with self.images.open(index) as image:
+            return decode(image, channels=3).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
