@@ -14,6 +14,7 @@ from parfocal.core.metrics import Metrics
 from parfocal.data.audit.duplicates import covers_all, digests_of
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import VAL
+from parfocal.data.splits.reader import Reader
 from parfocal.data.splits.sampling import sampled
 from parfocal.data.splits.task_data import TaskData, task_data
 from parfocal.inference.source import ModelSource
@@ -64,8 +65,11 @@ class Evaluator(ABC, Generic[R]):
         return {name: self.matched(images) for name, images in held_out.items()}
 
     def given_sets(self) -> Mapping[str, Dataset]:
-        opened = self.data.reader().validation()
+        opened = self.reader().validation()
         return {name: _unseen(self.source, self.matched(images)) for name, images in opened.items()}
+
+    def reader(self) -> Reader:
+        return self.data.reader()
 
     def matched(self, images: Dataset) -> Dataset:
         """With its labels in the order of the model's outputs."""

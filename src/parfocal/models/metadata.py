@@ -19,7 +19,7 @@ from parfocal.models.heads import Backbone
 from parfocal.tasks import DEFAULT_TASK, task_spec
 
 METADATA_KEY = "parfocal"
-METADATA_VERSION = 2
+METADATA_VERSION = 3
 """A model is written at the oldest version that can hold it, so that earlier releases run what they can."""
 RUN_WEIGHTS = "model.safetensors"
 

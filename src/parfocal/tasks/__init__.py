@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "classify": "parfocal.tasks.classify:TASK",
+    "regress": "parfocal.tasks.regress:TASK",
     "recognize": "parfocal.tasks.recognize:TASK",
     "dino": "parfocal.tasks.dino:TASK",
 }

@@ -10,8 +10,9 @@ from parfocal.data.decode.decoder import IMAGE_SUFFIXES
 from parfocal.data.readers import cifar, folders, idx, objects, recordio, shards
 from parfocal.data.readers.shards import is_shard_pattern
 from parfocal.data.readers.tables import lists
+from parfocal.data.readers.tables.grids import GRID_SUFFIXES
 
-__all__ = ["find_splits", "find_test", "has_labels", "is_shard_pattern", "open_dataset"]
+__all__ = ["find_splits", "find_test", "has_labels", "is_shard_pattern", "is_table", "open_dataset"]
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
@@ -32,6 +33,13 @@ def find_test(path: Path) -> Path | None:
     return (
         lists.find_test(path) or shards.find_test(path) or (records if records.is_file() else folders.find_test(path))
     )
+
+
+def is_table(where: str) -> bool:
+    """Or a list."""
+    path = Path(where)
+    is_packed = path.is_file() and (idx.holds_images(path) or cifar.holds_split(path))
+    return path.is_file() and path.suffix.lower() in GRID_SUFFIXES and not is_packed
 
 
 def has_labels(path: Path, data: Data | None = None) -> bool:

@@ -137,7 +137,10 @@ def _name_of(label: Any, classes: Sequence[object] | None) -> str:
         return label or ""
     if np.asarray(label).size != 1:
         raise ValueError("a label should be one number or name; for several labels per image, write a table")
-    if (number := float(np.asarray(label).item())) < 0 or not number.is_integer():
+    number, is_quantity = float(np.asarray(label).item()), np.asarray(label).dtype.kind == "f" and classes is None
+    if is_quantity and (number < 0 or not number.is_integer()):
+        return np.format_float_scientific(np.asarray(label).ravel()[0], trim="-")
+    if number < 0 or not number.is_integer():
         raise ValueError(f"the label {number:g} is not the number of a class")
     return str(int(number) if classes is None else classes[int(number)])
 

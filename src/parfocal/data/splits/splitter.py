@@ -1,6 +1,6 @@
 """Dividing labelled images so that nothing that is scored has been trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +70,14 @@ class SampleGroups:
             log.info(f"{count:,} images form {groups:,} groups, which no split parts, by {' and by '.join(reasons)}.")
 
 
-def divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
+def divide(
+    train: Dataset,
+    given: Mapping[str, Dataset],
+    recipe: Recipe,
+    lineage: Lineage,
+    request: str,
+    stratify: Callable[[Dataset, Indices], Dataset] = lambda images, _: images,
+) -> Assignment:
     """`given` has the sets to score, by the recipe's key, with the test last."""
     sets, count, source = [train, *given.values()], len(train), train.fingerprint()
     ties = SampleGroups.among(sets, recipe.data.group)
@@ -78,6 +85,7 @@ def divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage
     ends = np.cumsum([len(images) for images in sets])[:-1]
     groups, digests = np.split(ties.groups, ends), np.split(ties.copies.digests, ends)
     barred = [lineage.barred(*pair) for pair in zip(sets, digests, strict=True)]
+    train = stratify(train, groups[0])
     parts, leaks, trained = {}, dict[str, str](), np.ones(count, bool)
 
     def part(source: str, kept: Mask, groups: Indices) -> Part:

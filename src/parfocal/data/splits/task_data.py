@@ -1,14 +1,15 @@
 """How a task's images are read and split. The base class serves any task that scores each image by itself."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from parfocal.config.recipe import Recipe
-from parfocal.data.dataset import Dataset
+from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Lineage
 from parfocal.data.splits.reader import Reader
-from parfocal.data.splits.sets import Splits, divided
+from parfocal.data.splits.sets import Divider, Splits, divided
 from parfocal.data.splits.splitter import divide, undivided
 from parfocal.tasks import task_spec
 
@@ -33,12 +34,16 @@ class TaskData(Generic[R]):
     def open(self) -> Splits:
         reader = self.reader()
         train = reader.training()
-        return divided(train, self.scored_sets(reader, train), self.recipe, self.lineage)
+        return divided(train, self.scored_sets(reader, train), self.recipe, self.lineage, self._divide)
 
     def scored_sets(self, reader: Reader, train: Dataset) -> dict[str, Dataset]:
         """Those that the recipe names, by its key, with the test last."""
         given = {VAL + name: images for name, images in reader.validation().items()}
         return given | ({} if (test := reader.test()) is None else {TEST: test})
+
+    def strata(self, images: Dataset, groups: Indices) -> Dataset:
+        """With the classes that each split gets its share of."""
+        return images
 
     def own_validation(self, train: Path, val: Path | None) -> str | dict[str, str] | None:
         """What `data.val=auto` becomes, from the splits that were found. None holds some out."""
@@ -73,7 +78,11 @@ class TaskData(Generic[R]):
             own = {name: part for name, part in stored.parts.items() if name in names and part.source == source}
             if len(own) == len(names):
                 return Splits.of(images, {}, replace(stored, parts=own))
-        return divided(images, {}, self.recipe, self.lineage, divide if holds_out else undivided)
+        return divided(images, {}, self.recipe, self.lineage, self._divide if holds_out else undivided)
+
+    @property
+    def _divide(self) -> Divider:
+        return partial(divide, stratify=self.strata)
 
 
 def task_data(recipe: Recipe, size: tuple[int, int] = (0, 0), lineage: Lineage | None = None) -> TaskData[Any]:

@@ -26,7 +26,7 @@ class Line:
     points: Sequence[Point]
     """One that is not finite leaves a gap."""
     colour: int = 0
-    style: Literal["line", "dashed", "area"] = "line"
+    style: Literal["line", "dashed", "area", "dots"] = "line"
     intervals: Sequence[tuple[float, float]] = ()
     """Of each point, drawn as whiskers."""
     is_guide: bool = False
@@ -108,9 +108,9 @@ class _Plot:
         for (x, _), (low, high) in zip(line.points, line.intervals, strict=False):
             yield tag("path", d=f"M{self._x(x)} {self._y(low)}V{self._y(high)}", class_="whisker")
         path = "".join("M" + " ".join(f"{self._x(x)},{self._y(y)}" for x, y in run) for run in runs)
-        yield tag("path", d=path, class_=line.style)
+        yield tag("path", d=path, class_=line.style) if line.style != "dots" else Markup()
         has_dots = len(line.points) <= _MOST_DOTS and line.style != "area" and not line.is_guide
-        for x, y in (point for run in runs if has_dots or len(run) == 1 for point in run):
+        for x, y in (point for run in runs if has_dots or line.style == "dots" or len(run) == 1 for point in run):
             reading = tag("title", f"{self.y.reading(y)} at {self.x.label} {self.x.reading(x)}")
             yield tag("circle", reading, cx=self._x(x), cy=self._y(y), r=2.2)
 

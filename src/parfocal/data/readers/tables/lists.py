@@ -1,6 +1,7 @@
 """Files that list images with their labels: one `path label` per line, or a table."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,7 @@ from parfocal.config.sections.data import Data
 from parfocal.data.dataset import Dataset
 from parfocal.data.readers.folders import TEST_NAMES
 from parfocal.data.readers.tables.columns import label_merit
-from parfocal.data.readers.tables.grids import GRID_SUFFIXES, TABLE_SUFFIXES, open_grid
+from parfocal.data.readers.tables.grids import GRID_SUFFIXES, TABLE_SUFFIXES, Grid, open_grid
 from parfocal.data.readers.tables.image_paths import END_OF_PATH, ImageFinder, unquoted
 from parfocal.data.readers.tables.rows import read_table
 from parfocal.data.readers.tables.split_column import may_have_splits
@@ -40,9 +41,15 @@ def may_be_divided(path: Path, data: Data) -> bool:
     """Whether a table may have a split column."""
     if not path.suffix or path.suffix.lower() not in GRID_SUFFIXES:
         return False
-    finder = ImageFinder(Path(data.root) if data.root else usual_root(path))
-    with open_grid(path, partial(_cut_line, finder), partial(label_merit, finder), data.table.sheet) as grid:
+    with open_table(path, data) as (grid, _):
         return may_have_splits(grid)
+
+
+@contextmanager
+def open_table(path: Path, data: Data, root: Path | None = None) -> Iterator[tuple[Grid, ImageFinder]]:
+    finder = ImageFinder(root or (Path(data.root) if data.root else usual_root(path)))
+    with open_grid(path, partial(_cut_line, finder), partial(label_merit, finder), data.table.sheet) as grid:
+        yield grid, finder
 
 
 def usual_root(path: Path) -> Path:
@@ -54,8 +61,7 @@ def read_list(
     path: Path, root: Path, class_count: int | None = None, data: Data | None = None, *, needs_labels: bool = True
 ) -> Dataset:
     """Of `data`, only `table` and `multi_label` are read."""
-    finder, data = ImageFinder(root), data or Data()
-    with open_grid(path, partial(_cut_line, finder), partial(label_merit, finder), data.table.sheet) as grid:
+    with open_table(path, data := data or Data(), root) as (grid, finder):
         return read_table(grid, finder, data, class_count, needs_labels=needs_labels)
 
 

@@ -15,7 +15,7 @@ from parfocal.data.dataset import Column, Dataset, Indices, Numbers
 from parfocal.data.label_sets import LabelSets
 from parfocal.data.readers.tables import label_cells
 from parfocal.data.readers.tables.columns import Columns, LabelError
-from parfocal.data.readers.tables.grids import ITEM, Grid, cell_at, is_remark
+from parfocal.data.readers.tables.grids import ITEM, Grid, Row, cell_at, is_remark
 from parfocal.data.readers.tables.image_paths import ImageFinder
 from parfocal.data.readers.tables.split_column import find_roles
 from parfocal.data.stores import Files
@@ -69,6 +69,27 @@ def read_table(grid: Grid, finder: ImageFinder, data: Data, class_count: int | N
         titles = some_of([columns.title(column) for column in chosen])
         log.info(f"{grid.origin}: the images are in {columns.title(columns.image)}, and the labels in {titles}.")
     return images
+
+
+def read_cells(grid: Grid, columns: Columns, finder: ImageFinder, chosen: list[int]) -> tuple[Dataset, list[Row]]:
+    """For labels that are no classes. An image's label is the place of its cells among the distinct rows of them."""
+    width = max(columns.width, max(chosen) + 1)
+
+    def joined(number: int, cells: list[str]) -> str:
+        # Such as an unquoted decimal comma, which shifts all that follows it.
+        if len(cells) > max(width, len(columns.header)) and any(map(str.strip, cells[width:])):
+            raise LabelError(
+                f"{grid.origin}:{number}: the row has more cells than the table has columns. "
+                "Quote a value that holds the delimiter."
+            )
+        return ITEM.join(cell_at(cells, column).replace(ITEM, ";") for column in chosen)
+
+    entries = _read_entries(grid, columns, finder, joined, chosen)
+    store, labels = Files(finder.root, entries.paths), np.frombuffer(entries.codes, np.int64)
+    images = Dataset(
+        grid.origin, store, np.arange(len(labels)), labels, Numbers(len(entries.cells)), columns=entries.others
+    )
+    return images, [(line, cells.split(ITEM)) for line, cells in zip(entries.lines, entries.cells, strict=True)]
 
 
 def _label_cell(columns: Columns, chosen: list[int], data: Data) -> _LabelCell:

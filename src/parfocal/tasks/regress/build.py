@@ -1,0 +1,87 @@
+"""Building a regression task."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from parfocal.config.sections.fields import autos
+from parfocal.core.errors import BadInputError, some_of, suggestion
+from parfocal.core.messages import log
+from parfocal.data.decode.image_cache import with_caches
+from parfocal.data.splits.sampling import sampled
+from parfocal.data.transforms.augmentation import Augmentation
+from parfocal.models.heads import head_modules
+from parfocal.tasks.common.head_network import network_with_head, with_head_settings
+from parfocal.tasks.regress.config import RegressRecipe
+from parfocal.tasks.regress.invariance import Invariance
+from parfocal.tasks.regress.metrics import SELECTION_METRICS
+from parfocal.tasks.regress.model import RegressorMetadata, Target, rescale_head
+from parfocal.tasks.regress.reader import ValuedImages, valued
+from parfocal.tasks.regress.task import Regression
+from parfocal.training.setup.crop_and_flip import with_crop_and_flip
+from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
+
+
+def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
+    splits = request.open_splits()
+    targets = _targets(train := valued(splits.train))
+    request = replace(request, recipe=_with_metric(request.recipe, len(targets)))
+    request = with_crop_and_flip(request, train, Invariance(targets), safe_crop="center")
+    recipe, preprocessing, model = request.recipe, request.preprocessing, request.recipe.model
+    splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
+    splits = with_caches(splits, recipe, preprocessing)
+
+    metadata = RegressorMetadata(
+        targets=targets, preprocessing=preprocessing, network=model.name, network_args=model.args
+    )
+    network = network_with_head(request, len(targets))
+    new_head = _load_start(request, network, metadata)
+    recipe = with_head_settings(recipe, network, len(targets), recipe.regress.fit_head, new_head=new_head)
+    task = Regression(recipe, network, valued(splits.train), metadata)
+    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    subject = f"predicting {some_of([repr(name) for name in train.targets])}"
+    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)), subject)
+
+
+def _targets(train: ValuedImages) -> tuple[Target, ...]:
+    targets = []
+    for name, unit, column in zip(train.targets, train.units, train.values.T, strict=True):
+        if len(np.unique(known := column[~np.isnan(column)])) < 2:
+            found = f"is {known[0]:g} for every training image" if len(known) else "is missing for every training image"
+            raise BadInputError(f"In {train.origin}, {name!r} {found}, so there is nothing to learn.")
+        targets.append(Target.of(name, unit, known))
+    return tuple(targets)
+
+
+def _with_metric(recipe: RegressRecipe, targets: int) -> RegressRecipe:
+    """Of several targets, only R² weighs each alike whatever its unit."""
+    if (metric := recipe.evaluate.metric) not in (known := ("auto", *SELECTION_METRICS)):
+        raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(metric, known)}")
+    return recipe.changed(evaluate=autos(recipe.evaluate, metric="mae" if targets == 1 else "r2"))
+
+
+def _load_start(request: BuildRequest[RegressRecipe], network: nn.Module, metadata: RegressorMetadata) -> bool:
+    """Load the starting weights, and say whether the head is new. Only a run's head is known to give these targets."""
+    asked, pretrained = request.recipe.model.new_head, request.pretrained
+    if pretrained is None:
+        return asked is not False
+    stored = pretrained.metadata if isinstance(pretrained.metadata, RegressorMetadata) else None
+    keep_head = stored is not None and _is_alike(stored, metadata) if asked == "auto" else not asked
+    if not request.loads_weights:
+        return not keep_head
+    kept = request.load_into(network, head_modules(network, len(metadata.targets)), keep_head=keep_head)
+    if asked is False and not kept:
+        raise BadInputError(f"model.new_head is false, but {request.origin} has no head for these targets.")
+    if kept:
+        rescale_head(network, stored or metadata.model_copy(update={"is_scaled": False}), metadata)
+    log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head.")
+    return not kept
+
+
+def _is_alike(stored: RegressorMetadata, own: RegressorMetadata) -> bool:
+    """The same names may stand for other quantities, or for the same in other units."""
+    return stored.head_names == own.head_names and all(
+        abs(one.median - other.median) < other.spread and 0.5 < one.spread / other.spread < 2
+        for one, other in zip(stored.targets, own.targets, strict=True)
+    )

@@ -1,0 +1,37 @@
+"""A regression's splits: stratified by value, and grouped as a classifier's are."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.splits.reader import Reader
+from parfocal.data.splits.task_data import TaskData
+from parfocal.tasks.regress.config import RegressRecipe
+from parfocal.tasks.regress.reader import ValuedImages, ValueReader, valued
+
+_MOST_STRATA = 10
+_GROUPS_PER_STRATUM = 10
+
+
+class RegressData(TaskData[RegressRecipe]):
+    def reader(self) -> ValueReader:
+        return ValueReader(self.recipe.data, self.size, self.lineage, decimal=self.recipe.regress.decimal)
+
+    def scored_sets(self, reader: Reader, train: Dataset) -> dict[str, Dataset]:
+        assert isinstance(reader, ValueReader) and isinstance(train, ValuedImages)  # noqa: PT018
+        reader.expected = train.targets
+        sets = super().scored_sets(reader, train).items()
+        return {name: valued(images).in_order_of(train.targets, "the training data") for name, images in sets}
+
+    def strata(self, images: Dataset, groups: Indices) -> Dataset:
+        """Ranges with about as many images each, and enough groups to hold one out."""
+        if not isinstance(images, ValuedImages):
+            return images
+        count = min(_MOST_STRATA, max(1, len(np.unique(groups)) // _GROUPS_PER_STRATUM))
+        used, labels = np.unique((images.ranks() * count).astype(np.int64), return_inverse=True)
+        names = [f"values from the {rank * 100 // count}th percentile on" for rank in used.tolist()]
+        return replace(images, labels=labels, classes=tuple(names))
+
+    def classes_to_assume(self) -> int:
+        return _MOST_STRATA

@@ -1,0 +1,59 @@
+"""Whether a flip or a shift leaves the targets as they were. A flip turns an angle round; a shift moves a position."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from parfocal.data.dataset import Dataset, Floats
+from parfocal.tasks.regress.model import Target, medians_and_spreads
+from parfocal.tasks.regress.reader import valued
+from parfocal.training.setup.crop_and_flip import Verdict
+from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Sample
+
+_LEAST_EXPLAINED = 0.2
+"""Of a target's variance. A probe that explains less cannot show a loss either."""
+_NOTICEABLE_LOSS, _LARGE_LOSS = 0.05, 0.2
+"""Of what it explains. The first counts if it is beyond its sampling error, the second always."""
+_BEYOND_ERROR = 2.0
+_FEWEST = 10
+
+
+@dataclass(frozen=True)
+class Invariance:
+    targets: Sequence[Target]
+
+    @property
+    def head_width(self) -> int:
+        return len(self.targets)
+
+    def sample(self, train: Dataset, seed: int, size: int) -> Sample | str:
+        return Sample.of(train, seed, size) if len(train) >= _FEWEST else "so few images"
+
+    def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
+        medians, spreads = (part.numpy() for part in medians_and_spreads(self.targets))
+        truth = ((valued(sample.images).values - medians) / spreads).clip(-3, 3)
+        before, *changed = sample.held_out_scores(features, np.nan_to_num(truth), seed)
+        return [judge_values(before, after, truth, [target.name for target in self.targets]) for after in changed]
+
+
+def judge_values(before: Floats, after: Floats, truth: Floats, names: Sequence[str]) -> Verdict:
+    """From held-out predictions of (images, targets), of the images as they are and once changed."""
+    verdict = Verdict(is_harmless=True)
+    for name, one, other, true in zip(map(repr, names), before.T, after.T, truth.T, strict=True):
+        one, other, true = (part[~np.isnan(true)] for part in (one, other, true))
+        if len(true) < _FEWEST or not np.ptp(true):
+            verdict = Verdict(subject=name)
+            continue
+        # Training would learn a constant offset away.
+        errors, changed = (np.square(part - true - np.mean(part - true)) for part in (one, other))
+        explained, losses = true.var() - errors.mean(), changed - errors
+        error = losses.std(ddof=1) / math.sqrt(len(true))
+        if explained > 0 and losses.mean() > max(_NOTICEABLE_LOSS * explained, _BEYOND_ERROR * error):
+            return Verdict(is_harmful=True, subject=name)
+        least = max(_LEAST_EXPLAINED, BEYOND_CHANCE**2 / len(true))
+        if explained < least * true.var() or losses.mean() > _LARGE_LOSS * explained:
+            verdict = Verdict(subject=name)
+    return verdict
