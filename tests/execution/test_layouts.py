@@ -172,7 +172,7 @@ def test_half_precision_stores_and_computes_where_it_is_told_to():
     names = ("head", "blocks.1.norm1", "blocks.0.norm1", "blocks.0.mlp.fc1")
     assert [weights[f"{name}.weight"].itemsize for name in names] == [2, 2, 4, 4]
     assert [optimizer_step.state["head.weight"][key].itemsize for key in ("exp_avg", "exp_avg_sq")] == [2, 4]
-    assert optimizer_step.masters["head.weight"].dtype == pending.sums["loss"].dtype == torch.float32
+    assert optimizer_step.masters["head.weight"].dtype == pending.means["loss"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -226,10 +226,12 @@ def test_an_update_on_the_meta_device_neither_mixes_devices_nor_reads(network, o
     "settings",
     [
         TINY_DINO,
+        TINY_CNN | {"custom_task": "execution.user_code:MaskedImages"},
+        TINY_FACES | {"custom_task": "execution.user_code:CountsThrice"},
         TINY_FACES | {"recognize.classes": 99, "recognize.sample_ratio": 0.2, "execution.centers.precision": "bf16"},
         TINY_FACES | {"optimizer": {"name": "sgd", "clip": 1.0}},
     ],
-    ids=["dino", "sampled centres", "all centres"],
+    ids=["dino", "named tensors", "counted centres", "sampled centres", "all centres"],
 )
 def test_nor_does_an_update_of_the_other_tasks(settings):
     bench = Bench(settings, ProcessGroup(torch.device("meta")))

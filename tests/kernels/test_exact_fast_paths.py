@@ -6,20 +6,19 @@ from types import MethodType
 
 import pytest
 import torch
+from kernels.placing import with_kernels
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import parfocal
-from parfocal.kernels.fast_paths import tune
 from parfocal.kernels.feature_cache import trained_head
 from parfocal.models.heads import WithEmbeddings, append_module
-from parfocal.models.memory_format import avoid_strided_pointwise, settle_memory_format, to_channels_last
+from parfocal.models.memory_format import settle_memory_format, to_channels_last
 from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_DINO, TINY_RESNET, TINY_VIT, VIT_SHAPE, Bench, last_state, worst_error
 
-CPU = torch.device("cpu")
 SHAPE = VIT_SHAPE | {"depth": 2, "img_size": 8, "num_classes": 3}
 
 
@@ -74,7 +73,7 @@ VIT_CHANGES = {
 def test_a_changed_vit_keeps_its_function(change, monkeypatch):
     plain, images = VisionTransformer(**SHAPE).double(), torch.randn(2, 3, 8, 8, dtype=torch.float64)
     VIT_CHANGES[change](plain, monkeypatch)
-    tune(fast := copy.deepcopy(plain), CPU)
+    fast = with_kernels(plain)
     torch.testing.assert_close(fast(images), plain(images))
 
 
@@ -104,19 +103,18 @@ def test_the_deployed_logits_are_those_of_the_networks_own_call(change):
     torch.testing.assert_close(WithEmbeddings(vit, 3)(images)[0], vit(images))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_kernels_leave_changed_layers_alone(dtype, monkeypatch):
-    for machine in ("execution.cpu_linear.mkl_is_slow", "execution.cpu_convolution.gains_here"):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_kernels_leave_changed_layers_alone(precision, monkeypatch):
+    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.cpu_convolution.gains_here"):
         monkeypatch.setattr(f"parfocal.{machine}", lambda: True)
-    monkeypatch.setattr("parfocal.kernels.cpu_half.is_slow", lambda *_: dtype == torch.float16)
+    monkeypatch.setattr("parfocal.kernels.cpu_half.is_slow", lambda *_: precision == "fp16")
     layers = [nn.Conv2d(3, 32, 1, 2), nn.Conv2d(32, 32, 3), nn.ReLU6(True), weight_norm(nn.Linear(6, 6))]
     plain = nn.Sequential(*layers, nn.Linear(6, 6))
     for layer in plain[:2]:
         layer._conv_forward = MethodType(lambda self, *args: -nn.Conv2d._conv_forward(self, *args), layer)
     plain[2].forward = torch.tanh
     monkeypatch.setattr(nn.Linear, "forward", lambda self, values: values @ self.weight)
-    avoid_strided_pointwise(fast := copy.deepcopy(plain), CPU)
-    tune(fast, CPU, dtype=dtype)
+    fast = with_kernels(plain, precision)
     images = torch.randn(2, 3, 16, 16)
     assert torch.equal(fast(images), plain(images))
 
@@ -124,9 +122,9 @@ def test_kernels_leave_changed_layers_alone(dtype, monkeypatch):
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="it needs oneDNN")
 def test_kernels_follow_autocast_and_second_derivatives_inside_a_network(monkeypatch):
     for machine in ("cpu_linear.mkl_is_slow", "cpu_convolution.gains_here"):
-        monkeypatch.setattr(f"parfocal.execution.{machine}", lambda: True)
+        monkeypatch.setattr(f"parfocal.kernels.{machine}", lambda: True)
     plain = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
-    tune(fast := copy.deepcopy(plain), CPU)
+    fast = with_kernels(plain)
     images = torch.randn(2, 32, 6, 6, requires_grad=True)
 
     def of_penalty(network):
@@ -195,7 +193,7 @@ def test_channels_last_is_for_networks_that_compute_the_same_with_it(layers, tak
     ],
 )
 def test_without_fast_paths_the_layers_are_pytorchs_own(settings, monkeypatch):
-    for machine in ("execution.cpu_linear.mkl_is_slow", "execution.cpu_convolution.gains_here"):
+    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.cpu_convolution.gains_here"):
         monkeypatch.setattr(f"parfocal.{machine}", lambda: True)
 
     def replaced(network):

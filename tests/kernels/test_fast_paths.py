@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from kernels.placing import with_kernels
 from torch import nn
 
 from parfocal.execution.state import network_tensors
 from parfocal.kernels.cpu_convolution import use_patch_gradients
 from parfocal.kernels.cpu_half import compute_in_fp32
 from parfocal.kernels.cpu_linear import use_onednn
-from parfocal.kernels.fast_paths import tune
 
 from support import TINY_CNN, TINY_VIT, VIT_SHAPE, Bench, as_arguments, assert_identical, child_environment, run_command
 
@@ -68,7 +68,7 @@ def test_half_precision_through_fp32_rounds_and_overflows_as_pytorchs():
 
 def test_relu6_keeps_no_copy_and_has_pytorchs_gradient():
     stock = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU6(inplace=True), nn.Conv2d(4, 2, 1))
-    tune(fast := copy.deepcopy(stock), torch.device("cpu"))
+    fast = with_kernels(stock)
     images = 9 * torch.randn(2, 3, 5, 5)
     clipped = fast[:2](images)
     assert clipped.grad_fn.saved_tensors[0].data_ptr() == clipped.data_ptr()
@@ -81,17 +81,17 @@ def test_relu6_keeps_no_copy_and_has_pytorchs_gradient():
 )
 def test_the_last_block_serves_only_the_class_token_where_only_that_is_read(args, tokens):
     stock = timm.create_model("vit_tiny_patch16_224", img_size=16, num_classes=3, **VIT_SHAPE | args).double()
-    tune(fast := copy.deepcopy(stock), torch.device("cpu"))
+    fast = with_kernels(stock)
     images = torch.randn(3, 3, 16, 16, dtype=torch.float64)
     assert fast.forward_features(images).shape[1] == tokens
     assert_same_outputs_and_gradients(fast, stock, images)
 
 
-def test_the_class_token_keeps_its_dropout_masks(monkeypatch):
+def test_the_class_token_keeps_its_dropout_masks():
     settings = TINY_VIT | {"model.args": TINY_VIT["model.args"] | {"attn_drop_rate": 0}, "optimizer.name": "sgd"}
     fast = Bench(settings)
     assert "forward" in vars(fast.network.blocks[-1])
-    monkeypatch.setattr("parfocal.execution.placement.tune", lambda *_, **__: None)
+    settings |= {"execution.fast_paths": {"class_token": False}}
     torch.testing.assert_close(fast.change(), Bench(settings).change(), rtol=1e-3, atol=1e-7)
 
 

@@ -102,7 +102,7 @@ class AlignmentJob:
                 limit=findings.limit,
                 precision=findings.precision,
                 layout=str(layout),
-                updates=findings.updates,
+                updates=findings.steps,
                 worst_by_kind=_worst_by_kind(findings),
                 worst_tensors=_worst_tensors(findings),
                 first_departure=findings.first_departure,

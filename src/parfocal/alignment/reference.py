@@ -18,20 +18,32 @@ from torch.nn.modules.batchnorm import _NormBase
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.execution import Half
 from parfocal.config.sections.fields import decided
-from parfocal.core.contracts import CENTERS, TRAINED, Batch, ClassCenters, Task
+from parfocal.core.contracts import (
+    CENTERS,
+    TRAINED,
+    Batch,
+    ClassCenters,
+    Task,
+    Tensors,
+    call_network,
+    first_tensor,
+    floats_as,
+    map_tensors,
+)
 from parfocal.core.patterns import outermost, select
 from parfocal.kernels import cpu_half
+from parfocal.kernels.strided_pointwise import stride_first
 from parfocal.models.freeze import batch_norms, set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.layers.embedding import unit_length
 from parfocal.models.layers.fp32_norms import wide_norms
 from parfocal.models.layers.noise import sample_keys
 from parfocal.models.layers.running_means import moving_means
-from parfocal.models.memory_format import avoid_strided_pointwise
 from parfocal.optim.optimizers import Optimization
+from parfocal.optim.user_state import state_by_parameter, tensors_by_key
 
 State = dict[str, Tensor]
-"""Named as in a checkpoint: `raw/NAME`, `FOLLOWER/NAME` and `optimizer/NAME/KEY`."""
+"""Named as in a checkpoint: `raw/NAME`, `EMA_MODEL/NAME` and `optimizer/NAME/KEY`."""
 
 _SAMPLES_AT_ONCE = 7
 """Few, to fit where the layout needs recomputation or shards; and a number that no layout is likely to share."""
@@ -61,12 +73,13 @@ class Reference:
         used = {TRAINED, *(one.weights for one in task.passes)}
         self._networks = {name: copy.deepcopy(task.network).to(device, self._wide) for name in used}
         self.network = self._networks[TRAINED]
-        avoid_strided_pointwise(self.network, device)
+        if device.type == "cpu":
+            stride_first(self.network)
         self._masks = RandomLayers(self.network, random_layers)
         for name, network in self._networks.items():
             set_training(network, name == TRAINED, () if name == TRAINED else task.ema_models[name].training_modules)
             if half is not None:
-                if recipe.execution.fast_paths and cpu_half.is_slow(device, half):
+                if recipe.execution.uses("cpu_half") and cpu_half.is_slow(device, half):
                     cpu_half.compute_in_fp32(network)  # PyTorch's own kernels would also round their sums otherwise
                 _set_precision(network, recipe.execution.half, half, device, trained=name == TRAINED)
 
@@ -85,19 +98,27 @@ class Reference:
             name: tensor.to(self._device, self._wide) for name, tensor in part_of(state, "task").items()
         }
         means: dict[str, Tensor] = {}
+        count = 0.0
         with _statistics_of_groups(nn.ModuleList(self._networks.values()), size // group), _means_moved(self.network):
             for rows in (range(start, min(start + group, size)) for start in range(0, size, group)):
                 outputs = self._outputs(batch, rows)
                 if self._task.centers is not None:
-                    outputs += _plain_softmax(self._task.centers, weights[CENTERS], outputs[0], batch, rows)
+                    outputs += _plain_softmax(
+                        self._task.centers, weights[CENTERS], first_tensor(outputs[0]), batch, rows
+                    )
                 loss = self._task.loss(outputs, batch, rows)
                 for name, total in {"loss": loss.total, **loss.statistics}.items():
                     means[name] = means.get(name, 0) + total.detach() / size
+                count += len(rows) if loss.count is None else float(loss.count)
+                if not loss.total.requires_grad:  # nothing of these rows counts
+                    continue
                 found = torch.autograd.grad(
                     loss.total / size * loss_scale, list(weights.values()), materialize_grads=True
                 )
                 for total, gradient in zip(totals.values(), found, strict=True):
                     total += gradient.to(total) / loss_scale
+        for mean in (means["loss"], *totals.values()):
+            mean *= size / count if count else 0
         moved = {f"task/{name}": tensor for name, tensor in self._task.next_state(means).items()}
         for owner, network in self._networks.items():
             moved |= {
@@ -105,11 +126,11 @@ class Reference:
             }
         return Gradients(float(means["loss"]), totals, {name: t.to("cpu", copy=True) for name, t in moved.items()})
 
-    def _outputs(self, batch: Batch, rows: range) -> list[Tensor]:
+    def _outputs(self, batch: Batch, rows: range) -> list[Tensors]:
         first, outputs = batch.step * self._recipe.train.batch_size, []
         for one, stacked in zip(self._task.passes, self._task.inputs(batch, rows), strict=True):
             by_view = []
-            for view, images in enumerate(stacked.chunk(one.views), start=one.first_view):
+            for view, inputs in enumerate(_by_view(stacked, one.views), start=one.first_view):
                 keys = sample_keys(
                     self._recipe.seed, range(first + rows.start, first + rows.stop), range(view, view + 1)
                 )
@@ -119,12 +140,34 @@ class Reference:
                     torch.autocast(self._device.type, self._half, enabled=self._half is not None),
                     nullcontext() if self._half is None else wide_norms(self._device),
                 ):
-                    by_view.append(self._networks[one.weights](images.to(self._wide)))
-            outputs.append(torch.cat(by_view).to(self._wide))
+                    by_view.append(call_network(self._networks[one.weights], floats_as(self._wide, inputs)))
+            outputs.append(floats_as(self._wide, _stacked(by_view)))
         return outputs
 
 
-def updated(
+class UsersOptimizer:
+    """A user's optimizer, made once as in a plain loop. It gets the layout's gradients, so their states stay close."""
+
+    def __init__(self, optimization: Optimization) -> None:
+        self._optimization = optimization
+        self._weights: State = {}
+
+    def step(self, weights: State, step: int) -> dict[str, State]:
+        """Step these weights by their gradients, and give the state's tensors for each."""
+        if not self._weights:
+            self._weights = {name: nn.Parameter(weight.contiguous().clone()) for name, weight in weights.items()}
+            self._optimizer = self._optimization.build(self._weights, fused=False)
+        for name, own in self._weights.items():
+            own.detach().copy_(weights[name])
+            own.grad = torch.empty_like(own).copy_(weights[name].grad)  # type: ignore[arg-type]
+        self._optimization.set_step(self._optimizer, step)
+        self._optimizer.step()
+        for name, own in self._weights.items():
+            weights[name].copy_(own.detach())
+        return {name: tensors_by_key(one) for name, one in state_by_parameter(self._optimizer, self._weights).items()}
+
+
+def stepped(
     before: State,
     gradients: Mapping[str, Tensor],
     buffers: State,
@@ -132,21 +175,15 @@ def updated(
     optimization: Optimization,
     batch: Batch,
     applied: int,
+    users: UsersOptimizer | None = None,
 ) -> State:
-    """The state after clipping these gradients, one step of the stock optimizer, and moving the EMA models."""
+    """The state after clipping these gradients, one step of the optimizer, and moving the EMA models."""
     step, centers = batch.step, task.centers
     after = {name: tensor.clone() for name, tensor in before.items()}
     after |= buffers
     weights = {name: after[f"{TRAINED}/{name}"] for name in gradients}
-    optimizer = optimization.build(weights, fused=False)
-    optimization.set_step(optimizer, step)
     for name, weight in weights.items():
         weight.grad = gradients[name].clone()
-        optimizer.state[weight] = part_of(after, f"optimizer/{name}")
-        if name == CENTERS:
-            optimizer.state[weight]["step"] = torch.tensor(float(applied))
-    for group in optimizer.param_groups:
-        group["step"] = torch.tensor(float(applied))
     if (clip := optimization.settings.clip).norm is not None:
         together: dict[object, list[Tensor]] = {}
         for name, weight in weights.items():
@@ -157,25 +194,51 @@ def updated(
             norm = float(nn.utils.get_total_norm([weight.grad for weight in clipped if weight.grad is not None]))
             for weight in clipped:
                 weight.grad = weight.grad * min(clip.max_factor, clip.norm / (norm + 1e-6))  # type: ignore[operator, assignment]
-    optimizer.step()
-    for name, weight in weights.items():
-        after |= {
-            f"optimizer/{name}/{key}": value for key, value in optimizer.state[weight].items() if value is not None
-        }
+    moments = users.step(weights, step) if users else _stock_step(optimization, weights, after, step, applied)
+    after |= {f"optimizer/{name}/{key}": value for name in weights for key, value in moments[name].items()}
     if centers is not None and not centers.dense_update:
         sampled = centers.sample(step, batch.labels, range(centers.classes))
         for name in (name for name in before if CENTERS in name.split("/")):
             after[name] = before[name].index_copy(0, sampled, after[name][sampled])
     for ema_name, ema_model in task.ema_models.items():
         for name in (*(weights.keys() - {CENTERS}), *(() if ema_model.buffers == "own" else part_of(buffers, TRAINED))):
-            own, leading, kept = before[f"{ema_name}/{name}"], after[f"{TRAINED}/{name}"], ema_model.decay(step)
+            own, trained, kept = before[f"{ema_name}/{name}"], after[f"{TRAINED}/{name}"], ema_model.decay(step)
             is_averaged = name in weights or (ema_model.buffers == "average" and ".running_" in f".{name}")
-            after[f"{ema_name}/{name}"] = kept * own + (1 - kept) * leading if is_averaged else leading
+            after[f"{ema_name}/{name}"] = kept * own + (1 - kept) * trained if is_averaged else trained
     return after
 
 
 def part_of(state: State, prefix: str) -> State:
     return {name.removeprefix(f"{prefix}/"): tensor for name, tensor in state.items() if name.startswith(f"{prefix}/")}
+
+
+def _stock_step(optimization: Optimization, weights: State, state: State, step: int, applied: int) -> dict[str, State]:
+    optimizer = optimization.build(weights, fused=False)
+    optimization.set_step(optimizer, step)
+    for name, weight in weights.items():
+        optimizer.state[weight] = part_of(state, f"optimizer/{name}")
+        if name == CENTERS:
+            optimizer.state[weight]["step"] = torch.tensor(float(applied))
+    for group in optimizer.param_groups:
+        group["step"] = torch.tensor(float(applied))
+    optimizer.step()
+    return {
+        name: {k: v for k, v in optimizer.state[weight].items() if v is not None} for name, weight in weights.items()
+    }
+
+
+def _by_view(stacked: Tensors, views: int) -> list[Tensors]:
+    return [map_tensors(partial(_view_of, views, view), stacked) for view in range(views)]
+
+
+def _view_of(views: int, view: int, stacked: Tensor) -> Tensor:
+    return stacked.chunk(views)[view]
+
+
+def _stacked(by_view: list[Any]) -> Tensors:
+    if isinstance(by_view[0], Tensor):
+        return torch.cat(by_view)
+    return {name: torch.cat([outputs[name] for outputs in by_view]) for name in by_view[0]}
 
 
 def _plain_softmax(

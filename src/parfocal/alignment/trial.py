@@ -10,7 +10,7 @@ import torch
 from parfocal.alignment.activations import Energies, first_to_depart, watching
 from parfocal.alignment.comparison import LIMITS, Difference, change_errors, errors
 from parfocal.alignment.perturbation import biting_clip
-from parfocal.alignment.reference import Gradients, Reference, State, part_of, updated
+from parfocal.alignment.reference import Gradients, Reference, State, UsersOptimizer, part_of, stepped
 from parfocal.core.contracts import CENTERS, TRAINED, Batch
 from parfocal.core.errors import RunFailedError
 from parfocal.core.progress import Progress
@@ -34,7 +34,7 @@ class Findings:
 
     precision: str
     differences: list[Difference] = field(default_factory=list)
-    updates: int = 0
+    steps: int = 0
     overflows: int = 0
     first_departure: str | None = None
     precision_cost: Difference | None = None
@@ -83,22 +83,23 @@ class Trial:
             clip = process_group.from_main(lambda: biting_clip(settings.clip, self._first_gradients().by_name))
             settings = settings.model_copy(update={"clip": clip})
         self._optimization = replace(assembly.optimization, settings=settings)
+        self._users_optimizer = UsersOptimizer(self._optimization) if settings.is_users else None
         self._executor = Executor(
             task, assembly.profile, self._optimization, Mesh(process_group, layout), assembly.recipe.seed
         )
 
-    def run(self, updates: int) -> Findings:
+    def run(self, steps: int) -> Findings:
         findings, load = self.findings, partial(self._assembly.load, Loader(0))
-        batches = self._executor.batches(load, range(updates + _MOST_OVERFLOWS))
-        with closing(batches), Progress(f"comparing in {findings.precision}", updates) as progress:
+        batches = self._executor.batches(load, range(steps + _MOST_OVERFLOWS))
+        with closing(batches), Progress(f"comparing in {findings.precision}", steps) as progress:
             for batch in batches:
                 if self._compare_step(batch):
-                    findings.updates += 1
+                    findings.steps += 1
                     progress.advance()
                 else:
                     findings.overflows += 1
                 # Steps that fail for good would end in the error of a diverged run, and not in a verdict.
-                if findings.updates == updates or self._executor.metric_sums.failing >= 3:
+                if findings.steps == steps or self._executor.metric_sums.failing >= 3:
                     break
         return findings
 
@@ -116,6 +117,8 @@ class Trial:
         if (centers := executor.centers) is not None:
             parts = [centers.table.tensors[WEIGHT][:0], *(part for _, _, part in centers.gradients(of_all=True))]
             gradients |= state.gathered_rows(executor, {CENTERS: torch.cat([part.cpu() for part in parts])})
+        if pending.terms_per_sample is not None:
+            gradients = {name: gradient / float(pending.terms_per_sample) for name, gradient in gradients.items()}
         executor.apply(pending)
         applied, after, everyones_energies = (
             not executor.metric_sums.take().skipped,
@@ -125,7 +128,7 @@ class Trial:
         if applied and self._process_group.is_main:
             whole_batch = self._whole_batch(batch.step)
             expected, expected_energies = self._expected(before, whole_batch, loss_scale)
-            self._record(whole_batch, float(pending.sums["loss"]), gradients, expected, before, after)
+            self._record(whole_batch, float(pending.means["loss"]), gradients, expected, before, after)
             findings = self.findings
             if findings.first_departure is None and not findings.agrees:
                 layer = first_to_depart(everyones_energies, expected_energies, findings.limit)
@@ -154,11 +157,13 @@ class Trial:
         return expected, energies
 
     def _record(
-        self, batch: Batch, loss_sum: float, gradients: State, expected: Gradients, before: State, after: State
+        self, batch: Batch, mean_loss: float, gradients: State, expected: Gradients, before: State, after: State
     ) -> None:
         # The optimizer gets the layout's own gradients: Adam would turn their rounding into errors of its own.
-        task, applied = self._assembly.task, self.findings.updates
-        wanted = updated(before, gradients, expected.buffers, task, self._optimization, batch, applied)
+        task, applied = self._assembly.task, self.findings.steps
+        wanted = stepped(
+            before, gradients, expected.buffers, task, self._optimization, batch, applied, self._users_optimizer
+        )
         precision, wide = self._layout.precision, next(iter(expected.by_name.values())).dtype
         is_rounded = (precision.half.weights or precision.always) and not precision.half.master_weights
         weights_as = precision.dtype if is_rounded else wide
@@ -174,7 +179,7 @@ class Trial:
         network = {name: gradient for name, gradient in gradients.items() if name != CENTERS}
         of_centers = {name: moments.pop(name) for name in list(moments) if name.startswith(f"{CENTERS}/")}
         centers_as = torch.bfloat16 if self._layout.settings.centers.precision == "bf16" else wide
-        loss = torch.tensor(loss_sum / self._layout.batch_size, dtype=torch.float64)
+        loss = torch.tensor(mean_loss, dtype=torch.float64)
         by_kind = {
             "loss": errors({"loss": loss}, {"loss": torch.tensor(expected.loss, dtype=torch.float64)}),
             "gradient": errors(gradients, expected.by_name),

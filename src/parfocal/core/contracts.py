@@ -7,20 +7,50 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Generic, Literal, Protocol, Self
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from parfocal.core.metrics import Metrics
 
+Tensors = Tensor | Mapping[str, Tensor]
+"""What a pass takes or gives: one tensor, or several by name. Each has a row for each view of each sample."""
+
 T = TypeVar("T")
+Input = TypeVar("Input", bound=Tensors, default=Any)
+Output = TypeVar("Output", bound=Tensors, default=Any)
 
 TRAINED = "raw"
 """The name of the weights that the optimizer moves, beside those of the EMA models."""
 CENTERS = "class_centers"
 """The name of a task's `centers` among the trained weights."""
+
+
+def call_network(network: Callable[..., Any], inputs: Tensors) -> Any:
+    return network(**inputs) if isinstance(inputs, Mapping) else network(inputs)
+
+
+def all_tensors(tensors: Tensors) -> list[Tensor]:
+    return list(tensors.values()) if isinstance(tensors, Mapping) else [tensors]
+
+
+def first_tensor(tensors: Tensors) -> Tensor:
+    """The images among a pass's inputs, and what evaluation reads of its outputs."""
+    return all_tensors(tensors)[0]
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
+    return (
+        {name: change(tensor) for name, tensor in tensors.items()} if isinstance(tensors, Mapping) else change(tensors)
+    )
+
+
+def floats_as(dtype: torch.dtype, tensors: Tensors) -> Tensors:
+    """Masks and indices keep their types."""
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tensors)
 
 
 @dataclass(frozen=True)
@@ -109,6 +139,12 @@ class Loss:
 
     total: Tensor
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Always divided by the batch size."""
+    count: Tensor | float | None = None
+    """How many terms `total` sums, if not one for each sample. Give it in every call or in none.
+
+    The step's loss is the sum of its totals over the sum of its counts. Where that is 0, so are loss and gradient.
+    """
 
 
 @dataclass(frozen=True)
@@ -153,8 +189,12 @@ class Runner(Protocol):
         """Every process's value, in the order of their ranks."""
 
 
-class Task(ABC):
-    """The mathematics of training."""
+class Task(ABC, Generic[Input, Output]):
+    """The mathematics of training.
+
+    A pass's input is a tensor, or a mapping of the network's keyword arguments with the images first. Its output is
+    a tensor, or a mapping of names to tensors. Evaluation passes the images alone, and reads the first output.
+    """
 
     network: nn.Module
     """The trained network. The executor takes it over, and may cut or shard it in place."""
@@ -181,15 +221,15 @@ class Task(ABC):
     """`inputs` and `loss` read samples outside their rows, but only within aligned groups of this size."""
 
     @abstractmethod
-    def example_inputs(self, samples: int) -> Sequence[Tensor]:
-        """Zeros shaped as `inputs` would be."""
+    def example_inputs(self, samples: int) -> Sequence[Input]:
+        """Zeros with the names, shapes and types that `inputs` gives."""
 
     @abstractmethod
-    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Input]:
         """The input of each pass, for these rows of the step. Decisions follow from `batch.step` alone."""
 
     @abstractmethod
-    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+    def loss(self, outputs: Sequence[Output], batch: Batch, rows: range) -> Loss:
         """The loss of these rows from the output of each pass. It changes no state."""
 
     @abstractmethod

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 from torch import Tensor, nn
 
-from parfocal.core.contracts import Batch, Images, Loss, Runner, Scores, Task
+from parfocal.core.contracts import Batch, Images, Input, Loss, Output, Runner, Scores, Task
 
 
-class WrappedTask(Task):
+class WrappedTask(Task[Input, Output]):
     """Does what `inner` does. Override what should differ."""
 
     def __init__(self, inner: Task) -> None:
@@ -19,7 +20,7 @@ class WrappedTask(Task):
         self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
         self.repeats_inputs, self.loss_reads_images = inner.repeats_inputs, inner.loss_reads_images
 
-    def __copy__(self) -> "WrappedTask":
+    def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), inner=copy.copy(self.inner))
         return twin
@@ -32,13 +33,13 @@ class WrappedTask(Task):
     def state(self, state: Mapping[str, Tensor]) -> None:
         self.inner.state = state
 
-    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+    def example_inputs(self, samples: int) -> Sequence[Input]:
         return self.inner.example_inputs(samples)
 
-    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Input]:
         return self.inner.inputs(batch, rows)
 
-    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+    def loss(self, outputs: Sequence[Output], batch: Batch, rows: range) -> Loss:
         return self.inner.loss(outputs, batch, rows)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from parfocal.distributed.mesh import Mesh
 
@@ -31,24 +32,20 @@ class Outline:
         """The outline, and the tensors as they travel."""
         slots, tensors = [], []
 
-        def take_out(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
+        def take_out(value: Tensor) -> _Slot:
             is_channels_last = value.ndim == 4 and value.stride(1) == 1 and not value.is_contiguous()
             axes = (0, 2, 3, 1) if is_channels_last else tuple(range(value.ndim))
             tensors.append(value.permute(axes).contiguous())
             slots.append(_Slot(tuple(tensors[-1].shape), value.dtype, axes))
             return slots[-1]
 
-        return cls(_mapped(values, take_out), tuple(slots)), tensors
+        return cls(tree_map_only(Tensor, take_out, values), tuple(slots)), tensors
 
     def filled(self, tensors: Iterator[Tensor]) -> Any:
-        def put_back(value: Any) -> Any:
-            if not isinstance(value, _Slot):
-                return value
-            return next(tensors).permute([value.axes.index(axis) for axis in range(len(value.axes))])
+        def put_back(slot: _Slot) -> Tensor:
+            return next(tensors).permute([slot.axes.index(axis) for axis in range(len(slot.axes))])
 
-        return _mapped(self.structure, put_back)
+        return tree_map_only(_Slot, put_back, self.structure)
 
 
 def send(mesh: Mesh, values: Any, note: Any) -> None:
@@ -69,11 +66,3 @@ def receive(mesh: Mesh) -> tuple[Any, Any]:
     for tensor in tensors:
         dist.recv(tensor, sender, group=mesh.pipeline)
     return outline.filled(iter(tensors)), note
-
-
-def _mapped(value: Any, change: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(item, change) for item in value)
-    if type(value) is dict:
-        return {key: _mapped(item, change) for key, item in value.items()}
-    return change(value)

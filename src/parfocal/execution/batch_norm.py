@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from parfocal.distributed.mesh import Mesh, summed
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.freeze import batch_norms
 
 _TINY = 2.0**-40
@@ -20,31 +20,26 @@ _TINY = 2.0**-40
 class NormGroups:
     """Calls each BatchNorm's own forward once per group of the rows that are passing through the network."""
 
-    def __init__(self, network: nn.Module, norm_batch: int | None, across: Any) -> None:
+    def __init__(self, norm_batch: int | None, across: Any) -> None:
         """`across` is the process group that holds one group of samples between them, if any."""
         self.norm_batch, self.across, self.groups = norm_batch, across, 1
-        norm: Any
+
+    def wrap(self, network: nn.Module) -> None:
         for norm in batch_norms(network).values():
-            norm.forward = _GroupedForward(self, norm, norm.forward)
+            replace_forward(norm, _in_groups, self, norm, norm.forward)
 
     def set_rows(self, rows: int) -> None:
         self.groups = max(1, rows // self.norm_batch) if self.norm_batch else 1
 
 
-@dataclass(frozen=True, eq=False)
-class _GroupedForward:
-    owner: NormGroups
-    norm: nn.Module
-    forward: Callable[[Tensor], Tensor]
-
-    def __call__(self, features: Tensor) -> Tensor:
-        if self.norm.training and self.owner.across is not None:
-            with _SharedStatistics(self.owner.across):
-                return self.forward(features)
-        if not self.norm.training or self.owner.groups == 1:
-            return self.forward(features)
-        # Chunks and not rows of `norm_batch`: some networks fold their tokens into the first axis.
-        return torch.cat([self.forward(group) for group in features.chunk(self.owner.groups)])
+def _in_groups(owner: NormGroups, norm: nn.Module, forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    if norm.training and owner.across is not None:
+        with _SharedStatistics(owner.across):
+            return forward(features)
+    if not norm.training or owner.groups == 1:
+        return forward(features)
+    # Chunks and not rows of `norm_batch`: some networks fold their tokens into the first axis.
+    return torch.cat([forward(group) for group in features.chunk(owner.groups)])
 
 
 class RunningStatistics:
@@ -56,9 +51,9 @@ class RunningStatistics:
     def __init__(self, networks: Iterable[nn.Module], mesh: Mesh) -> None:
         norms = (norm for network in networks for norm in batch_norms(network).values())
         self._mesh = mesh
-        self._follow([norm for norm in norms if norm.running_mean is not None])
+        self._track([norm for norm in norms if norm.running_mean is not None])
 
-    def _follow(self, norms: list[Any]) -> None:
+    def _track(self, norms: list[Any]) -> None:
         self._norms, mesh = norms, self._mesh
         self._groups = mesh.layout.batch_size // (mesh.layout.norm_batch or mesh.layout.batch_size)
         self._momenta = [norm.momentum for norm in self._norms]
@@ -79,7 +74,7 @@ class RunningStatistics:
     def collecting(self) -> Iterator[None]:
         """Gather what the passes inside would do to the statistics, and leave them as they were."""
         if not all(norm.training for norm in self._norms):  # one that has been frozen since needs its statistics
-            self._follow([norm for norm in self._norms if norm.training])
+            self._track([norm for norm in self._norms if norm.training])
         if not self._norms:
             yield
             return

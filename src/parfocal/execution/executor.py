@@ -1,8 +1,8 @@
 """The one executor: it makes a task's steps on any layout."""
 
 import copy
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from parfocal.core.contracts import TRAINED, Batch, Task
-from parfocal.core.errors import DivergedError, RunFailedError, first_line
+from parfocal.core.contracts import TRAINED, Batch, Loss, Task, Tensors, all_tensors, first_tensor, map_tensors
+from parfocal.core.errors import BadInputError, DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.batch_norm import RunningStatistics
@@ -25,12 +25,15 @@ from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.execution.running_means import RunningMeans
 from parfocal.execution.step_metrics import MetricSums, Reading, StepSums
+from parfocal.execution.user_optimizer_step import UserOptimizerStep
 from parfocal.layout.partition import Values
 from parfocal.models.layers.noise import sample_keys
 from parfocal.models.profile import NetworkProfile, buffers_kept
+from parfocal.optim.checks import check_optimizer
 from parfocal.optim.optimizers import Optimization
 
 FAILURES_TO_DIVERGE = 10
+_COUNT = "loss/count"
 
 
 @dataclass(frozen=True)
@@ -38,24 +41,32 @@ class Pending:
     """A step whose gradients are on the parameters, and which has changed nothing yet."""
 
     batch: Batch
-    sums: dict[str, Tensor]
+    means: dict[str, Tensor]
+    """Of the loss and the task's statistics."""
+    terms_per_sample: Tensor | None
+    """For a loss with its own count, which is known only after the last pass: the gradients are this much too large."""
 
 
 class Executor:
     def __init__(self, task: Task, profile: NetworkProfile, optimization: Optimization, mesh: Mesh, seed: int) -> None:
         self.mesh, self._layout, self._task, self._seed = mesh, mesh.layout, task, seed
+        check_optimizer(optimization, task.network, self._layout.stages, self._layout.shards)
         copies = {
             name: PlacedNetwork(copy.deepcopy(task.network), profile, mesh, one)
             for name, one in task.ema_models.items()
         }
-        trained = PlacedNetwork(task.network, profile, mesh)
-        trained.cache_features(in_training=task.repeats_inputs)
+        trained = PlacedNetwork(task.network, profile, mesh, repeats_inputs=task.repeats_inputs)
         self.placed = {TRAINED: trained, **copies}
-        self.optimizer_step = OptimizerStep(optimization, trained.weights, mesh)
+        self._has_user_optimizer = optimization.settings.is_users
+        kind = UserOptimizerStep if self._has_user_optimizer else OptimizerStep
+        self.optimizer_step = kind(optimization, trained.weights, mesh)
         self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
         self.metric_sums = MetricSums(mesh.device)
-        self.reads_each_step = mesh.device.type == "cpu" or self._layout.precision.name == "fp16"
-        """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite."""
+        self.reads_each_step = (
+            mesh.device.type == "cpu" or self._layout.precision.name == "fp16" or self._has_user_optimizer
+        )
+        """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite. It
+        cannot hold back a user's optimizer, which may count in Python."""
         self._ema_models = [
             EmaUpdater(task.ema_models[n], copies[n], trained, self.optimizer_step.masters) for n in copies
         ]
@@ -72,6 +83,7 @@ class Executor:
         if mesh.pipeline is not None:
             self._flow = Pipeline(trained.entry, mesh, [one.is_trained for one in task.passes])
         self._latest: Batch | None = None
+        self._counts_given: set[bool] = set()
 
     def batches(self, load: Callable[[range, range], Generator[Batch]], steps: range) -> Generator[Batch]:
         """This process's batches, from `load(rows, steps)`. Its rows are widened to whole groups of the task."""
@@ -104,21 +116,25 @@ class Executor:
                 self.centers.begin(on_host)
             with (
                 self._memory_explained(),
-                self._unkeyed_draws(batch.step),
+                self._seeded("unkeyed", batch.step, self.mesh.process_group.rank),
                 self._statistics.collecting(),
                 self._means.collecting(),
             ):
                 self._flow.run(work)
         self.placed[TRAINED].finish_reduction()
-        return Pending(batch, self._sums.reduced())
+        sums, size = self._sums.reduced(), self._layout.batch_size
+        means = {name: total / size for name, total in sums.items() if name != _COUNT}
+        if _COUNT not in sums:
+            return Pending(batch, means, None)
+        count = sums[_COUNT].masked_fill(sums[_COUNT] == 0, torch.inf)  # which makes the loss and the gradient 0
+        return Pending(batch, means | {"loss": sums["loss"] / count}, count / size)
 
     def apply(self, pending: Pending) -> None:
-        step, loss_is_finite = pending.batch.step, pending.sums["loss"].isfinite()
+        step, means, loss_is_finite = pending.batch.step, pending.means, pending.means["loss"].isfinite()
         frozen = self._task.frozen(step)
         self.optimizer_step.discard_gradients(frozen)
-        norm, factors, centers_factor = self._measure()
+        norm, factors, centers_factor = self._measure(pending.terms_per_sample)
         finite = norm.isfinite() & loss_is_finite
-        means = {name: total / self._layout.batch_size for name, total in pending.sums.items()}
         metrics = {**self._task.figures(means), "grad_norm": norm}
         self.metric_sums.add(metrics, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
         applies = bool(finite) if self.reads_each_step else True
@@ -126,7 +142,9 @@ class Executor:
             unread = None if self.reads_each_step else finite
             if self.centers is not None:
                 self.centers.step(step, self.optimizer_step.steps_taken, centers_factor, unread)
-            self.optimizer_step.step(step, factors, unread, frozen)
+            # Alike on all replicas, or an optimizer that draws would take them apart.
+            with self._seeded("optimizer", step) if self._has_user_optimizer else nullcontext():
+                self.optimizer_step.step(step, factors, unread, frozen)
             for name, value in self._task.next_state(means).items():
                 self.task_state[name].copy_(value.where(finite, self.task_state[name]))
             self._statistics.commit(finite)
@@ -152,7 +170,7 @@ class Executor:
                 self._task.network,
                 self.optimizer_step.weights,
                 self.mesh.process_group,
-                lambda: self.backward(batch).sums["loss"],
+                lambda: self.backward(batch).means["loss"],
             )
             fix = "Lower optimizer.lr, lengthen schedule.warmup or set optimizer.clip"
             if self._layout.precision.name == "fp16":
@@ -167,23 +185,25 @@ class Executor:
         placed = self.placed[weights]
         return BatchRunner(placed.infer, eval_loader, self.mesh.process_group, self.mesh, placed.evaluating)
 
-    def _measure(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _measure(self, terms_per_sample: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradient's norm, the network's factors, and the centres' one. Unclipped centres stay out of the norm."""
-        if self.centers is None or not self.centers.is_clipped or self._clip.norm is None:
-            return *self.optimizer_step.measure(self.scaler.scale), None
-        squares = self.centers.squared_norm()
-        norm, factors = self.optimizer_step.measure(self.scaler.scale, squares)
-        return norm, factors, clip_factor(self._clip, norm if self._clip.scope == "global" else squares.sqrt())
+        terms = 1.0 if terms_per_sample is None else terms_per_sample
+        if self.centers is None or not self.centers.is_clipped:
+            centers_factor = None if terms_per_sample is None else terms_per_sample.reciprocal()
+            return *self.optimizer_step.measure(self.scaler.scale * terms), centers_factor
+        squares = self.centers.squared_norm() / terms**2
+        norm, factors = self.optimizer_step.measure(self.scaler.scale * terms, squares)
+        return norm, factors, clip_factor(self._clip, norm if self._clip.scope == "global" else squares.sqrt()) / terms
 
     def _inputs(self, batch: Batch, rows: range) -> list[Values]:
-        return [(tensor,) for tensor in self._task.inputs(batch, rows)]
+        return [(inputs,) for inputs in self._task.inputs(batch, rows)]
 
     def _forward(self, step: int, inputs: list[Values], rows: range) -> list[Values]:
         first = step * self._layout.batch_size
         outputs = []
         for one, values in zip(self._task.passes, inputs, strict=True):
             placed, keys = self.placed[one.weights], None
-            if one.is_trained and placed.draws:
+            if one.is_trained and placed.profile.drawing:
                 views = range(one.first_view, one.first_view + one.views)
                 keys = sample_keys(self._seed, range(first + rows.start, first + rows.stop), views)
                 keys = keys.to(self.mesh.device, non_blocking=True)
@@ -192,13 +212,36 @@ class Executor:
         return outputs
 
     def _loss(self, batch: Batch, outputs: list[Values], rows: range) -> Tensor:
-        wide = [output.to(torch.promote_types(output.dtype, torch.float32)) for (output,) in outputs]
+        wide = [map_tensors(_widened, output) for (output,) in outputs]
+        named = [tensor for output in wide if isinstance(output, Mapping) for tensor in output.values()]
         if self.centers is not None:
-            wide += self.centers.score(wide[0], batch.labels[batch.local(rows)])
-        loss = self._task.loss(wide, batch, rows)
-        self._sums.add({"loss": loss.total, **loss.statistics})
+            wide += self.centers.score(first_tensor(wide[0]), batch.labels[batch.local(rows)])
+        loss = self._loss_of_task(wide, batch, rows)
+        total = loss.total
+        self._sums.add({"loss": total, **loss.statistics})
+        if loss.count is not None:
+            self._sums.add({_COUNT: loss.count if isinstance(loss.count, Tensor) else total.new_full((), loss.count)})
+        # Replicas and stages wait for the gradients of outputs that the loss did not read, so these get zeros.
+        for tensor in named if total.requires_grad else (tensor for output in wide for tensor in all_tensors(output)):
+            total = total + tensor.flatten()[:0].sum() if tensor.requires_grad else total
         # DDP and FSDP take the mean over replicas, which completes the division by the whole batch.
-        return loss.total * (self.scaler.scale / self._layout.share)
+        return total * (self.scaler.scale / self._layout.share)
+
+    def _loss_of_task(self, outputs: list[Tensors], batch: Batch, rows: range) -> Loss:
+        try:
+            loss = self._task.loss(outputs, batch, rows)
+        except (AttributeError, KeyError, TypeError) as error:
+            if not (names := [name for output in outputs if isinstance(output, Mapping) for name in output]):
+                raise
+            raise BadInputError(
+                f"The network returns the named tensors {', '.join(dict.fromkeys(names))}, and the task's loss fails "
+                f"on them ({type(error).__name__}: {first_line(error)}). If it needs one tensor, turn off auxiliary "
+                "outputs in model.args."
+            ) from error
+        self._counts_given.add(loss.count is not None)
+        if len(self._counts_given) > 1:
+            raise BadInputError("The task's loss has a count for some samples and none for others. Give it every time.")
+        return loss
 
     def _with_labels(self, batch: Batch) -> Batch:
         """Only the first stage reads images, so only it knows which were replaced, and with what label."""
@@ -210,9 +253,9 @@ class Executor:
         return replace(batch, labels=labels)
 
     @contextmanager
-    def _unkeyed_draws(self, step: int) -> Iterator[None]:
+    def _seeded(self, *purpose: str | int) -> Iterator[None]:
         """A draw that sample keys do not cover at least repeats after a resume on the same layout."""
-        seed = derive_seed(self._seed, "unkeyed", step, self.mesh.process_group.rank)
+        seed = derive_seed(self._seed, *purpose)
         if self.mesh.device.type in ("cuda", "xpu", "mps"):
             getattr(torch, self.mesh.device.type).manual_seed(seed)
         with borrowed_globals(seed):
@@ -230,3 +273,7 @@ class Executor:
                 "execution.micro_batch or set execution.recompute=true, and add --resume; neither changes the result. "
                 f"({first_line(error.__cause__ or error)})"
             ) from error
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class OptimizerStep:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         keeps_masters = self._precision.half.master_weights
         self.masters = {n: w.detach().float() for n, w in self.weights.items() if keeps_masters and w.itemsize < 4}
-        self.state: dict[str, dict[str, Tensor]] = {name: {} for name in self.weights}
+        self._state: dict[str, dict[str, Tensor]] = {name: {} for name in self.weights}
         self.steps_taken = 0
         name = optimization.settings.name
         is_sharded_sgd = mesh.layout.shards > 1 and name in ("sgd", "nesterov")  # which has no fused form
@@ -33,37 +34,46 @@ class OptimizerStep:
         own_groups = [self._groups.index(optimization.scales[name]) for name in self.weights]
         self._group_of = torch.tensor(own_groups, dtype=torch.int64).to(mesh.device)
 
-    def measure(self, loss_scale: float, more_squares: Tensor | float = 0.0) -> tuple[Tensor, Tensor | None]:
+    @property
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizer's tensors by parameter and key. They share memory with the live ones."""
+        return self._state
+
+    def measure(self, scale: Tensor | float, more_squares: Tensor | float = 0.0) -> tuple[Tensor, Tensor | None]:
         """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any.
 
-        `more_squares` is the squared norm of a part of the gradient that is not here.
+        The gradients are `scale` times too large. `more_squares` is the squared norm of a part that is not here.
         """
         gradients = [local(gradient_of(weight)) for weight in self.weights.values()]
         squares = torch.zeros(0, device=self._mesh.device)
         if gradients:
             wide = torch.promote_types(gradients[0].dtype, torch.float32)
             norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
-            squares = summed((norms / loss_scale).square(), self._mesh.shards).float()
+            squares = summed((norms / scale).square(), self._mesh.shards).float()
         by_group = summed(
             squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares), self._mesh.pipeline
         )
         clip = self._optimization.settings.clip
         norm = (by_group.sum() + more_squares).sqrt()
         if clip.norm is None:
-            return norm, None if loss_scale == 1 else torch.full_like(squares, 1 / loss_scale)
+            return norm, None if not isinstance(scale, Tensor) and scale == 1 else torch.ones_like(squares) * (
+                1 / scale
+            )
         clipped = {
             "global": norm.expand_as(squares),
             "group": by_group[self._group_of].sqrt(),
             "tensor": squares.sqrt(),
         }
-        return norm, clip_factor(clip, clipped[clip.scope]) / loss_scale
+        return norm, clip_factor(clip, clipped[clip.scope]) / scale
 
     @torch.no_grad()
     def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
         """Step the weights. `finite` is given where only the device knows whether the gradients can be used."""
         factor_of = {} if factors is None else dict(zip(self.weights, factors.unbind(), strict=True))
         for names in self._chunks(frozen):
-            wide = {name: self._widened(name) for name in names}
+            wide = {name: self._wide_weight(name) for name in names}
+            for name, weight in wide.items():
+                weight.grad = _at_least_fp32(gradient_of(self.weights[name]))
             gradients = [local(gradient_of(weight)) for weight in wide.values()]
             if factors is not None and self._optimization.settings.clip.scope == "global":
                 torch._foreach_mul_(gradients, factors[0])
@@ -82,22 +92,26 @@ class OptimizerStep:
             if names is None or name in names:
                 weight.grad = None
 
-    def blank_state(self, name: str, key: str, shape: tuple[int, ...]) -> Tensor:
-        """Make room for one stored tensor of the optimizer's state."""
-        weight = self.weights[name]
-        if key == "step" or shape != tuple(weight.shape):
-            blank = torch.zeros(shape, device=self._mesh.device if self.is_fused else "cpu")
-        else:
-            blank = torch.zeros_like(weight, dtype=self._stored_dtype(key, weight), requires_grad=False)
-        self.state[name][key] = blank
-        return blank
+    def outline(self) -> dict[str, Any] | None:
+        """What `make_room` needs beside the shapes of the stored tensors, for JSON. All processes must call."""
+        return None
+
+    def make_room(self, shapes: Mapping[str, Mapping[str, tuple[int, ...]]], outline: Any) -> None:
+        """Put blank tensors in `state` for a checkpoint's, whose shapes are given by parameter and key."""
+        for name, weight in self.weights.items():
+            for key, shape in shapes.get(name, {}).items():
+                if key == "step" or shape != tuple(weight.shape):
+                    blank = torch.zeros(shape, device=self._mesh.device if self.is_fused else "cpu")
+                else:
+                    blank = torch.zeros_like(weight, dtype=self._stored_dtype(key, weight), requires_grad=False)
+                self._state[name][key] = blank
 
     @contextmanager
     def _undone_unless(self, finite: Tensor, wide: dict[str, Tensor]) -> Iterator[None]:
         """Only fused optimizers can skip a step without the host's knowing."""
 
         def moving() -> dict[tuple[str, str], Tensor]:
-            parts = ((name, key, t) for name in wide for key, t in (("", wide[name]), *self.state[name].items()))
+            parts = ((name, key, t) for name in wide for key, t in (("", wide[name]), *self._state[name].items()))
             return {(name, key): local(tensor) for name, key, tensor in parts if key != "step"}
 
         before = {place: tensor.clone() for place, tensor in moving().items()}
@@ -119,19 +133,16 @@ class OptimizerStep:
         if names:
             yield names
 
-    def _widened(self, name: str) -> Tensor:
-        """The weight in fp32 with its gradient: its master, itself, or a passing copy."""
-        weight = self.weights[name]
-        wide = self.masters[name] if name in self.masters else _at_least_fp32(weight.detach())
-        wide.grad = _at_least_fp32(gradient_of(weight))
-        return wide
+    def _wide_weight(self, name: str) -> Tensor:
+        """The weight in fp32: its master, itself, or a passing copy."""
+        return self.masters[name] if name in self.masters else _at_least_fp32(self.weights[name].detach())
 
     def _run_optimizer(self, wide: dict[str, Tensor], step: int, finite: Tensor | None) -> None:
         optimizer = self._optimization.build(wide, fused=self.is_fused)
         self._optimization.set_step(optimizer, step)
         for name, weight in wide.items():
-            optimizer.state[weight] = {key: _at_least_fp32(value) for key, value in self.state[name].items()}
-            if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["momentum"] and not self.state[name]:
+            optimizer.state[weight] = {key: _at_least_fp32(value) for key, value in self._state[name].items()}
+            if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["momentum"] and not self._state[name]:
                 # A fused first step that is skipped would leave these uninitialised.
                 optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         for group in optimizer.param_groups:
@@ -141,7 +152,7 @@ class OptimizerStep:
         optimizer.step()
         for name, weight in wide.items():
             stored = optimizer.state[weight].items()
-            self.state[name] = {
+            self._state[name] = {
                 k: v if k == "step" else v.to(self._stored_dtype(k, weight)) for k, v in stored if v is not None
             }
 

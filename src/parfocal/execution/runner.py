@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from parfocal.core.contracts import Batch, Images
+from parfocal.core.contracts import Batch, Images, Tensors, first_tensor
 from parfocal.core.messages import log
 from parfocal.core.progress import Progress
 from parfocal.data.batches import EvaluationBatches, Transform
@@ -53,7 +53,7 @@ class BatchRunner:
 
     @classmethod
     def of_whole(
-        cls, network: Callable[[Tensor], Tensor], eval_loader: EvalLoader, process_group: ProcessGroup
+        cls, network: Callable[[Tensor], Tensors], eval_loader: EvalLoader, process_group: ProcessGroup
     ) -> "BatchRunner":
         if isinstance(network, nn.Module):
             network.eval().to(process_group.device)
@@ -85,7 +85,7 @@ class BatchRunner:
                 if mesh is not None and not mesh.is_last:
                     send(mesh, values, batch)
                 elif len(batch):
-                    outputs = values[0].float().cpu()
+                    outputs = first_tensor(values[0]).float().cpu()
                     not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
                     yield outputs, batch
                 per_turn = replicas * self.eval_loader.batch_size

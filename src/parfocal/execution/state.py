@@ -32,9 +32,10 @@ def state_tensors(executor: Executor) -> dict[str, Tensor]:
 
 
 def state_values(executor: Executor) -> dict[str, Any]:
-    """The rest of the state, which is the same on every process and fits in JSON."""
+    """The rest of the state, which is the same on every process and fits in JSON. All must call."""
     return {
         "optimizer_steps": executor.optimizer_step.steps_taken,
+        "optimizer_outline": executor.optimizer_step.outline(),
         "loss_scale": executor.scaler.state(),
         "unlogged": executor.metric_sums.state(),
     }
@@ -45,11 +46,13 @@ def load_state(
 ) -> None:
     """`stored` lists a checkpoint's tensors, and `fill` reads those that it is given in place."""
     optimizer_step = executor.optimizer_step
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {}
     for name, shape in stored.items():
         kind, _, rest = name.partition("/")
         parameter, _, key = rest.rpartition("/")
-        if kind == "optimizer" and parameter in optimizer_step.state:
-            optimizer_step.blank_state(parameter, key, shape)
+        if kind == "optimizer":
+            shapes.setdefault(parameter, {})[key] = shape
+    optimizer_step.make_room(shapes, values.get("optimizer_outline"))
     with torch.no_grad():
         fill(state_tensors(executor))
         for name, master in optimizer_step.masters.items():

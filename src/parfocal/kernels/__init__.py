@@ -1,1 +1,1 @@
-"""Exact speed-ups of what a network computes. `execution.fast_paths=false` turns them off."""
+"""Exact speed-ups of what a network computes. `execution/transforms.py` says where each applies."""

@@ -1,6 +1,5 @@
 """A Vision Transformer's last block, computed only for the one token that its head reads."""
 
-from functools import partial
 from typing import Any
 
 from timm import layers
@@ -8,6 +7,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.heads import own_class
 from parfocal.models.stock import is_exactly, is_stock
 
@@ -40,9 +40,9 @@ def last_block(network: Any) -> str | None:
     return f"blocks.{len(network.blocks) - 1}"
 
 
-def keep_class_token(block: nn.Module) -> None:
+def keep_class_token(network: Any) -> None:
     """Dropout masks count from a sample's first value, so the class token keeps its own."""
-    block.forward = partial(_for_class_token, block)
+    replace_forward(network.blocks[-1], _for_class_token, network.blocks[-1])
 
 
 def _for_class_token(block: Any, tokens: Tensor) -> Tensor:

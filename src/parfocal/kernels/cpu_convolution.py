@@ -3,13 +3,13 @@
 It is the same sum, as matrix products over patches or Winograd tiles, a few images at a time to stay in the cache.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.stock import are_ordinary, is_exactly
 
 _PATCHES_AT_ONCE = 3200
@@ -35,7 +35,7 @@ def use_patch_gradients(network: nn.Module) -> None:
             and module.kernel_size != (1, 1)
             and module.in_channels >= _FEWEST_CHANNELS
         ):
-            module._conv_forward = partial(_convolve, module.stride, module.padding)  # type: ignore[method-assign]
+            replace_forward(module, _convolve, module.stride, module.padding, method="_conv_forward")
 
 
 def _convolve(stride: Any, padding: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

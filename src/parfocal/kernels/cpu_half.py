@@ -4,12 +4,12 @@ The operands and the result are rounded to half and the sums are fp32, as on a G
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.stock import is_exactly
 
 
@@ -23,9 +23,9 @@ def is_slow(device: torch.device, dtype: torch.dtype) -> bool:
 def compute_in_fp32(network: nn.Module) -> None:
     for module in network.modules():
         if is_exactly(module, nn.Conv2d):
-            vars(module)["_conv_forward"] = partial(_widened, module._conv_forward)
+            replace_forward(module, _widened, module._conv_forward, method="_conv_forward")
         elif is_exactly(module, nn.Linear):
-            vars(module)["forward"] = partial(_linear, module)
+            replace_forward(module, _linear, module)
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:

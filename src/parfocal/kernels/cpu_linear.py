@@ -1,7 +1,7 @@
 """Linear layers through oneDNN on AMD's CPUs with AVX-512, where MKL reaches half of its rate."""
 
 import platform
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.stock import are_ordinary, is_exactly
 
 _FEWEST_ROWS = 128
@@ -33,7 +34,7 @@ def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor
 def use_onednn(network: nn.Module) -> None:
     for module in network.modules():
         if is_exactly(module, nn.Linear):
-            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+            replace_forward(module, _linear, module)
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def trained_head(network: nn.Module, profile: NetworkProfile) -> nn.Module | Non
     moving = [name for name, weight in network.named_parameters() if weight.requires_grad]
     moving += [*batch_norms(network), *profile.drawing]
     name = next((head for head in profile.endings if all(is_inside(one, head) for one in moving)), None)
-    if name is None or not moving or name not in profile.undrawn:
+    if name is None or not moving or name not in profile.undrawn or not profile.takes_images_alone:
         return None
     # Other code may keep state. RReLU draws only for negative values, which the profile may not have met.
     backbone = (module for one, module in network.named_modules() if not is_inside(one, name))

@@ -7,7 +7,7 @@ from torch import nn
 from parfocal.config.recipe import Train
 from parfocal.config.sections.execution import Execution, PrecisionName
 from parfocal.config.sections.fields import decided
-from parfocal.core.contracts import Task
+from parfocal.core.contracts import Task, first_tensor
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside, lineage
 from parfocal.layout.blocks import choose_cuts, choose_recomputed, find_blocks, holds_cut
@@ -16,6 +16,8 @@ from parfocal.layout.precision import Precision
 from parfocal.models.freeze import batch_norms
 from parfocal.models.metadata import QUANTIZERS
 from parfocal.models.profile import NetworkProfile
+from parfocal.optim.checks import check_optimizer
+from parfocal.optim.optimizers import Optimization
 
 _CPU_ACTIVATION_BYTES = 768 << 20
 """A larger micro-batch is no faster on a CPU."""
@@ -86,7 +88,14 @@ class Layout:
         return ", ".join([*parts, "compiled"] if self.settings.compile else parts)
 
 
-def arrange(settings: Execution, train: Train, task: Task, profile: NetworkProfile, machine: Machine) -> Layout:
+def arrange(
+    settings: Execution,
+    train: Train,
+    task: Task,
+    profile: NetworkProfile,
+    machine: Machine,
+    optimization: Optimization | None = None,
+) -> Layout:
     network = task.network
     if hasattr(network, QUANTIZERS):
         _check_for_quantization(settings)
@@ -122,6 +131,8 @@ def arrange(settings: Execution, train: Train, task: Task, profile: NetworkProfi
         micro_batch=1,
     )
     _check_shares(layout)
+    if optimization is not None:
+        check_optimizer(optimization, network, layout.stages, layout.shards)
     return replace(layout, micro_batch=_micro_batch(layout, task, profile, machine))
 
 
@@ -222,9 +233,9 @@ def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine:
     # Under 1F1B a stage holds one micro-batch for itself and one for each stage after it.
     kept = max(size * (layout.stages - stage) for stage, size in enumerate(by_stage))
     kept += max(kept_inside.values(), default=0)
-    inputs = task.example_inputs(1)
-    profiled = inputs[0][0].numel()
-    views = sum(tensor.numel() for tensor, one in zip(inputs, task.passes, strict=True) if one.is_trained) / profiled
+    images = [first_tensor(inputs) for inputs in task.example_inputs(1)]
+    profiled = images[0][0].numel()
+    views = sum(tensor.numel() for tensor, one in zip(images, task.passes, strict=True) if one.is_trained) / profiled
     per_sample = max(1.0, kept * views * (1 if layout.precision.name == "fp32" else 0.7))
     if machine.memory is None:
         return int(_CPU_ACTIVATION_BYTES / per_sample)

@@ -1,27 +1,29 @@
 """Cutting any network into pipeline pieces at named modules.
 
 Only the modules that hold a cut are traced; all others stay real modules under their own names. Tracing freezes
-`self.training`, so there is one trace for each mode.
+`self.training` and which arguments are given, so there is one trace for each mode and signature.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from timm.layers import get_notrace_functions
 from torch import Tensor, fx, nn
 
+from parfocal.core.contracts import Tensors, call_network, map_tensors
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.patterns import is_inside, lineage
 from parfocal.layout.blocks import holds_cut
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
-from parfocal.models.profile import NetworkProfile
+from parfocal.models.profile import NetworkProfile, Signature, signature_of
 
 Values = tuple[Any, ...]
-"""What goes into or comes out of a piece: tensors, and whatever else the code after a cut still needs."""
+"""At the network's ends, a pass's input or output alone. At a cut, its signature and all that later code needs."""
 
 _PREFIX = "network."
 
@@ -39,17 +41,22 @@ class Root(nn.Module):
 
 @dataclass(frozen=True)
 class Pieces:
-    """The graphs between the cuts, by training mode, and the pieces that need each tensor of the network."""
+    """The graphs between the cuts, by mode and signature, and the pieces that need each tensor of the network."""
 
-    graphs: dict[bool, list[fx.Graph]]
+    graphs: dict[tuple[bool, Signature], list[fx.Graph]]
     users: dict[str, set[int]]
 
     def run(self, root: Root, pieces: range, values: Values) -> Values:
+        if pieces.start == 0:
+            signature = signature_of(values[0])
+        else:
+            signature, values = values[0], values[1:]
+        graphs = self.graphs[root.network.training, signature]
         for piece in pieces:
-            interpreter = fx.Interpreter(root, graph=self.graphs[root.network.training][piece])
+            interpreter = fx.Interpreter(root, graph=graphs[piece])
             interpreter.extra_traceback = False
             values = interpreter.run(*values)
-        return values
+        return values if pieces.stop == len(graphs) else (signature, *values)
 
     def keep_only(self, root: Root, pieces: range) -> None:
         """Let go of the tensors of other pieces. What no piece uses stays with the first, so that it is still saved."""
@@ -59,8 +66,9 @@ class Pieces:
                 setattr(root.network.get_submodule(owner), attribute, None)
 
 
-def cut_network(root: Root, cuts: Sequence[str]) -> Pieces:
-    graphs = {training: _split(_trace(root, cuts, training), cuts) for training in (False, True)}
+def cut_network(root: Root, cuts: Sequence[str], signatures: Sequence[Signature] = ((),)) -> Pieces:
+    ways = dict.fromkeys([(False, ()), *product((False, True), signatures)])  # evaluation passes the images alone
+    graphs = {way: _split(_trace(root, cuts, *way), cuts) for way in ways}
     targets: dict[str, set[int]] = {}
     for pieces in graphs.values():
         for piece, graph in enumerate(pieces):
@@ -80,15 +88,16 @@ def cut_network(root: Root, cuts: Sequence[str]) -> Pieces:
     return Pieces(graphs, {name: pieces for name, pieces in users.items() if pieces})
 
 
-def check_cuts(network: nn.Module, cuts: Sequence[str], profile: NetworkProfile, images: Tensor) -> None:
+def check_cuts(network: nn.Module, cuts: Sequence[str], profile: NetworkProfile, inputs: Tensors) -> None:
     """Cut a copy that shares the network's weights, and see that it still runs."""
     root = Root(copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}))
     RandomLayers(root.network, profile.random_layers)
-    pieces = cut_network(root, cuts)
+    pieces = cut_network(root, cuts, profile.signatures)
     root.eval()
+    device = next(network.parameters()).device
     try:
         with torch.no_grad():
-            pieces.run(root, range(len(cuts) + 1), (images.to(next(network.parameters()).device),))
+            pieces.run(root, range(len(cuts) + 1), (map_tensors(lambda tensor: tensor.to(device), inputs),))
     except Exception as error:
         raise BadInputError(
             f"execution.pipeline: the network does not run once it is cut: {first_line(error)}"
@@ -107,19 +116,19 @@ class _CutTracer(fx.Tracer):
 
 
 class _Call(nn.Module):
-    """Has the tracer call the network as a user would: with images alone, and through any wrapper of `forward`."""
+    """Has the tracer call the network as a pass would: with its inputs alone, and through any wrapper of `forward`."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, signature: Signature) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._signature = network, signature
 
-    def forward(self, images: Tensor) -> Any:
-        return self.network(images)
+    def forward(self, inputs: Any) -> Any:
+        return call_network(self.network, {name: inputs[name] for name in self._signature} or inputs)
 
 
-def _trace(root: Root, cuts: Sequence[str], training: bool) -> fx.Graph:
+def _trace(root: Root, cuts: Sequence[str], training: bool, signature: Signature) -> fx.Graph:
     set_training(root.network, training)
-    call, tracer = _Call(root.network), _CutTracer(cuts)
+    call, tracer = _Call(root.network, signature), _CutTracer(cuts)
     try:
         graph = tracer.trace(call)
     except Exception as error:
@@ -146,7 +155,9 @@ def _split(graph: fx.Graph, cuts: Sequence[str]) -> list[fx.Graph]:
         if node.op != "get_attr":  # those are fetched wherever they are needed
             piece_of[node] = -1 if node.op == "placeholder" else piece
     if piece < len(cuts):
-        raise BadInputError(f"execution.pipeline: {cuts[piece]!r} is not called both in training and in evaluation.")
+        raise BadInputError(
+            f"execution.pipeline: {cuts[piece]!r} is not called in every pass of training and in evaluation."
+        )
 
     def entering(piece: int) -> list[fx.Node]:
         return [

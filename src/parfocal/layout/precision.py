@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from parfocal.config.sections.execution import Half, PrecisionName
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside, outermost, select
+from parfocal.kernels.forward import replace_forward
 from parfocal.models.layers.fp32_norms import wide_norms
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,7 +64,7 @@ class Precision:
                     parameter.data = parameter.data.to(self.dtype)
         for names, dtype in ((self.never, torch.float32), (self.always if trained else (), self.dtype)):
             for module in map(network.get_submodule, names):
-                module.forward = _Forced(module.forward, dtype, device.type)
+                replace_forward(module, _forced, module.forward, dtype, device.type)
 
     def stores_half(self, name: str, module: nn.Module) -> bool:
         if isinstance(module, _NormBase) or any(is_inside(name, forced) for forced in self.never):
@@ -73,13 +74,7 @@ class Precision:
         return self.half.weights and "Norm" not in type(module).__name__
 
 
-@dataclass(frozen=True, eq=False)
-class _Forced:
-    forward: Callable[..., Any]
-    dtype: torch.dtype
-    device_type: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, (args, kwargs))
-        with torch.autocast(self.device_type, enabled=False):
-            return self.forward(*args, **kwargs)
+def _forced(forward: Callable[..., Any], dtype: torch.dtype, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+    with torch.autocast(device_type, enabled=False):
+        return forward(*args, **kwargs)

@@ -1,16 +1,15 @@
 """Channels-last tensors, for the networks that can take them."""
 
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from parfocal.core.contracts import first_tensor
 from parfocal.core.seeding import borrowed_globals
 from parfocal.models.profile import buffers_kept
 
 _ROUNDING = 1e-3
-_WIDEST_VECTOR = 16
 _PLAIN = "parfocal_needs_contiguous_tensors"
 
 
@@ -18,7 +17,7 @@ def settle_memory_format(network: nn.Module, shape: tuple[int, int, int]) -> Non
     """A network that fails on channels-last tensors, as `x.view` does, or computes something else, gets plain ones."""
     images = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        plain = network.eval()(images.clone())
+        plain = first_tensor(network.eval()(images.clone()))
         if not images.is_meta and not _takes_channels_last(network, images, plain):
             choose_memory_format(network, fast=False)
 
@@ -29,7 +28,7 @@ def choose_memory_format(network: nn.Module, *, fast: bool) -> None:
         to_channels_last(network)
     elif not hasattr(network, _PLAIN):
         setattr(network, _PLAIN, True)
-        network.register_forward_pre_hook(_made_contiguous)
+        network.register_forward_pre_hook(_made_contiguous, with_kwargs=True)
 
 
 def to_channels_last(network: nn.Module) -> None:
@@ -40,26 +39,13 @@ def to_channels_last(network: nn.Module) -> None:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
 
 
-def avoid_strided_pointwise(network: nn.Module, device: torch.device) -> None:
-    """On a CPU, the backward pass of a strided 1×1 convolution of few channels segfaults. Striding first is equal."""
-    for module in network.modules() if device.type == "cpu" else ():
-        if (
-            type(module) is nn.Conv2d
-            and "_conv_forward" not in vars(module)
-            and (module.kernel_size, module.padding) == ((1, 1), (0, 0))
-            and module.stride != (1, 1)
-            and module.in_channels % _WIDEST_VECTOR
-        ):
-            module._conv_forward = partial(_stride_first, module.stride, module.groups)  # type: ignore[method-assign]
-
-
 def _takes_channels_last(network: nn.Module, images: Tensor, plain: Tensor) -> bool:
     before = [(weight, weight.data) for weight in network.parameters()]
     images = images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
     try:
         to_channels_last(network)
         with borrowed_globals(), buffers_kept(network):
-            apart = (network(images.clone()) - plain).norm()
+            apart = (first_tensor(network(images.clone())) - plain).norm()
             network.train()(images)
         return bool(apart <= _ROUNDING * plain.norm())
     except Exception:  # a failure that plain tensors share is explained later
@@ -70,9 +56,9 @@ def _takes_channels_last(network: nn.Module, images: Tensor, plain: Tensor) -> b
             weight.data = data
 
 
-def _stride_first(stride: Any, groups: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return nn.functional.conv2d(input[..., :: stride[0], :: stride[1]], weight, bias, groups=groups)
+def _made_contiguous(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def plain(value: Any) -> Any:
+        # With one channel, `contiguous` would change nothing.
+        return value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor | fx.Proxy) else value
 
-
-def _made_contiguous(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-    return args[0].clone(memory_format=torch.contiguous_format)  # with one channel, `contiguous` would change nothing
+    return tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}

@@ -1,7 +1,7 @@
 """What one watched forward pass in training mode tells about a network."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from parfocal.core.contracts import Task, Tensors, all_tensors, call_network, first_tensor, map_tensors
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.seeding import borrowed_globals
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import draws_at_random
 
+Signature = tuple[str, ...]
+"""The names of a pass's inputs. Empty for the images alone."""
+
 
 @dataclass
 class NetworkProfile:
+    signatures: list[Signature] = field(default_factory=list)
+    """The ways in which training calls the network."""
     calls: Counter[str] = field(default_factory=Counter)
     """How often each module is called, in the order of their first calls."""
     drawing: set[str] = field(default_factory=set)
@@ -36,13 +42,38 @@ class NetworkProfile:
     """The modules that are reached before anything has drawn from PyTorch's generator, in whatever way."""
 
     @property
+    def takes_images_alone(self) -> bool:
+        return not any(self.signatures)
+
+    @property
     def random_layers(self) -> dict[str, int]:
         return {name: count for name, count in self.calls.items() if name in self.drawing}
 
 
-def profile_network(network: nn.Module, images: Tensor) -> NetworkProfile:
-    """Watch these images go through. The network and the global generators are left as they were."""
-    profile, inside = NetworkProfile(), [""]
+def signature_of(inputs: Tensors) -> Signature:
+    return tuple(sorted(inputs)) if isinstance(inputs, Mapping) else ()
+
+
+def profile_task(task: Task, samples: int, device: torch.device | None = None) -> NetworkProfile:
+    """The first pass's profile, with what passes that have other inputs reach beyond it, such as a mask token."""
+    profiles: dict[Signature, NetworkProfile] = {}
+    unused = []
+    for one, inputs in zip(task.passes, task.example_inputs(samples), strict=True):
+        if (signature := signature_of(inputs)) not in profiles:
+            profiles[signature] = profile_network(task.network, map_tensors(lambda tensor: tensor.to(device), inputs))
+        unused += [profiles[signature].unused] * one.is_trained
+    profile, *others = profiles.values()
+    for other in others:
+        profile.signatures += other.signatures
+        profile.calls |= other.calls
+        profile.drawing |= other.drawing
+    profile.unused = set.intersection(*unused)
+    return profile
+
+
+def profile_network(network: nn.Module, inputs: Tensors) -> NetworkProfile:
+    """Watch these inputs go through. The network and the global generators are left as they were."""
+    profile, inside, rows = NetworkProfile([signature_of(inputs)]), [""], len(first_tensor(inputs))
     latest: list[tuple[str, Tensor, int]] = []
     seen = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in network.state_dict().values()}
 
@@ -51,7 +82,7 @@ def profile_network(network: nn.Module, images: Tensor) -> NetworkProfile:
         profile.calls[name] += 1
         if torch.equal(torch.get_rng_state(), generator_at_start):
             profile.undrawn.add(name)
-        profile.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // len(images)
+        profile.input_bytes[name] += sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) // rows
 
     def leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         name = inside.pop()
@@ -61,12 +92,12 @@ def profile_network(network: nn.Module, images: Tensor) -> NetworkProfile:
             latest.append((name, output, output._version))
         weight = getattr(module, "weight", None)
         if isinstance(weight, Tensor) and isinstance(output, Tensor) and weight.ndim > 1:
-            profile.macs[name] += output.numel() * weight.shape[1:].numel() // len(images)
+            profile.macs[name] += output.numel() * weight.shape[1:].numel() // rows
 
     def keep(tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in seen:
             seen[id(storage)] = storage
-            profile.kept_bytes[inside[-1]] += storage.nbytes() // len(images)
+            profile.kept_bytes[inside[-1]] += storage.nbytes() // rows
 
     class NoteDraws(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,18 +113,18 @@ def profile_network(network: nn.Module, images: Tensor) -> NetworkProfile:
         generator_at_start = torch.get_rng_state()
         try:
             with NoteDraws(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-                output = network(images)
+                output = call_network(network, inputs)
         except Exception as error:
             raise BadInputError(
                 f"The network fails in training mode, in {inside[-1]!r}: {first_line(error)}"
             ) from error
-    if not isinstance(output, Tensor):
+    if not (outputs := all_tensors(output)) or not all(isinstance(one, Tensor) for one in outputs):
         raise BadInputError(
-            f"In training mode the network returns a {type(output).__name__}, not one tensor. "
-            "Turn off auxiliary outputs in model.args."
+            f"In training mode the network returns a {type(output).__name__}, not one tensor or a mapping of "
+            "names to tensors. Turn off auxiliary outputs in model.args."
         )
     profile.endings = [name for name, *_ in latest if name and profile.calls[name] == 1]
-    used = _leaves(output)
+    used = _leaves(outputs)
     profile.unused = {
         name for name, weight in network.named_parameters() if weight.requires_grad and id(weight) not in used
     }
@@ -112,10 +143,10 @@ def buffers_kept(network: nn.Module) -> Iterator[None]:
                 buffer.copy_(value)
 
 
-def _leaves(output: Tensor) -> set[int]:
-    pending, visited = [output.grad_fn], set()
+def _leaves(outputs: list[Tensor]) -> set[int]:
+    pending, visited = [output.grad_fn for output in outputs], set()
     while pending:
         if (node := pending.pop()) is not None and node not in visited:
             visited.add(node)
             pending += [child for child, _ in node.next_functions]
-    return {id(node.variable) for node in visited if hasattr(node, "variable")}
+    return {id(node.variable) for node in visited if hasattr(node, "variable")} | set(map(id, outputs))

@@ -16,10 +16,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from parfocal.core.contracts import Batch, Task
+from parfocal.core.contracts import Batch, Task, Tensors, all_tensors, first_tensor, floats_as, map_tensors
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.placement import PlacedNetwork
+from parfocal.execution.transforms import KERNELS
 from parfocal.layout.arrangement import Layout
 from parfocal.models.profile import NetworkProfile
 
@@ -57,7 +58,6 @@ class Footprint:
 def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Footprint:
     """For this layout's precision and recomputation, on one device."""
     plain = replace(layout, stages=1, replicas=1, shards=1, cuts=(), norm_batch=None)
-    plain = replace(plain, settings=layout.settings.model_copy(update={"compile": False}))
     network = copy.deepcopy(task.network, {id(tensor): tensor for _, _, tensor in _own_tensors(task.network)})
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[int, Tensor] = {}
@@ -65,7 +65,12 @@ def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Fo
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             fake = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             setattr(module, name, fakes.setdefault(id(tensor), fake))
-        placed = PlacedNetwork(network, profile, Mesh(ProcessGroup(torch.device("cpu")), plain), tuned=False)
+        placed = PlacedNetwork(
+            network,
+            profile,
+            Mesh(ProcessGroup(torch.device("cpu")), plain),
+            without=(*KERNELS, "compile", "feature_cache"),
+        )
         return Footprint(*(_trace(task, placed, samples, layout.batch_size) for samples in _TRACED_SIZES))
 
 
@@ -83,17 +88,17 @@ def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> 
         for weight in weights:
             stack.enter_context(weight.register_post_accumulate_grad_hook(meter.take_gradient))
         stack.enter_context(meter)
-        outputs: list[Tensor] = []
+        outputs: list[Tensors] = []
         for one, example in zip(task.passes, task.example_inputs(samples), strict=True):
             at_start, starts = meter.alive, dict[str, int]()
-            images = torch.empty(example.shape, device="cpu").contiguous(memory_format=torch.channels_last)
-            keys = torch.empty(len(images), 2, dtype=torch.int32, device="cpu")
+            inputs, rows = map_tensors(_blank, example), len(first_tensor(example))
+            keys = torch.empty(rows, 2, dtype=torch.int32, device="cpu")
             with torch.set_grad_enabled(one.is_trained):
-                outputs += placed.run((images,), len(images), keys)
-            del images
+                outputs += placed.run((inputs,), rows, keys)
+            del inputs
             for name, alive in (starts | {"": meter.alive}).items():
                 kept_before[name] = kept_before.get(name, 0.0) + alive - at_start
-        loss = _loss(task, [output.float() for output in outputs], samples, batch_size)
+        loss = _loss(task, [floats_as(torch.float32, output) for output in outputs], samples, batch_size)
         outputs.clear()
         meter.is_going_back = True
         loss.backward()
@@ -103,13 +108,21 @@ def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> 
     return _Trace(activations, gradients / max(1.0, gradients.max()), kept_before)
 
 
-def _loss(task: Task, outputs: list[Tensor], samples: int, batch_size: int) -> Tensor:
+def _loss(task: Task, outputs: list[Tensors], samples: int, batch_size: int) -> Tensor:
     """The task's own where it can be traced, as DINO's holds several tensors as large as its outputs."""
-    labels = torch.zeros(max(samples, batch_size), dtype=torch.int64, device="cpu")
+    labels = indices = torch.zeros(max(samples, batch_size), dtype=torch.int64, device="cpu")
+    if task.targets is not None:
+        labels = torch.zeros(len(indices), *task.targets.shape[1:], dtype=task.targets.dtype, device="cpu")
     try:
-        return task.loss(outputs, Batch((), labels, labels), range(samples)).total
+        return task.loss(outputs, Batch((), labels, indices), range(samples)).total
     except Exception:  # it needs class centres, which are counted apart, or it looks at values
-        return torch.stack([output.sum() for output in outputs if output.requires_grad]).sum()
+        return torch.stack([one.sum() for output in outputs for one in all_tensors(output) if one.requires_grad]).sum()
+
+
+def _blank(example: Tensor) -> Tensor:
+    """Batches arrive channels-last."""
+    blank = torch.empty(example.shape, dtype=example.dtype, device="cpu")
+    return blank.contiguous(memory_format=torch.channels_last) if blank.ndim == 4 else blank
 
 
 class _Meter(TorchDispatchMode):

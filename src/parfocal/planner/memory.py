@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from torch.nn import Parameter
 
 from parfocal.config.sections.optimization import Optimizer
-from parfocal.core.contracts import ClassCenters
+from parfocal.core.contracts import ClassCenters, first_tensor
 from parfocal.core.patterns import lineage
 from parfocal.execution.centers.softmax import MOST_COSINES_KEPT
 from parfocal.execution.centers.table import rows_at_once, stored_keys
 from parfocal.layout.arrangement import Layout
+from parfocal.optim.checks import state_bytes_per_value
 from parfocal.optim.optimizers import FUSABLE
 from parfocal.planner.footprint import Footprint
 from parfocal.training.setup.assembly import Assembly
@@ -47,22 +48,22 @@ class _Stage:
 
 
 def predict(assembly: Assembly, layout: Layout, footprint: Footprint) -> Prediction:
-    by_stage = [_predict_stage(assembly, layout, footprint, stage) for stage in range(layout.stages)]
+    moment_bytes = _moment_bytes(assembly, layout.precision.half.optimizer_state)
+    by_stage = [_predict_stage(assembly, layout, footprint, stage, moment_bytes) for stage in range(layout.stages)]
     fullest = max(by_stage, key=lambda prediction: prediction.peak_memory)
     return replace(fullest, traffic=max(prediction.traffic for prediction in by_stage))
 
 
-def _predict_stage(assembly: Assembly, layout: Layout, footprint: Footprint, stage: int) -> Prediction:
-    part, shards, micro = _weigh(assembly, layout, stage), layout.shards, layout.micro_batch
+def _predict_stage(
+    assembly: Assembly, layout: Layout, footprint: Footprint, stage: int, moment_bytes: float
+) -> Prediction:
+    part, shards, micro = _weigh(assembly, layout, stage, moment_bytes), layout.shards, layout.micro_batch
     passes = math.ceil(layout.share / micro)
     start, end = _bounds(layout, stage)
-    views = sum(tensor.numel() for tensor in assembly.task.example_inputs(1))
+    images = [first_tensor(inputs) for inputs in assembly.task.example_inputs(1)]
+    views = sum(tensor.numel() for tensor in images)
     # Per sample, at the stage's two ends. The profile saw the first view alone.
-    crossing = [
-        assembly.profile.input_bytes[cut] * views / assembly.task.example_inputs(1)[0][0].numel()
-        for cut in (start, end)
-        if cut
-    ]
+    crossing = [assembly.profile.input_bytes[cut] * views / images[0][0].numel() for cut in (start, end) if cut]
     gradients = part.gradients / shards
     transient = 0.0 if start else views * layout.share  # the uint8 batch
     if layout.stages > 1:
@@ -127,7 +128,7 @@ def _bounds(layout: Layout, stage: int) -> tuple[str, str]:
     return edges[pieces.start], edges[pieces.stop]
 
 
-def _weigh(assembly: Assembly, layout: Layout, stage: int) -> _Stage:
+def _weigh(assembly: Assembly, layout: Layout, stage: int, moment_bytes: float) -> _Stage:
     network, precision = assembly.task.network, layout.precision
     order = {name: place for place, name in enumerate(assembly.profile.calls)}
     start, end = _bounds(layout, stage)
@@ -151,11 +152,14 @@ def _weigh(assembly: Assembly, layout: Layout, stage: int) -> _Stage:
             blocks[block] += size * is_weight
         if tensor.requires_grad:
             gradients += size if layout.shards > 1 else count * precision.gradient_dtype.itemsize
-            moments += count * _moment_bytes(assembly.optimization.settings, precision.half.optimizer_state)
+            moments += count * moment_bytes
     return _Stage(stored, resting, gradients, moments, list(blocks.values()))
 
 
-def _moment_bytes(settings: Optimizer, half_momentum: bool) -> int:
+def _moment_bytes(assembly: Assembly, half_momentum: bool) -> float:
+    """The optimizer's state for each trained value."""
+    if (settings := assembly.optimization.settings).is_users:
+        return state_bytes_per_value(assembly.optimization, assembly.task.network)
     has_betas = settings.name in ("adam", "adamw", "lamb")
     has_first, has_second = has_betas or settings.momentum > 0, has_betas or settings.name == "rmsprop"
     return has_first * (2 if half_momentum else 4) + has_second * 4

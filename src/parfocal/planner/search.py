@@ -32,7 +32,9 @@ class Planner:
     def arranged(self, **keys: Any) -> Layout:
         assembly = self.assembly
         recipe = assembly.recipe.changed(execution=keys)
-        return arrange(recipe.execution, recipe.train, assembly.task, assembly.profile, self.machine)
+        return arrange(
+            recipe.execution, recipe.train, assembly.task, assembly.profile, self.machine, assembly.optimization
+        )
 
     def predict(self, layout: Layout) -> Prediction:
         if layout.recomputed not in self._footprints:

@@ -5,8 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from parfocal.config.sections.fields import Auto, Count, Patterns, Positive, Section
+from parfocal.core.errors import suggestion
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
+
+FAST_PATHS = ("class_token", "feature_cache", "channels_last", "relu6", "cpu_half", "cpu_convolution", "cpu_linear")
 
 
 def check_device_name(name: str) -> str:
@@ -14,6 +17,17 @@ def check_device_name(name: str) -> str:
     if kind not in ("auto", "cuda", "mps", "xpu", "cpu") or (colon and (kind == "auto" or not index.isdecimal())):
         raise ValueError("choose auto, cuda, mps, xpu or cpu, with an index if you like (cuda:1)")
     return name
+
+
+def _check_fast_paths(switches: dict[str, bool]) -> dict[str, bool]:
+    for name in switches:
+        if name in ("compile", "recompute", "shard", "pipeline", "precision"):
+            raise ValueError(f"{name} has a key of its own, execution.{name}")
+        if name not in FAST_PATHS:
+            raise ValueError(
+                f"no fast path is called {name!r}.{suggestion(name, FAST_PATHS)} There are {', '.join(FAST_PATHS)}"
+            )
+    return switches
 
 
 class Half(Section):
@@ -88,5 +102,12 @@ class Execution(Section):
     """`1f1b` or `gpipe`. 1F1B holds the activations of fewer micro-batches at a time."""
     compile: bool = False
     """Use `torch.compile`."""
-    fast_paths: bool = True
-    """`false` turns off Parfocal's own kernels and shortcuts, so that each module is called as it is written."""
+    fast_paths: bool | Annotated[dict[str, bool], AfterValidator(_check_fast_paths)] = True
+    """`false` turns off Parfocal's own kernels and shortcuts, so that each module is called as it is written.
+    `{class_token: false}` turns off only those named."""
+
+    def uses(self, transform: str) -> bool:
+        """False for a fast path that is turned off."""
+        if isinstance(self.fast_paths, bool):
+            return self.fast_paths or transform not in FAST_PATHS
+        return self.fast_paths.get(transform, True)

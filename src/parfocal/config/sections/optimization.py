@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from parfocal.config.sections.fields import (
     Auto,
+    Code,
     Duration,
     Momentum,
     NonNegative,
@@ -15,6 +16,7 @@ from parfocal.config.sections.fields import (
     Several,
     Share,
 )
+from parfocal.core.callables import names_code
 
 OptimizerName = Literal["sgd", "nesterov", "adam", "adamw", "rmsprop", "lamb", "lars"]
 
@@ -43,12 +45,16 @@ class Clip(Section):
 
 
 class Optimizer(Section):
-    name: OptimizerName = "adamw"
-    """`sgd`, `nesterov`, `adam`, `adamw`, `rmsprop`, `lamb` or `lars`."""
+    name: OptimizerName | Code = "adamw"
+    """`sgd`, `nesterov`, `adam`, `adamw`, `rmsprop`, `lamb`, `lars`, or your own as `package.module:callable`."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of your own optimizer, which gets the parameter groups first."""
     lr: Auto | NonNegative = "auto"
-    """The peak learning rate. `auto` is the optimizer's usual rate, lowered for pretrained weights."""
+    """The peak learning rate. `auto` is the optimizer's usual rate, lowered for pretrained weights. The usual rate
+    of your own is the default of its `lr` argument."""
     weight_decay: Auto | NonNegative = "auto"
-    """`auto` is 0.05 for AdamW, 0.02 for LAMB, 0 for Adam and 1e-4 for the others."""
+    """`auto` is 0.05 for AdamW, 0.02 for LAMB, 0 for Adam and 1e-4 for the others. For your own it is the default of
+    its `weight_decay` argument, else 0."""
     momentum: Momentum = 0.9
     """For SGD, Nesterov, RMSprop and LARS."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
@@ -66,6 +72,25 @@ class Optimizer(Section):
     layer_decay: Share = 1.0
     """Each layer's rate is this times that of the layer after it."""
     clip: Clip = Clip()
+
+    @property
+    def is_users(self) -> bool:
+        return names_code(self.name)
+
+    @model_validator(mode="after")
+    def _each_key_is_read(self) -> Self:
+        if self.args and not self.is_users:
+            raise ValueError(f"`args` is for an optimizer of your own; {self.name} is set by the keys beside it")
+        for key in ("lr", "weight_decay"):
+            if key in self.args:
+                raise ValueError(f"set optimizer.{key} in the place of args.{key}, so that it follows its schedule")
+        for key in ("momentum", "betas", "alpha", "eps", "trust") if self.is_users else ():
+            if (value := getattr(self, key)) != (default := type(self).model_fields[key].default):
+                shown = list(default) if isinstance(default, tuple) else default
+                raise ValueError(
+                    f"{self.name} gets only `args`, so put {key}={value} there and leave optimizer.{key} at {shown}"
+                )
+        return self
 
 
 class Curve(Section):

@@ -18,7 +18,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
 from parfocal.layout.devices import choose_precision, device_memory
-from parfocal.models.profile import NetworkProfile, profile_network
+from parfocal.models.profile import NetworkProfile, profile_task
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
@@ -108,7 +108,7 @@ def assemble_resolved(
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )
-    profile = profile_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
+    profile = profile_task(task, min(2, decided(recipe.train.norm_batch)), device)
     return Assembly(**vars(built), profile=profile, optimization=optimization)
 
 
