@@ -16,7 +16,6 @@ from parfocal.data.loader import Loader
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
-from parfocal.kernels.fast_paths import tune
 from parfocal.training.setup.assembly import assemble
 
 

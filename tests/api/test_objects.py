@@ -77,7 +77,7 @@ def test_two_sets_with_the_same_labels_stay_apart():
         (torch.full((4, 3, 8, 8), -1.5), [torch.arange(4)], {}, "Normalize"),
         (torch.zeros(4, 5), [torch.arange(4)], {}, "has the shape"),
         (torch.zeros(4, 3, 8, 8), [torch.eye(4)], {}, "one number or name"),
-        (torch.zeros(4, 3, 8, 8), [torch.full((4,), 0.5)], {}, "not the number of a class"),
+        (torch.zeros(4, 3, 8, 8), [torch.full((4,), -1)], {}, "not the number of a class"),
         (torch.zeros(4, 3, 8, 8), [], {}, "no label"),
         (torch.zeros(4, 3, 8, 8), [torch.arange(4)], {"execution.processes": 2}, "torchrun"),
     ],

@@ -2,24 +2,25 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 from torch import Tensor, nn
 
-from parfocal.core.contracts import Batch, Images, Loss, Runner, Scores, Task
+from parfocal.core.contracts import Batch, Images, Input, Loss, Output, Runner, Scores, Task
 
 
-class WrappedTask(Task):
+class WrappedTask(Task[Input, Output]):
     """Does what `inner` does. Override what should differ."""
 
     def __init__(self, inner: Task) -> None:
         self.inner = inner
         self.network, self.ema_models, self.passes = inner.network, inner.ema_models, inner.passes
         self.candidates, self.metric, self.centers = inner.candidates, inner.metric, inner.centers
-        self.metrics, self.targets = inner.metrics, inner.targets
+        self.metric_info, self.train_targets = {**inner.metric_info, **self.metric_info}, inner.train_targets
         self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
         self.repeats_inputs, self.loss_reads_images = inner.repeats_inputs, inner.loss_reads_images
 
-    def __copy__(self) -> "WrappedTask":
+    def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), inner=copy.copy(self.inner))
         return twin
@@ -32,13 +33,13 @@ class WrappedTask(Task):
     def state(self, state: Mapping[str, Tensor]) -> None:
         self.inner.state = state
 
-    def example_inputs(self, samples: int) -> Sequence[Tensor]:
+    def example_inputs(self, samples: int) -> Sequence[Input]:
         return self.inner.example_inputs(samples)
 
-    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Input]:
         return self.inner.inputs(batch, rows)
 
-    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
+    def loss(self, outputs: Sequence[Output], batch: Batch, rows: range) -> Loss:
         return self.inner.loss(outputs, batch, rows)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:

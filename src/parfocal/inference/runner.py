@@ -61,7 +61,7 @@ def model_runner(
         model = OnnxModel(source.file)
     elif model is None:
         model = source.load_network().to(process_group.device)
-        choose_memory_format(model, fast=execution.fast_paths)
+        choose_memory_format(model, fast=execution.uses("channels_last"))
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
 
     def forward(images: Tensor) -> Tensor:

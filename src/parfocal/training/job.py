@@ -151,7 +151,7 @@ class TrainingJob:
             preprocessing=assembly.metadata.preprocessing,
             data=describe_splits(assembly.splits),
             teacher=assembly.teacher() if assembly.teacher else None,
-            metrics=dict(assembly.task.metrics),
+            metrics=dict(assembly.task.metric_info),
             environment=describe_environment(process_group) if process_group.is_main else {},
             requested=self.requested.as_tree(),
         )
@@ -170,7 +170,7 @@ def _prepare(
     eval_loader = replace(eval_loader, transform=unaugmented)
 
     def runner_for(network: nn.Module) -> BatchRunner:
-        choose_memory_format(network, fast=assembly.recipe.execution.fast_paths)
+        choose_memory_format(network, fast=assembly.recipe.execution.uses("channels_last"))
         return BatchRunner.of_whole(network, eval_loader, process_group)
 
     head = None

@@ -1,6 +1,7 @@
 """Distillation: a classifier that also learns from a teacher's scores for the same augmented images."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -87,4 +88,5 @@ class Distillation(WrappedTask):
             if self.state:
                 taught = functional.linear(taught, self.state["teacher_weight"], self.state["teacher_bias"])
         apart = divergence(logits, taught, self._settings.temperature, is_binary=self._is_binary).sum()
-        return Loss((1 - share) * plain.total + share * apart, {**plain.statistics, "divergence": apart.detach()})
+        total = (1 - share) * plain.total + share * apart
+        return replace(plain, total=total, statistics={**plain.statistics, "divergence": apart.detach()})

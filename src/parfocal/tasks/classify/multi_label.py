@@ -75,7 +75,7 @@ class MultiLabelClassification(Classification):
         self, recipe: ClassifyRecipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing
     ) -> None:
         super().__init__(recipe, network, train, preprocessing)
-        sets, self.targets = train.all_labels(), torch.arange(len(train))
+        sets, self.train_targets = train.all_labels(), torch.arange(len(train))
         self._most_labels = int(sets.sizes.max())
         # One more member, so that there is something to read past the last image's.
         self._sets = torch.from_numpy(sets.offsets), torch.from_numpy(np.append(sets.members, 0))

@@ -51,7 +51,7 @@ class Classification(Task):
         self.candidates = (TRAINED, *self.ema_models)
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.repeats_inputs = recipe.augment.only_flips
-        self.metric, self.metrics = recipe.evaluate.metric, trivial_top_k(recipe.evaluate.top_k, len(train.classes))
+        self.metric, self.metric_info = recipe.evaluate.metric, trivial_top_k(recipe.evaluate.top_k, len(train.classes))
         if self.metric not in (known := self._known_metrics()):
             raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
 

@@ -39,7 +39,7 @@ def with_teacher(task: Classification, student: ModelMetadata, request: BuildReq
     if request.device is not None or not request.download:  # a plan or a dry run
         return task
     network = load_trained(found.fetch(), metadata, name)
-    choose_memory_format(network, fast=request.recipe.execution.fast_paths)
+    choose_memory_format(network, fast=request.recipe.execution.uses("channels_last"))
     teacher, head = Teacher(network, metadata.preprocessing, student.preprocessing, columns), None
     if columns is None:
         with request.initialising("teacher"), torch.no_grad():

@@ -15,7 +15,7 @@ from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata
-from parfocal.optim.optimizers import USUAL_RATE
+from parfocal.optim.optimizers import usual_rate
 from parfocal.tasks.dino.config import DinoRecipe
 from parfocal.tasks.dino.multi_crop import MultiCrop
 from parfocal.tasks.dino.network import DinoHead, add_head
@@ -47,7 +47,7 @@ def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
         if recipe.dino.views.local_crops:
             local_size = _size_that_works(network, recipe, preprocessing, local_size, width)
     freeze(network, recipe.model.freeze)
-    rate = USUAL_RATE[recipe.optimizer.name] * _RATE_AT_BATCH_256 * recipe.train.batch_size / 256
+    rate = usual_rate(recipe.optimizer) * _RATE_AT_BATCH_256 * recipe.train.batch_size / 256
     rate *= 1 if recipe.model.pretrained is False else _FROM_PRETRAINED
     recipe = recipe.changed(
         optimizer=autos(recipe.optimizer, lr=float(f"{rate:g}"), weight_decay=_WEIGHT_DECAY),

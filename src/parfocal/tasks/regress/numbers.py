@@ -43,6 +43,8 @@ class Cell:
         # As in `2 to 3` and `10:30`; but `m2` is a unit.
         if (before and sign) or (re.search(r"\d", suffix) and not re.fullmatch(r" ?[a-z/]+[23]", suffix, re.I)):
             return None
+        if re.search(r"[<>≤≥~(]", prefix + suffix):  # a bound is no value, and brackets may be a minus
+            return None
         readings = {}
         for name, mark in (("point", "."), ("comma", ",")):
             if _NUMBER[name].fullmatch(digits):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parfocal.core.contracts import TRAINED, Batch, Loss, Runner, Scores, Task
+from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores, Task
 from parfocal.data.dataset import Indices
 from parfocal.data.splits.hold_out import folds
 from parfocal.data.splits.sampling import stratified_sample
@@ -28,8 +28,6 @@ _FOLDS_FOR_PENALTY, _FOLDS = 5, 10
 
 
 class Regression(Task):
-    targets: Tensor
-
     def __init__(
         self, recipe: RegressRecipe, network: nn.Module, train: ValuedImages, metadata: RegressorMetadata
     ) -> None:
@@ -39,7 +37,8 @@ class Regression(Task):
         self._scoring = RegressionScoring(metadata.targets, recipe.regress)
         self._for_folds: tuple[Tensor, ValuedImages] | None = None
 
-        self.network, self.metric, self.targets = network, recipe.evaluate.metric, self._scaled(train).float()
+        self.network, self.metric = network, recipe.evaluate.metric
+        self.train_targets = self._scaled(train).float()
         self.ema_models = averaged_weights(recipe.ema)
         self.candidates = (TRAINED, *self.ema_models)
         self.repeats_inputs = recipe.augment.only_flips

@@ -18,7 +18,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
 from parfocal.layout.devices import choose_precision, device_memory
-from parfocal.models.profile import NetworkProfile, profile_network
+from parfocal.models.profile import NetworkProfile, profile_task
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
@@ -38,7 +38,7 @@ class Assembly(BuiltTask):
     def layout(self, process_group: ProcessGroup) -> Layout:
         precision = choose_precision(self.recipe.execution.precision, process_group.device)
         machine = Machine(process_group.size, process_group.host_size, precision, device_memory(process_group.device))
-        return arrange(self.recipe.execution, self.recipe.train, self.task, self.profile, machine)
+        return arrange(self.recipe.execution, self.recipe.train, self.task, self.profile, machine, self.optimization)
 
     def fill_caches(self) -> None:
         for fill in self.splits.fill_caches:
@@ -47,7 +47,7 @@ class Assembly(BuiltTask):
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
         recipe, images, data = self.recipe, self.splits.train, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
-        batches = TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows, self.task.targets)
+        batches = TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows, self.task.train_targets)
         return loader.load(batches, steps)
 
 
@@ -104,7 +104,7 @@ def assemble_resolved(
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )
-    profile = profile_network(task.network, task.example_inputs(min(2, decided(recipe.train.norm_batch)))[0].to(device))
+    profile = profile_task(task, min(2, decided(recipe.train.norm_batch)), device)
     return Assembly(**vars(built), profile=profile, optimization=optimization)
 
 

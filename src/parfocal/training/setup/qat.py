@@ -68,7 +68,7 @@ def range_scales(built: BuiltTask) -> dict[str, Scales]:
 def calibrated_state(built: BuiltTask, device: torch.device) -> dict[str, Tensor]:
     """The whole state of the network, once a copy of it has been calibrated."""
     network = copy.deepcopy(built.task.network)
-    choose_memory_format(network, fast=built.recipe.execution.fast_paths)
+    choose_memory_format(network, fast=built.recipe.execution.uses("channels_last"))
     simulation, images = simulation_of(network), _images(built, device)
     calibrator = images.calibrator(network, simulation, built.metadata)
     if built.recipe.model.pretrained is False:

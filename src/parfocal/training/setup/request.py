@@ -26,7 +26,7 @@ from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
-from parfocal.optim.optimizers import USUAL_DECAY, USUAL_RATE
+from parfocal.optim.optimizers import usual_decay, usual_rate
 from parfocal.tasks import task_spec
 
 R = TypeVar("R", bound=Recipe)
@@ -93,7 +93,7 @@ class BuiltTask:
 
     @property
     def metrics(self) -> Metrics:
-        return {**task_spec(self.recipe.task).metrics, **self.task.metrics}
+        return {**task_spec(self.recipe.task).metrics, **self.task.metric_info}
 
     @property
     def metric(self) -> Metric:
@@ -108,10 +108,10 @@ class BuiltTask:
 
 def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
     """The keys of `optimizer` that are still `auto`, for training with labels."""
-    rate = USUAL_RATE[recipe.optimizer.name]
+    rate = usual_rate(recipe.optimizer)
     if recipe.model.pretrained is not False and (recipe.quantization is not None or not batch_norms(backbone)):
         rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
-    return autos(recipe.optimizer, lr=rate, weight_decay=USUAL_DECAY[recipe.optimizer.name])
+    return autos(recipe.optimizer, lr=rate, weight_decay=usual_decay(recipe.optimizer))
 
 
 def clock_of(train: Train, samples: int) -> Clock:
