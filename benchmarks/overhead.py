@@ -16,6 +16,7 @@ from parfocal.data.loader import Loader
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
+from parfocal.execution.placement import PlacedNetwork
 from parfocal.training.setup.assembly import assemble
 
 
@@ -23,11 +24,10 @@ def overhead(recipe, updates):
     """The quartiles of the engine's time over the bare loop's, which has the same fast paths."""
     assembly, process_group = assemble(load_recipe(recipe)), ProcessGroup(device())
     network = copy.deepcopy(assembly.task.network).to(device(), memory_format=torch.channels_last).train()
-    tune(network, device())
+    mesh = Mesh(process_group, assembly.layout(process_group))
+    PlacedNetwork(network, assembly.profile, mesh, without=("random_layers", "batch_norm_groups"))
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=2e-5, nesterov=True, fused=True)
-    executor = Executor(
-        assembly.task, assembly.profile, assembly.optimization, Mesh(process_group, assembly.layout(process_group)), 0
-    )
+    executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, 0)
     rows = range(assembly.recipe.train.batch_size)
     batch = next(assembly.load(Loader(0), rows, range(1))).to(device())
     (images,) = assembly.task.inputs(batch, rows)

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from parfocal.api.quantize import quantize
     from parfocal.api.report import report
     from parfocal.api.train import train
+    from parfocal.core.metrics import Metric
     from parfocal.core.wrapped_task import WrappedTask
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
 _MODULE_OF = {
+    "Metric": "core.metrics",
     "WrappedTask": "core.wrapped_task",
     "align": "api.align",
     "check": "api.check",
@@ -42,6 +44,7 @@ _MODULE_OF = {
 __all__ = [
     "BadInputError",
     "Interrupted",
+    "Metric",
     "ParfocalError",
     "RunFailedError",
     "WrappedTask",

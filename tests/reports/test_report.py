@@ -28,7 +28,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.addresses, self.words = [], [], []
-        self.eval_loader(html.read_text() if isinstance(html, Path) else html)
+        self.feed(html.read_text() if isinstance(html, Path) else html)
         self.text = " ".join(self.words)
 
     def handle_starttag(self, tag, attributes):

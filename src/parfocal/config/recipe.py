@@ -28,7 +28,7 @@ from parfocal.config.sections.optimization import Ema, Optimizer, Schedule, Weig
 from parfocal.config.sections.quantization import Quantization
 from parfocal.config.task_keys import without_other_sections
 from parfocal.core.callables import names_code
-from parfocal.tasks import DEFAULT_TASK, registered, task_spec
+from parfocal.tasks import DEFAULT_TASK, task_spec, usable_tasks
 
 RECIPE_VERSION = 1
 
@@ -242,7 +242,7 @@ def recipe_class(task: object) -> type[Recipe]:
 @cache
 def whole_schema() -> type[Recipe]:
     """With the sections of all tasks, for editors, the manual and suggestions."""
-    fields = {name: recipe_class(name).model_fields.get(name) for name in registered()}
+    fields = {name: recipe_class(name).model_fields.get(name) for name in usable_tasks()}
     sections: dict[str, Any] = {name: (field.annotation, field) for name, field in fields.items() if field}
-    sections["task"] = Literal[tuple(registered())], Recipe.model_fields["task"]
+    sections["task"] = Literal[tuple(fields)], Recipe.model_fields["task"]
     return create_model("Recipe", __base__=Recipe, __doc__=Recipe.__doc__, **sections)

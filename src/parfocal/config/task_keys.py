@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from parfocal.config.sections.fields import Section
 from parfocal.core.errors import BadInputError
 from parfocal.core.patterns import is_inside
-from parfocal.tasks import DEFAULT_TASK, registered, task_spec
+from parfocal.tasks import DEFAULT_TASK, registered, task_spec, usable_tasks
 
 if TYPE_CHECKING:
     from parfocal.config.recipe import Recipe
@@ -72,7 +72,7 @@ def without_unread_keys(tree: Mapping[str, Any], task: str, prefix: str = "") ->
 
 def _problem(task: str, key: str) -> str:
     instead = [other for old, other in task_spec(task).recipe.INSTEAD.items() if is_inside(key, old)]
-    readers = (f"task={other}" for other in registered() if reads(other, key))
+    readers = (f"task={other}" for other in usable_tasks() if reads(other, key))
     fix = f"see {instead[0]}" if instead else f"add {' or '.join(readers)}"
     return f"{key} has no effect, as the task is {task}. Leave it out, or {fix}."
 

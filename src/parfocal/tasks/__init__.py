@@ -1,5 +1,6 @@
 """The registry of tasks. Each is one package, and the rest of Parfocal knows it only by its `TaskSpec`."""
 
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
@@ -26,6 +27,16 @@ def registered() -> dict[str, EntryPoint]:
     """Ours, and those that installed packages list in the same form, as entry points."""
     ours = {name: EntryPoint(name, place, _GROUP) for name, place in BUILT_IN.items()}
     return ours | {entry.name: entry for entry in entry_points(group=_GROUP)} | ours
+
+
+def usable_tasks() -> list[str]:
+    """Without those whose package is broken, which only a recipe that names them should hear of."""
+    names = []
+    for name in registered():
+        with suppress(BadInputError):
+            task_spec(name)
+            names.append(name)
+    return names
 
 
 @cache

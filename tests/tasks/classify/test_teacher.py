@@ -29,7 +29,7 @@ def test_another_teacher_is_refused_unless_the_run_has_no_fingerprint(run, photo
         (weights, metadata.model_copy(update={"classes": metadata.classes[::-1]})),
     ):
         write_weights(file, *other)
-        with pytest.raises(BadInputError, match=r"needs the same teacher, and .*teacher .* has been replaced"):
+        with pytest.raises(BadInputError, match=r"needs the same teacher, and .*teacher has been replaced"):
             go_on(2)
     write_weights(file, weights, metadata)
     assert go_on(2) == 2

@@ -147,7 +147,7 @@ def test_held_out_scores_are_those_of_a_ridge_regression_without_the_group():
     groups = np.array([7, 7, 7, 1, 2, 2, 3, 4, 5, 7])
     images = replace(Dataset.from_names("", None, ["a"] * 10), groups=groups)
     features = np.random.RandomState(0).normal(size=(2, 10, 4))
-    scores = Sample(images, np.arange(1)).held_out_scores(torch.from_numpy(features), seed=0)
+    scores = Sample(images, np.arange(1)).held_out_scores(torch.from_numpy(features), np.ones((10, 1)), seed=0)
     scaled = (features - features[0].mean(0)) / np.sqrt(features[0].var(0).sum())
     design = np.concatenate([scaled, np.ones((2, 10, 1))], 2)
     for held in range(10):

@@ -41,9 +41,9 @@ class Cell:
             return None
         before, prefix, sign, digits, exponent, suffix = found.groups("")
         # As in `2 to 3` and `10:30`; but `m2` is a unit.
-        if (before and sign) or (re.search(r"\d", suffix) and not re.fullmatch(r" ?[a-z/]+[23]", suffix, re.I)):
+        if (before and sign) or (re.search(r"\d", suffix) and not re.fullmatch(r" ?[a-z][a-z/]*[23]", suffix, re.I)):
             return None
-        if re.search(r"[<>≤≥~(]", prefix + suffix):  # a bound is no value, and brackets may be a minus
+        if re.search(r"[<>≤≥~(#]", prefix + suffix):  # a bound is no value, and brackets may be a minus
             return None
         readings = {}
         for name, mark in (("point", "."), ("comma", ",")):
