@@ -1,5 +1,6 @@
 """`evaluate.folds`: one more run for each fold, inside the run's folder."""
 
+from pathlib import Path
 from typing import Any
 
 from parfocal.config.loader import load_recipe
@@ -36,8 +37,11 @@ def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) ->
 def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
     """From what was first asked, so that each fold measures its own choices without the images that score it."""
     now: dict[str, Any] = resolved.as_tree()
-    return Recipe.of(record.requested).changed(
+    first = Recipe.of(record.requested)
+    is_moved = isinstance(start := first.model.pretrained, str) and Path(start).is_absolute()
+    return first.changed(
         data={key: now["data"][key] for key in ("train", "val", "root", "workers", "max_unreadable")} | {"test": False},
+        model={"pretrained": now["model"]["pretrained"]} if is_moved else {},
         train={key: now["train"][key] for key in ("epochs", "steps")} | {"stop_at": None},
         evaluate={"fold": number},
         execution=now["execution"],

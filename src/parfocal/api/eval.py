@@ -17,7 +17,7 @@ from parfocal.config.sections.data import SYNTHETIC
 from parfocal.core.errors import some_of
 from parfocal.core.in_memory import is_in_memory
 from parfocal.core.io.files import user_path
-from parfocal.core.messages import log
+from parfocal.core.messages import log, quiet
 from parfocal.core.patterns import is_inside
 from parfocal.data.readers import find_splits
 from parfocal.data.splits.reader import scored_path
@@ -75,12 +75,15 @@ def _evaluate(evaluator: Evaluator[Any], process_group: ProcessGroup) -> EvalRes
 def _on_data(source: ModelSource, where: str) -> ModelSource:
     """The run's roots and gallery belong to its own data, so other data gets only those that the user gives now."""
     settings = source.settings
-    train, scored = find_splits(Path(where))[0], scored_path(where, "val")
+    data = settings.data if "data.root" in source.given else settings.data.model_copy(update={"root": None})
+    with quiet():
+        train, val, test = find_splits(Path(where), data, needs_labels=False)
+    scored = scored_path(where, "val", data)
     if str(scored) == settings.data.val:
         return source
     draft = Draft(settings.as_tree())
     paths: dict[str, object] = dict.fromkeys(root_keys(settings.task))
-    paths["data.train"] = str(train) if scored != train else None
+    paths["data.train"] = str(train) if val or test else None
     draft.override(
         {key: value for key, value in paths.items() if not any(is_inside(key, given) for given in source.given)}
     )

@@ -155,7 +155,7 @@ def _images(items: Any, source: ModelSource) -> Dataset:
     if not _are_paths(items):
         return dataset_of(items, with_labels=False)
     # The run's own root and columns are those of its training data.
-    given = {key for key in ("root", "table") if any(is_inside(one, f"data.{key}") for one in source.given)}
+    given = {key for key in ("root", "table", "encoding") if any(is_inside(one, f"data.{key}") for one in source.given)}
     return unlabelled_images(items, Data.model_validate(source.settings.data.model_dump(include=given)))
 
 

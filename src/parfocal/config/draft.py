@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from parfocal.config.formats import Key, parse_value
+from parfocal.config.formats import DEEPEST, Key, parse_value
 from parfocal.config.paths import path_keys
 from parfocal.config.recipe import Recipe, recipe_class
 from parfocal.config.sections.data import SYNTHETIC
@@ -45,6 +45,8 @@ class Draft:
         """Replace the value at each key, in order, and return the keys."""
         keys = []
         for key, value, origin in _parsed(overrides):
+            if len(key) > DEEPEST:
+                raise BadInputError(f"{origin[:60]}...: the key has {len(key):,} parts, and no real one has {DEEPEST}.")
             try:
                 _assign(self.tree, key, _anchored(value, key, Path.cwd()))
             except ValueError as error:

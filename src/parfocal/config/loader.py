@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from parfocal.config.draft import Draft, Overrides
-from parfocal.config.formats import RECIPE_SUFFIXES, read_document
+from parfocal.config.formats import RECIPE_SUFFIXES, Document, read_document
 from parfocal.config.recipe import Recipe
+from parfocal.config.relocation import relocated
 from parfocal.config.sections.data import SYNTHETIC
 from parfocal.config.task_keys import without_unread_keys
 from parfocal.core.errors import BadInputError, similar_path
@@ -28,6 +30,12 @@ def bundled_recipes() -> dict[str, Path]:
 
 def is_run(folder: Path) -> bool:
     return (folder / RUN_RECORD).is_file() and (folder / RUN_RECIPE).is_file()
+
+
+def read_stored_recipe(run: Path) -> Document:
+    """With the paths that have moved along with the run where they are now."""
+    document = read_document(run / RUN_RECIPE)
+    return replace(document, tree=relocated(document.tree, run))
 
 
 def load_recipe(source: Source, overrides: Overrides = (), *, trust_code: bool = False) -> Recipe:
@@ -92,7 +100,7 @@ class _Loader:
             self._read_file(path, ())
         elif text and (path.exists() or text == SYNTHETIC or is_in_memory(text)):
             self.draft.override({"data.train": str(path.absolute()) if path.exists() else text})
-        elif is_pattern(path):
+        elif is_pattern(path) or any(parent.is_file() for parent in path.parents):  # in an archive
             self.draft.override({"data.train": str(path.absolute())})
         elif text in bundled_recipes():
             self._read_file(bundled_recipes()[text], ())
@@ -104,13 +112,14 @@ class _Loader:
             raise BadInputError(f"`extends` goes round in a cycle: {' -> '.join(map(str, (*extending, path)))}.")
         if is_run(path.parent) or is_run(path.resolve().parent):
             self.run_folder = path.parent
-        document = read_document(path)
+        is_stored = path.name == RUN_RECIPE and is_run(path.parent)
+        document = read_stored_recipe(path.parent) if is_stored else read_document(path)
         origins = {key: f"{path}:{line}" for key, line in document.lines.items()}
         document.tree.pop("$schema", None)
         place = f"{origins.get(('extends',), path)}: extends"
         self._read_bases(document.tree.pop("extends", None), path.parent, place, (*extending, path))
         tree = document.tree
-        if path.name == RUN_RECIPE and is_run(path.parent):
+        if is_stored:
             tree = without_unread_keys(tree, str(tree.get("task", DEFAULT_TASK)))
         self.draft.merge(tree, path.parent, origins)
 

@@ -66,6 +66,8 @@ class Dataset:
     """A table's other columns, by their titles, with a value for each place in the store."""
     groups: Indices | None = field(default=None, kw_only=True)
     """A number for each sample, shared by those that belong together. None if each stands alone."""
+    reading: str = field(default="", kw_only=True)
+    """How it was read, for people."""
 
     @classmethod
     def from_names(cls, origin: str, store: Store, names: Sequence[str]) -> Self:

@@ -26,7 +26,8 @@ def with_located_data(source: ModelSource) -> ModelSource:
     settings = source.settings
     if settings.data.train is None:
         raise BadInputError(f"Calibration needs images, and {source.name} has none. Add data.train=FOLDER.")
-    return replace(source, settings=settings.changed(data=locate_splits(settings, is_seeded=source.lineage.is_seeded)))
+    located = locate_splits(settings, source.lineage, search=source.run is None or "data.train" in source.given)
+    return replace(source, settings=settings.changed(data=located))
 
 
 def calibration_pool(source: ModelSource) -> tuple[Dataset, Dataset | None]:

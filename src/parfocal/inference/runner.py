@@ -14,6 +14,7 @@ from parfocal.core.in_memory import refuse_other_processes
 from parfocal.core.io.files import user_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.loader import Loader
+from parfocal.data.readers.archives import on_disk
 from parfocal.data.readers.folders import image_files
 from parfocal.data.readers.shards import shards_at
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
@@ -79,7 +80,7 @@ def model_runner(
 
 def unlabelled_images(places: Iterable[str | os.PathLike[str]], data: Data | None = None) -> Dataset:
     """The files named, and every image in the folders named, under the paths that the user gave; or one set."""
-    named, paths = list(map(user_path, places)), list[str]()
+    named, paths = [on_disk(user_path(place)) for place in places], list[str]()
     for path in named:
         if (path.suffix.lower() in (*GRID_SUFFIXES, ".rec") and path.is_file()) or shards_at(path):
             if len(named) > 1:

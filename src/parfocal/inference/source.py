@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
 from parfocal.config.draft import Draft, Overrides
-from parfocal.config.formats import read_document
-from parfocal.config.loader import is_run, refuse_untrusted
+from parfocal.config.loader import is_run, read_stored_recipe, refuse_untrusted
 from parfocal.config.recipe import Recipe
 from parfocal.config.task_keys import refuse_unread_keys
 from parfocal.core.callables import names_code
@@ -61,7 +60,8 @@ class ModelSource:
     @cached_property
     def lineage(self) -> Lineage:
         """How its run divided the images."""
-        return lineage_of(self.run)
+        lineage = lineage_of(self.run)
+        return replace(lineage, classes=lineage.classes or self.metadata.classes)
 
     def export_path(self, asked: str | os.PathLike[str] | None, suffix: str) -> Path:
         """By default beside the weights, or for a hub model in the working folder."""
@@ -91,7 +91,7 @@ def find_model(
         file, metadata = _from_disk(path)
         if is_run(path):
             run = RunFolder(path)
-            stored, sections = read_document(run.recipe).tree, ["version", *_INHERITED_SECTIONS, metadata.task]
+            stored, sections = read_stored_recipe(path).tree, ["version", *_INHERITED_SECTIONS, metadata.task]
             if _task_in(overrides) not in (None, metadata.task):
                 sections = ["version", "seed", "data"]
             draft.merge({key: stored[key] for key in sections if key in stored}, path, {})

@@ -118,7 +118,9 @@ class ReportContext:
         recipe, size = self.recipe, self.run.record.preprocessing.size
         lineage = self.run.lineage
         with _needing_data():
-            recipe = recipe.changed(data=locate_splits(recipe, is_seeded=lineage.is_seeded))
+            recipe = recipe.changed(
+                data=locate_splits(recipe, lineage, search=recipe.data.train != self.run.recipe.data.train)
+            )
             return task_data(recipe, size, lineage).training_split().train
 
     @cached_property

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from parfocal.config.draft import Draft
-from parfocal.config.formats import read_document
-from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run
+from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run, read_stored_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.intervals import effective_samples
@@ -37,7 +36,7 @@ class History:
             fix = f" Name the runs in it, such as {inside[0]}." if inside else ""
             raise BadInputError(f"{path} is not a run folder: it lacks {RUN_RECORD} or {RUN_RECIPE}.{fix}")
         folder, draft = RunFolder(path), Draft()
-        record, document = RunRecord.read(folder.record), read_document(folder.recipe)
+        record, document = RunRecord.read(folder.record), read_stored_recipe(path)
         draft.merge(document.tree, path, {key: f"{folder.recipe}:{line}" for key, line in document.lines.items()})
         # The figures per class are large, and `run.json` has those of the model.
         entries = [{key: one[key] for key in one if key != "per_class"} for one in read_entries(folder.metrics)]

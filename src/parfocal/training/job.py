@@ -196,15 +196,10 @@ def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], Batch
 
 
 def _introduce(assembly: Assembly, layout: Layout, process_group: ProcessGroup, stored: StoredRun | None) -> None:
-    recipe, splits = assembly.recipe, assembly.splits
-    validation = " + ".join(f"{len(images):,}" for images in splits.val.values()) or "no"
-    held_out = " (held out)" if isinstance(recipe.data.val, float) and splits.val else ""
-    test = "" if splits.test is None else f", and {len(splits.test):,} for a test at the end"
-    subject = f"{assembly.subject}, " if assembly.subject else ""
+    recipe = assembly.recipe
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
-        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers), {subject}"
-        f"{len(splits.train):,} training and {validation} validation images{held_out}{test}.\n"
+        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers).\n"
         f"{assembly.clock.total:,} steps of {recipe.train.batch_size} on {device_name(process_group.device)}: {layout}."
     )
     if unused := sorted(assembly.profile.unused):

@@ -1,7 +1,8 @@
 """Whether a request goes on with a stored run, and with what recipe."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from parfocal.config.draft import Draft
 from parfocal.config.loader import is_run, load_recipe
@@ -81,7 +82,15 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     # An earlier release filled some in, though nobody had asked.
     first_request |= dict.fromkeys(CROP_AND_FLIP_KEYS, "auto")
     # Data may move and a run may grow, so these are judged by the samples and the number of steps that they give.
-    free = (*NEUTRAL_KEYS, *data_keys(requested.task), "train.epochs", "train.steps")
+    free = (
+        *NEUTRAL_KEYS,
+        *data_keys(requested.task),
+        "data.table",
+        "data.encoding",
+        "data.discover",
+        "train.epochs",
+        "train.steps",
+    )
     changes = [
         f"{key} was {_shown(resolved[key])} and is now {_shown(value)}"
         for key, value in flat_keys(requested)
@@ -99,13 +108,13 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
     before, lineage = stored.recipe, lineage_of(stored.folder)
     if lineage.assignment is None and not lineage.is_seeded:
-        lineage = Lineage(seen=seen_by_sources(before))
+        lineage = replace(lineage, seen=seen_by_sources(before))
     moved, given = Draft(before.as_tree()), dict(flat_keys(requested))
     moved.override({key: given[key] for key in root_keys(requested.task)})
     recipe = Recipe.of(moved.tree).changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
-        data=requested.data.model_dump(include={"workers", "max_unreadable"})
-        | locate_splits(requested, is_seeded=lineage.is_seeded),
+        data=requested.data.model_dump(include={"workers", "max_unreadable", "table", "encoding"})
+        | _located(requested, stored, lineage),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
     )
     assembly = assemble_resolved(recipe, lineage=lineage, trust_code=trust_code)
@@ -114,6 +123,15 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     _check_same_teacher(assembly, stored.record)
     _check_length(assembly, stored.record)
     return assembly
+
+
+def _located(requested: Recipe, stored: StoredRun, lineage: Lineage) -> dict[str, Any]:
+    """The splits stay those that the run found, unless the request names other places."""
+    keys, first = ("train", "val", "test"), Recipe.of(stored.record.requested).data
+    now, then = (recipe.data.model_dump(include=set(keys)) for recipe in (requested, stored.recipe))
+    if all(now[key] in (then[key], getattr(first, key)) for key in keys):
+        return then | ({"test": False} if then["test"] == "auto" else {})
+    return locate_splits(requested, lineage, search=now["train"] != then["train"])
 
 
 def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> str:

@@ -1,8 +1,9 @@
 """The section `data`."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, field_validator
 
 from parfocal.config.sections.fields import (
     Auto,
@@ -21,6 +22,14 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 SYNTHETIC = "synthetic"
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError) as error:
+        raise ValueError("name a text encoding, such as utf-8, cp1252 or gbk") from error
+    return name
+
+
 class Synthetic(Section):
     samples: Count = 1024
     """How many images `data.train: synthetic` has."""
@@ -30,13 +39,15 @@ class Synthetic(Section):
 
 class Table(Section):
     image_column: Count | Text | None = None
-    """The column with the images' paths or ids: its name, or its number from 1. Default: found by name or content."""
+    """The column with the images' paths or ids: its name, or its number from 1. Default: the one that does."""
     label_column: Several[Count | Text] = ()
     """Likewise the labels. Several columns each hold a label, or each are a class, with 1 or 0 for every image."""
     label_separator: Auto | Literal["semicolon", "bar", "comma", "space", "none"] = "auto"
     """What stands between the labels in one cell: `semicolon`, `bar`, `comma`, `space` or `none`."""
     sheet: Text | None = None
     """The sheet of a workbook. Default: the one that lists images."""
+    missing: Auto | Several[Text] = "auto"
+    """The words that stand for no label. `auto` is `NA`, `NaN`, `null` and their like; `[]` makes those classes."""
 
     @field_validator("sheet", mode="before")
     @classmethod
@@ -46,8 +57,8 @@ class Table(Section):
 
 class Data(Section):
     train: Text | None = None
-    """Class folders, a `path label` list file, a label table, shards, an IDX or CIFAR folder, a RecordIO file, or
-    `synthetic`."""
+    """A folder or an archive as it was downloaded; class folders; a list or a table; shards; an IDX or CIFAR folder; a
+    RecordIO file; or `synthetic`."""
     val: Auto | Annotated[float, Field(ge=0, lt=1)] | Text | Annotated[dict[str, Text], Field(min_length=1)] = "auto"
     """A path; names mapped to paths (the first picks the best model); a fraction of `train` to hold out; 0 for none.
     `auto` is the validation split found with the training split, else 0.1, or 0 for DINO and with `evaluate.folds`."""
@@ -58,7 +69,11 @@ class Data(Section):
     """What no split may part, beside copies and near-duplicates: a table's column, `folder`, or a regular expression
     whose match in the path names the group. `auto` takes what the data shows. `false` parts anything."""
     root: Text | None = None
-    """The folder that the paths in lists and tables start from. Default: the file's own folder."""
+    """The folder that the paths in lists and tables start from. Default: wherever they lead to images."""
+    discover: bool = True
+    """Look inside a folder for splits and tables. Off, its subfolders are the classes, whatever they are called."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    """Of tables and lists that have no byte-order mark: any of Python's names, such as `cp1252` or `gbk`."""
     table: Table = Table()
     multi_label: Auto | bool = "auto"
     """Whether an image has any number of labels, and not exactly one. `auto`: if the training table shows so."""
@@ -94,6 +109,16 @@ class Data(Section):
     workers: Auto | Natural = "auto"
     """Loader processes for each training process. It never changes the result."""
     synthetic: Synthetic = Synthetic()
+
+    @field_validator("val", mode="before")
+    @classmethod
+    def _from_quoted_fraction(cls, value: Any) -> Any:
+        return float(value) if isinstance(value, str) and re.fullmatch(r"0|0?\.\d+", value) else value
+
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _from_code_page(cls, value: Any) -> Any:
+        return f"cp{value}" if type(value) is int else value
 
     @field_validator("test", "group", mode="wrap")
     @classmethod

@@ -97,7 +97,9 @@ def _refill(folder: Path, fill: Callable[[Path], None]) -> None:
         fill(partial)
         folder.mkdir(exist_ok=True)
         for old in folder.iterdir():
-            if not (partial / old.name).exists():
+            if old.is_dir():
+                shutil.rmtree(old)
+            elif not (partial / old.name).exists():
                 old.unlink()
         for file in list(partial.iterdir()):
             flush_to_disk(file)

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import webencodings
+
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 
 
@@ -32,25 +34,35 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return path
 
 
-def read_text(path: Path) -> str:
-    """Decode UTF-8 or UTF-16, with or without a mark, else Windows-1252. Lines end in a line feed."""
+class UndecodableError(BadInputError):
+    """A file is not text in the encoding that it was read with."""
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A byte-order mark decides, else `encoding`, else UTF-8. Lines end in a line feed.
+
+    Only a file of the data is given an `encoding`, and only then does a failure name that key.
+    """
     try:
-        data = path.read_bytes()
+        codec = codecs.lookup(encoding or "utf-8")
+        text: str = webencodings.decode(path.read_bytes(), webencodings.Encoding(codec.name, codec), "strict")[0]
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from error
-    encodings = ["utf-8-sig", "cp1252"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text.rstrip("\0"):
-            return text.rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise BadInputError(f"{path} is not a text file.")
+    except UnicodeDecodeError as error:
+        raise _undecodable(path, error.object[: error.start].count(b"\n") + 1, error.encoding, encoding) from error
+    if "\0" in (text := text.rstrip("\0\x1a")):
+        raise _undecodable(path, text.partition("\0")[0].count("\n") + 1, codec.name, encoding)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _undecodable(path: Path, line: int, tried: str, asked: str | None) -> UndecodableError:
+    fix = "Save it as UTF-8."
+    if asked is not None:
+        fix = (
+            "Name its encoding, as in data.encoding=cp1252 (Western), cp1251 (Cyrillic), gbk (Chinese) or utf-16-le. "
+            'Or save it again: in a spreadsheet, as "CSV UTF-8".'
+        )
+    return UndecodableError(f"{path}:{line}: this line is not {tried} text. {fix}")
 
 
 def read_versioned_json(text: str, origin: object, newest: int) -> dict[str, Any]:

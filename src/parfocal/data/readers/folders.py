@@ -18,35 +18,8 @@ from parfocal.data.readers.index_cache import Watch, cached_index
 from parfocal.data.stores import Files, Store
 from parfocal.data.texts import NamedArrays, Texts
 
-TRAINING_NAMES = ("train", "training", "images_background")
-VALIDATION_NAMES = ("val", "valid", "validation", "images_evaluation")
-TEST_NAMES = ("test", "testing")
-SPLIT_NAMES = (*TRAINING_NAMES, *VALIDATION_NAMES, *TEST_NAMES)
+DEEPEST_FOLDER = 100
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
-
-
-def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
-    """`train/` and its sibling, unless `train` is just a class of vehicle."""
-    children = {name.lower(): name for name in subfolders(folder)}
-    train, val = (
-        next((folder / children[name] for name in names if name in children), None)
-        for names in (TRAINING_NAMES, VALIDATION_NAMES)
-    )
-    if train is None:
-        return None
-    others = [name for key, name in children.items() if key not in SPLIT_NAMES and any(image_files(folder / name))]
-    if others and not subfolders(train) and any(image_files(train)):
-        return None
-    if others:
-        log.warning(
-            f"{train} is taken for the training split, so the images in {some_of(others)} "
-            "are left out. If it is a class, rename it."
-        )
-    return train, val
-
-
-def find_test(folder: Path) -> Path | None:
-    return next((folder / name for name in subfolders(folder) if name.lower() in TEST_NAMES), None)
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -65,7 +38,7 @@ def image_files(folder: Path) -> Iterator[str]:
 
 def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: bool = True) -> Dataset:
     """Where labels are not needed and some image is in no class folder, all are of one nameless class."""
-    index = cached_index(("tree", folder.resolve()), lambda watch: _index_tree(folder, watch))
+    index = _tree(folder)
     paths, counts = Texts.from_arrays(index, "paths"), index["counts"]
     prefixes = list(Texts.from_arrays(index, "prefixes"))
     is_loose = np.repeat(np.array([not prefix for prefix in prefixes], bool), counts)
@@ -75,7 +48,8 @@ def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: boo
         what = f"{len(paths):,} images, but none in a class folder, so it has no labels" if paths else "no images"
         otherwise = " Only task=dino trains without labels." if paths else ""
         raise BadInputError(
-            f"{folder} holds {what}. Put each class in a folder of its own: {folder}/CLASS/photo.jpg.{otherwise}"
+            f"{folder} holds {what}. Put each class in a folder of its own, as in {folder}/CLASS/photo.jpg, or list "
+            f"the images and their labels in a table.{otherwise}"
         )
     if loose := [paths[place] for place in np.flatnonzero(is_loose).tolist()]:
         log.warning(f"Images in {folder} that are in no class folder are left out: {some_of(loose, 3)}.")
@@ -85,6 +59,11 @@ def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: boo
         log.warning(f"These folders in {folder} hold no images, so they are no classes: {some_of(empty)}.")
     names = [folder_class(prefix, depth) for prefix in prefixes if prefix]
     return named_in_groups(str(folder), Files(folder, paths), names, np.repeat(np.arange(len(names)), counts))
+
+
+def all_images(folder: Path) -> Texts:
+    """As `image_files`, from the cache if there are many."""
+    return Texts.from_arrays(_tree(folder), "paths")
 
 
 def named_in_groups(origin: str, store: Store, names: Sequence[str], groups: Indices) -> Dataset:
@@ -123,6 +102,10 @@ def _overview(folder: Path) -> NamedArrays:
     return cached_index(("overview", folder.resolve()), build)
 
 
+def _tree(folder: Path) -> NamedArrays:
+    return cached_index(("tree", folder.resolve()), lambda watch: _index_tree(folder, watch))
+
+
 def _index_tree(folder: Path, watch: Watch) -> tuple[int, NamedArrays]:
     prefixes, counts = [], []
 
@@ -157,6 +140,8 @@ def _walk(
 ) -> Iterator[tuple[str, list[str]]]:
     """Runs of images that share a folder, as that folder's prefix and their names."""
     above = above or (folder.resolve(),)
+    if len(above) > DEEPEST_FOLDER:
+        raise BadInputError(f"{above[0]} has folders more than {DEEPEST_FOLDER} levels deep, in {above[1].name}.")
     watch(folder)
     for are_folders, entries in groupby(_entries(folder, watch), _is_folder):
         if not are_folders:

@@ -36,7 +36,7 @@ def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
     return None
 
 
-def read_split(path: Path) -> Dataset:
+def read_split(path: Path, encoding: str) -> Dataset:
     """The images at `path` with the labels beside them. A `classes.txt` there names the labels, one per line."""
     stem = _IMAGES.sub(r"\g<split>labels\g<dash>idx1-ubyte", path.name)
     label_path = next((file for name in (stem, f"{stem}.gz") if (file := path.with_name(name)).is_file()), None)
@@ -45,11 +45,11 @@ def read_split(path: Path) -> Dataset:
     pixels, labels = _read_array(path, 3), _read_array(label_path, 1)
     if len(pixels) != len(labels) or not pixels.size:
         raise BadInputError(f"{path} holds {len(pixels):,} images, and {label_path.name} {len(labels):,} labels.")
-    return numbered_dataset(path, pixels, labels.astype(np.int64), read_names(path.with_name("classes.txt")))
+    return numbered_dataset(path, pixels, labels.astype(np.int64), read_names(path.with_name("classes.txt"), encoding))
 
 
-def read_names(path: Path) -> list[str] | None:
-    return [line.strip() for line in read_text(path).split("\n") if line.strip()] if path.is_file() else None
+def read_names(path: Path, encoding: str | None = None) -> list[str] | None:
+    return [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()] if path.is_file() else None
 
 
 def numbered_dataset(

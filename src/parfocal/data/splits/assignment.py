@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -102,6 +102,8 @@ class Lineage:
     """That run is of version 1: its seed drew the hold-out, image by image, and it took every row of a table."""
     seen: tuple[Seen, ...] = ()
     """By the starting weights and the teacher."""
+    classes: Sequence[str] = ()
+    """Those that the run or the model has. They tell how a table was read, whatever would be taken unasked today."""
 
     def barred(self, images: Dataset, digests: Digests) -> Mask:
         return reduce(np.logical_or, (seen.among(images, digests) for seen in self.seen), np.zeros(len(images), bool))

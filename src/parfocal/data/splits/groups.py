@@ -12,11 +12,9 @@ from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.data.dataset import Column, Dataset, Indices
 from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.tables.grids import column_key
-from parfocal.data.readers.tables.label_cells import label_name
+from parfocal.data.readers.tables.label_cells import SUBJECT_COLUMN, SUBJECTS, label_name
 
-_SUBJECTS = "patient|subject|participant|person|individual|donor|lesion|specimen"
-_SUBJECT_COLUMN = re.compile(rf"({_SUBJECTS})s?(id|uid|no|nr|num|number|name|code|key)?")
-_SUBJECT_IN_PATH = re.compile(rf"(?<![a-z])((?:{_SUBJECTS})[-_ ]?\d+)", re.IGNORECASE)
+_SUBJECT_IN_PATH = re.compile(rf"(?<![a-z])((?:{SUBJECTS})[-_ ]?\d+)", re.IGNORECASE)
 _GROUP_COLUMN = re.compile(r".*(id|no|nr|num|number)|group|case|study|slide|video|scene|series|sequence|session")
 _MISSING = frozenset({"", "-", "?", "-1", "na", "n/a", "nan", "none", "null", "unknown"})
 _FEW = 4
@@ -43,7 +41,7 @@ def find_groupings(sets: Sequence[Dataset], asked: str) -> list[Grouping]:
         return [_named(sets, asked)]
     train, found = sets[0], []
     for title in train.columns:
-        named = _SUBJECT_COLUMN.fullmatch(column_key(title))
+        named = SUBJECT_COLUMN.fullmatch(column_key(title))
         # A bare `lesion` or `person` with a few values says whether there is one, or of what kind.
         is_subject = bool(named and (named[2] or named[1] == "patient" or len(train.columns[title].values) > _FEW))
         grouping = _from_column(sets, title, is_certain=is_subject)

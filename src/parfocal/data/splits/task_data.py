@@ -14,12 +14,14 @@ from parfocal.data.splits.splitter import divide, undivided
 from parfocal.tasks import task_spec
 
 R = TypeVar("R", bound=Recipe)
+_NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True)
 class TaskData(Generic[R]):
     HOLD_OUT: ClassVar[float] = 0.1
     """Of the training images, where no validation split comes with them."""
+    LABELS: ClassVar[str] = "classes"
     LEARNS_LABELS: ClassVar[bool] = True
     """Whether a later run must not be scored on what this one has trained on."""
 
@@ -55,6 +57,23 @@ class TaskData(Generic[R]):
     def classes_to_assume(self) -> int:
         """For a plan without data."""
         return 1000
+
+    def summary(self, splits: Splits) -> str:
+        """What was read, in three lines."""
+        train, parts = splits.train, [f"{len(splits.train):,} images to train on"]
+        roles = [(f"to validate on{f' ({name})' * (name != 'val')}", images) for name, images in splits.val.items()]
+        for role, images in [*roles, *([] if splits.test is None else [("to test on", splits.test)])]:
+            is_held_out = role.startswith("to validate") and isinstance(self.recipe.data.val, float)
+            source = ", held out" if is_held_out else "" if images.origin == train.origin else f" from {images.origin}"
+            parts.append(f"{len(images):,} {role}{source}")
+        read = f"Read {train.origin}{f': {train.reading}' * bool(train.reading)}."
+        return "\n".join(filter(None, [read, f"{'; '.join(parts)}.", self.labels_text(train)]))
+
+    def labels_text(self, train: Dataset) -> str:
+        if not any(first := train.classes[:_NAMES_SHOWN]):
+            return ""
+        count, several = len(train.classes), ", several to an image" * (train.label_sets is not None)
+        return f"{count:,} {self.LABELS}{several}: {', '.join(map(repr, first))}{', ...' * (count > len(first))}"
 
     def each_apart(self) -> Splits:
         """Every set as it is, with or without labels."""

@@ -52,7 +52,7 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     task = with_teacher(plain, metadata, request)
     clock, teacher = clock_of(recipe.train, len(splits.train)), recipe.classify.distill.teacher
     fingerprint = partial(teacher_fingerprint, teacher) if teacher else None
-    return BuiltTask(recipe, splits, metadata, transform, task, clock, f"{len(classes):,} classes", fingerprint)
+    return BuiltTask(recipe, splits, metadata, transform, task, clock, fingerprint)
 
 
 def _resolve_labels(recipe: ClassifyRecipe, train: Dataset) -> ClassifyRecipe:

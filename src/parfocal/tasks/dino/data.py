@@ -79,7 +79,7 @@ class DinoData(TaskData[DinoRecipe]):
 def choose_gallery(settings: Knn, train: Dataset, queries: Dataset, seed: int, data: Data) -> Dataset | None:
     """The labelled images to search, which are never the queries. None: each query searches the others."""
     if settings.gallery is not None:
-        train = open_dataset(find_splits(Path(settings.gallery))[0], Path(data.root) if data.root else None, data=data)
+        train = open_dataset(find_splits(Path(settings.gallery), data).train, data)
     elif not set(queries.classes) <= set(train.classes):
         return None
     sample = stratified_sample(train, settings.gallery_samples, seed)

@@ -89,7 +89,7 @@ def build_recognition(request: BuildRequest[RecognizeRecipe]) -> BuiltTask:
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
     task = MarginSoftmax(recipe, network, preprocessing, splits.train)
     clock = clock_of(recipe.train, len(splits.train))
-    return BuiltTask(recipe, splits, metadata, transform, task, clock, f"{len(splits.train.classes):,} identities")
+    return BuiltTask(recipe, splits, metadata, transform, task, clock)
 
 
 def _check_validation(recipe: RecognizeRecipe, splits: Splits) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from parfocal.config.sections.fields import autos
-from parfocal.core.errors import BadInputError, some_of, suggestion
+from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
 from parfocal.data.decode.image_cache import with_caches
 from parfocal.data.splits.sampling import sampled
@@ -40,8 +40,7 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     recipe = with_head_settings(recipe, network, len(targets), recipe.regress.fit_head, new_head=new_head)
     task = Regression(recipe, network, valued(splits.train), metadata)
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
-    subject = f"predicting {some_of([repr(name) for name in train.targets])}"
-    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)), subject)
+    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)))
 
 
 def _targets(train: ValuedImages) -> tuple[Target, ...]:

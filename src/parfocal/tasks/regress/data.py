@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from parfocal.core.errors import some_of
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.reader import Reader
 from parfocal.data.splits.task_data import TaskData
 from parfocal.tasks.regress.config import RegressRecipe
+from parfocal.tasks.regress.metrics import METRICS
 from parfocal.tasks.regress.reader import ValuedImages, ValueReader, valued
 
 _MOST_STRATA = 10
@@ -32,6 +34,12 @@ class RegressData(TaskData[RegressRecipe]):
         used, labels = np.unique((images.ranks() * count).astype(np.int64), return_inverse=True)
         names = [f"values from the {rank * 100 // count}th percentile on" for rank in used.tolist()]
         return replace(images, labels=labels, classes=tuple(names))
+
+    def labels_text(self, train: Dataset) -> str:
+        images, text = valued(train), METRICS["mae"].text
+        known = [column[~np.isnan(column)] for column in images.values.T]
+        ranges = [f"from {text(one.min())} to {text(one.max())}" if len(one) else "with no value" for one in known]
+        return f"To predict: {some_of([f'{name!r} {span}' for name, span in zip(images.targets, ranges, strict=True)])}"
 
     def classes_to_assume(self) -> int:
         return _MOST_STRATA

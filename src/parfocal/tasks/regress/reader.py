@@ -14,10 +14,11 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Floats, Indices
 from parfocal.data.readers import is_table
-from parfocal.data.readers.tables.columns import Columns, LabelError
-from parfocal.data.readers.tables.grids import cell_at, column_key
-from parfocal.data.readers.tables.lists import open_table
-from parfocal.data.readers.tables.rows import read_cells
+from parfocal.data.readers.archives import on_disk
+from parfocal.data.readers.tables.grids import ITEM, column_key
+from parfocal.data.readers.tables.label_columns import ambiguous, counts_rows, is_titled
+from parfocal.data.readers.tables.reader import read_table
+from parfocal.data.readers.tables.table import ImageTable, LabelError
 from parfocal.data.splits.reader import Reader
 from parfocal.tasks.regress.numbers import Cell, NotNumberError, is_missing, read_numbers
 
@@ -78,7 +79,7 @@ class ValueReader(Reader):
 
     def read(self, where: str, needs_labels: bool = True, **how: Any) -> Dataset:
         try:
-            return self._from_table(Path(where)) if is_table(where) else self._from_labels(where)
+            return self._from_table(on_disk(Path(where))) if is_table(where) else self._from_labels(where)
         except LabelError:
             if needs_labels:
                 raise
@@ -93,55 +94,42 @@ class ValueReader(Reader):
         return _labelled(images, values[images.labels, None], [_UNNAMED], [unit])
 
     def _from_table(self, path: Path) -> ValuedImages:
-        with open_table(path, self.data) as (grid, finder):
-            columns = Columns.find(grid, finder, self.data.table.image_column)
-            chosen = self._target_columns(columns)
-            images, rows = read_cells(grid, columns, finder, chosen)
-        values, units = [], []
-        for place, column in enumerate(chosen):
+        (table := read_table(path, self.data)).refuse_surplus()
+        chosen, values, units = self._target_columns(table), [], []
+        for at in chosen:
+            column = table.columns[at]
             try:
-                own, unit = read_numbers([cells[place] for _, cells in rows], self.decimal)
+                own, unit = read_numbers([cell.strip(ITEM) for cell in column.values], self.decimal)
             except NotNumberError as error:
-                line, cells = rows[error.place]
-                raise LabelError(f"{path}:{line}: {cells[place][:50]!r} in {columns.title(column)} {error}.") from None
-            values.append(own[images.labels])
+                place, cell = table.place(column, error.place), column.values[error.place].strip(ITEM)
+                raise LabelError(f"{place}: {cell[:50]!r} in {table.title(at)} {error}.") from None
+            values.append(own[column.codes])
             units.append(unit)
-        unnamed = [_UNNAMED] if len(chosen) == 1 else [f"column {column + 1}" for column in chosen]
-        names = [cell_at(columns.header, column) or name for column, name in zip(chosen, unnamed, strict=True)]
-        images = _labelled(images, np.stack(values, 1), names, units)
+        names = [table.name(at) or (_UNNAMED if len(chosen) == 1 else table.title(at)) for at in chosen]
+        images = _labelled(table.images(chosen), np.stack(values, 1), names, units)
         # Fine strata would pass for evidence of groups, as each would have only a few of any column's values.
         return replace(images, labels=(images.ranks() > 0.5).astype(np.int64), classes=_HALVES)
 
-    def _target_columns(self, columns: Columns) -> list[int]:
-        titles = [column_key(title) for title in columns.header]
+    def _target_columns(self, table: ImageTable) -> list[int]:
+        titles = [column_key(title) for title in table.header]
         if named := self.data.table.label_column or tuple(one for one in self.expected if column_key(one) in titles):
-            return list(dict.fromkeys(columns.labels(named, multi_label=False)))
-        width = columns.width if columns.header else max(len(cells) for _, cells in columns.head)
-        others = [column for column in range(width) if column != columns.image]
-        found = others if len(others) == 1 else [column for column in others if holds_quantities(columns, column)]
-        if len(found) == 1:
-            if len(others) > 1:
-                log.info(f"{columns.origin}: the target is in {columns.title(found[0])}.")
-            return found
+            return list(dict.fromkeys(map(table.column_named, named)))
+        found = [at for at in table.columns if len(table.columns) == 1 or _holds_quantities(table, at)]
+        if len(found := [at for at in found if is_titled(table, at)] or found) > 1:
+            raise ambiguous(table, [(at,) for at in found], "target")
         if not found:
             raise LabelError(
-                f"{columns.origin} has no column of numbers to predict. Add one, or name it in data.table.label_column."
+                f"{table.origin} has no column of numbers to predict. Add one, or name it in data.table.label_column."
             )
-        shown = [f"{columns.title(column)} (such as {max(columns.values(column)[:3])[:30]!r})" for column in found]
-        example = cell_at(columns.header, found[0]) or found[0] + 1
-        raise LabelError(
-            f"{columns.origin}: the target could be in any of {some_of(shown, 8)}. Name the column, as in "
-            f"data.table.label_column={example!r}, or a list of columns for several targets."
-        )
+        return found
 
 
-def holds_quantities(columns: Columns, column: int) -> bool:
+def _holds_quantities(table: ImageTable, column: int) -> bool:
     """Mostly numbers, and neither row numbers nor ids. A few other cells are faults, to be named."""
-    texts = [text for text in columns.values(column) if not is_missing(text)]
-    cells = [cell for text in texts if (cell := Cell.of(text)) is not None and not cell.prefix[:1].isalpha()]
-    if 2 * len(cells) <= len(texts) or _IDENTIFIER.search(cell_at(columns.header, column)):
-        return False
-    return len(cells) < 3 or set(np.diff([min(cell.readings.values()) for cell in cells]).tolist()) != {1}
+    texts = [text.strip(ITEM) for text in table.columns[column].values[:1000] if not is_missing(text)]
+    numbers = sum((cell := Cell.of(text)) is not None and not cell.prefix[:1].isalpha() for text in texts)
+    is_id = _IDENTIFIER.search(table.name(column)) is not None or counts_rows(table, column)
+    return 2 * numbers > len(texts) > 1 and not is_id
 
 
 def _labelled(images: Dataset, values: Floats, names: Sequence[str], units: Sequence[str]) -> ValuedImages:

@@ -79,6 +79,16 @@ def listed_images(path: Path, count: int) -> Labelled:
         return {}
 
 
+def listed_classes(path: Path) -> tuple[str, ...]:
+    """Those of the training images. Empty if the inventory is lost."""
+    try:
+        with gzip.open(path, "rt") as file:
+            read_versioned_json(file.readline(), path, INVENTORY_VERSION)
+            return tuple(json.loads(file.readline())["class_sizes"])
+    except _DAMAGE:
+        return ()
+
+
 def _lines(splits: Splits) -> Iterator[dict[str, Any]]:
     # A held-out part counts with its source, since one more image can move many from one part to the other.
     sources: dict[str, tuple[str, list[Dataset]]] = {}

@@ -9,7 +9,7 @@ from parfocal.config.recipe import Recipe
 from parfocal.data.splits.assignment import TRAIN, Assignment, Lineage, Seen
 from parfocal.tasks import task_spec
 from parfocal.training.runs.folder import RunFolder
-from parfocal.training.runs.inventory import listed_images
+from parfocal.training.runs.inventory import listed_classes, listed_images
 
 _DEEPEST_WEIGHTS = 3
 """A checkpoint's lie so many folders down in its run."""
@@ -19,7 +19,9 @@ def lineage_of(folder: RunFolder | None) -> Lineage:
     """For opening the data of that same run again."""
     if folder is None:
         return Lineage()
-    return Lineage(_assignment(folder), is_seeded=folder.read_record().version == 1)
+    record = folder.read_record()
+    classes = record.classes or listed_classes(folder.inventory)
+    return Lineage(_assignment(folder), is_seeded=record.version == 1, classes=classes)
 
 
 def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:

@@ -13,6 +13,7 @@ from parfocal.config.durations import Clock
 from parfocal.config.recipe import Recipe, Train
 from parfocal.config.sections.fields import autos
 from parfocal.core.contracts import Task
+from parfocal.core.messages import log
 from parfocal.core.metrics import Metric, Metrics, metric_named
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.data.batches import Transform
@@ -60,7 +61,9 @@ class BuildRequest(Generic[R]):
         return self.pretrained is not None and (self.download or self.pretrained.is_local)
 
     def open_splits(self) -> Splits:
-        return task_data(self.recipe, self.preprocessing.size, self.lineage).open()
+        data = task_data(self.recipe, self.preprocessing.size, self.lineage)
+        log.info(data.summary(splits := data.open()))
+        return splits
 
     def initialising(self, part: str = "weights") -> AbstractContextManager[object]:
         """Modules made inside get their first weights from the seed."""
@@ -85,8 +88,6 @@ class BuiltTask:
     transform: Transform
     task: Task
     clock: Clock
-    subject: str = ""
-    """What it learns, as in "5 classes"."""
     teacher: Callable[[], str] | None = None
     """Gives the fingerprint of the model that it learns from, which a resume must find unchanged."""
     needs_calibration: bool = field(default=False, kw_only=True)

@@ -14,12 +14,13 @@ from parfocal.core.progress import Progress
 from parfocal.core.system.parallel import on_all_cores
 from parfocal.data.class_names import label_outside
 from parfocal.data.dataset import Dataset, Indices, Numbers
-from parfocal.data.readers.folders import SPLIT_NAMES, folder_class, named_in_groups
+from parfocal.data.readers.folders import folder_class, named_in_groups
 from parfocal.data.readers.idx import read_names
 from parfocal.data.readers.index_cache import Watch, cached_index
 from parfocal.data.readers.shards import parquet, tars
 from parfocal.data.readers.shards.discovery import find_splits, find_test, is_shard_pattern, shards_at
 from parfocal.data.readers.shards.index import LABEL_NAMES, Fields, Listing
+from parfocal.data.readers.split_names import SPLIT_NAMES
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
@@ -36,6 +37,7 @@ def read_shards(
     needs_labels: bool,
     class_depth: int | None,
     class_count: int | None,
+    encoding: str,
 ) -> Dataset:
     """Where labels are not needed and some image has none, all are of one nameless class."""
     key = ("shards", [shard.resolve() for shard in shards], *columns)
@@ -61,7 +63,13 @@ def read_shards(
             "data.table.label_column can name another."
         )
     are_numbers = [label.isascii() and label.isdecimal() and len(label) < 19 for label in labels]
-    classes = Numbers(class_count) if class_count else _stated_classes(shards, listing) if all(are_numbers) else None
+    classes = (
+        Numbers(class_count)
+        if class_count
+        else _stated_classes(shards, listing, encoding)
+        if all(are_numbers)
+        else None
+    )
     if classes is None:
         return named_in_groups(str(origin), store, labels, places)
     for label, is_number in zip(labels, are_numbers, strict=True):
@@ -98,11 +106,15 @@ def _index(shards: Sequence[Path], columns: Fields, watch: Watch) -> tuple[int, 
     return len(whole.names), whole.as_arrays()
 
 
-def _stated_classes(shards: Sequence[Path], listing: Listing) -> tuple[str, ...] | None:
+def _stated_classes(shards: Sequence[Path], listing: Listing, encoding: str) -> tuple[str, ...] | None:
     """The names of numbered labels: the shards' own, or a `classes.txt` beside them or their split's folder."""
     folder = shards[0].absolute().parent
     above = folder.parent if folder.name.lower() in SPLIT_NAMES else folder
-    names = list(listing.classes) or read_names(folder / "classes.txt") or read_names(above / "classes.txt")
+    names = (
+        list(listing.classes)
+        or read_names(folder / "classes.txt", encoding)
+        or read_names(above / "classes.txt", encoding)
+    )
     if not names:
         return None
     # ImageNet has two classes called crane, and classes are told apart by name.

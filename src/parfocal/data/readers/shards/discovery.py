@@ -11,11 +11,12 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.readers import folders
 from parfocal.data.readers.shards import parquet, tars
+from parfocal.data.readers.split_names import SPLIT_NAMES, TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES
 
 MOST_SHARDS = 1_000_000
 
 _SUFFIXES = (*tars.SUFFIXES, *parquet.SUFFIXES)
-_UP_TO_SPLIT = re.compile(rf".*(?<![a-z])({'|'.join(folders.SPLIT_NAMES)})(?![a-z])[-_.]?", re.IGNORECASE)
+_UP_TO_SPLIT = re.compile(rf".*(?<![a-z])({'|'.join(SPLIT_NAMES)})(?![a-z])[-_.]?", re.IGNORECASE)
 _LOOSE_IMAGES_BESIDE_SHARDS = 3
 
 
@@ -44,7 +45,7 @@ def find_splits(folder: Path) -> tuple[Path, Path | None] | None:
 
 def find_test(folder: Path) -> Path | None:
     place, names = _shards_under(folder)
-    test = [name for name in names if (found := _UP_TO_SPLIT.match(name)) and found[1].lower() in folders.TEST_NAMES]
+    test = [name for name in names if (found := _UP_TO_SPLIT.match(name)) and found[1].lower() in TEST_NAMES]
     return _pattern_of(place, test) if test else None
 
 
@@ -56,10 +57,7 @@ def _shards_under(folder: Path) -> tuple[Path, list[str]]:
 
 def _named_splits(folder: Path, names: list[str]) -> tuple[Path, Path | None]:
     split_of = {name: found[1].lower() if (found := _UP_TO_SPLIT.match(name)) else None for name in names}
-    train, val = (
-        [name for name in names if split_of[name] in words]
-        for words in (folders.TRAINING_NAMES, folders.VALIDATION_NAMES)
-    )
+    train, val = ([name for name in names if split_of[name] in words] for words in (TRAINING_NAMES, VALIDATION_NAMES))
     if not train:
         return folder, None
     if others := [name for name in names if split_of[name] is None]:

@@ -15,8 +15,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, first_line, some_of, suggestion
 from parfocal.core.io.files import read_text
+from parfocal.data.readers.tables.records import cvat_records, flat, records_in
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -28,10 +30,10 @@ ITEM = "\0"
 LONGEST_LINE = 1 << 20
 LARGEST_WORKBOOK = 4 << 30
 """Bytes, unpacked."""
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".manifest")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 _UNREAD_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
-TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES, ".xml")
 GRID_SUFFIXES = (*TABLE_SUFFIXES, "", ".txt", ".lst", ".list")
 _HEAD_ROWS = 200
 
@@ -65,7 +67,7 @@ class Grid:
 
 @contextmanager
 def open_grid(
-    path: Path, cut_line: Callable[[str], list[str]], merit: Callable[[list[Row]], Merit], sheet: str | None = None
+    path: Path, cut_line: Callable[[str], list[str]], merit: Callable[[list[Row]], Merit], data: Data
 ) -> Iterator[Grid]:
     """Of the delimiters, `cut_line` among them, or of the sheets, the one whose first rows have most merit."""
     suffix = path.suffix.lower()
@@ -75,9 +77,12 @@ def open_grid(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which do not matter here
             with closing(_workbook(path)) as book:
-                yield _best_sheet(path, book, merit, sheet)
+                yield _best_sheet(path, book, merit, data.table.sheet)
         return
-    text = read_text(path)
+    if suffix == ".xml":
+        yield _record_grid(path, partial(enumerate, cvat_records(path), 1))
+        return
+    text = read_text(path, data.encoding)
     if suffix in _JSON_SUFFIXES:
         yield _json_grid(path, text)
         return
@@ -135,9 +140,18 @@ def _delimited(path: Path, text: str, delimiter: str, merit: Callable[[list[Row]
 
 def _json_grid(path: Path, text: str) -> Grid:
     records: Callable[[], Iterable[tuple[int, Any]]] = partial(_json_lines, path, text)
-    if re.match(r"\s*\[\s*[\[{]", text):  # one array of them all, whose records are counted as lines would be
-        records = partial(enumerate, _json(path, text, 1), 1)
-    head = [record for _, record in islice(records(), _HEAD_ROWS) if isinstance(record, dict)]
+    first, _, rest = text.lstrip().partition("\n")
+    is_lines = re.fullmatch(r"\{.*\},?|\[[^\[{].*\],?|(#|//|```).*", first.strip()) and rest.strip()
+    if text.strip() and not is_lines and (path.suffix.lower() == ".json" or first.startswith("[")):
+        try:  # one document, whose records are counted as lines would be
+            records = partial(enumerate, records_in(_json(path, text, 1)), 1)
+        except (LookupError, TypeError) as error:
+            raise BadInputError(f"{path} looks like COCO's format, but lacks {first_line(error)}.") from error
+    return _record_grid(path, records)
+
+
+def _record_grid(path: Path, records: Callable[[], Iterable[tuple[int, Any]]]) -> Grid:
+    head = [flat(record) for _, record in islice(records(), _HEAD_ROWS) if isinstance(record, dict)]
     keys = list(dict.fromkeys(key for record in head for key in record))
 
     def rows() -> Iterator[Row]:
@@ -147,7 +161,7 @@ def _json_grid(path: Path, text: str) -> Grid:
                     f'{path}:{number}: expected an object, such as {{"path": "a.jpg", "label": "cat"}}.'
                 )
             if record:
-                yield number, list(map(_text, map(record.get, keys) if isinstance(record, dict) else record))
+                yield number, list(map(_text, map(flat(record).get, keys) if isinstance(record, dict) else record))
 
     return Grid(str(path), rows, keys or None)
 
@@ -173,6 +187,8 @@ def _text(value: Any) -> str:
 
 
 def _scalar(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return json.dumps(value)
     return value.replace(ITEM, "") if isinstance(value, str) else str(value)
 
 

@@ -1,6 +1,7 @@
 """From what a table's cells say to the names of classes."""
 
 import functools
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -11,13 +12,59 @@ from parfocal.core.errors import some_of
 from parfocal.core.messages import log
 from parfocal.data.class_names import is_number, spellings_alike
 from parfocal.data.readers.folders import class_name
-from parfocal.data.readers.tables.grids import ITEM
+from parfocal.data.readers.tables.grids import ITEM, column_key
 from parfocal.data.readers.tables.image_paths import unquoted
+from parfocal.data.readers.tables.records import flattened
 
 _SEPARATORS = {"semicolon": ";", "bar": "|", "comma": ",", "space": " "}
 _DECIMAL = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,20}([eE][+-]?[0-9]{1,2})?|[eE][+-][0-9]{1,2}|,00?)")
 _FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "-1", "false", "no", "n", ""], False)
 _GUARDED_FORMULA = re.compile(r"'(?=[=+\-@])")
+
+
+SUBJECTS = "patient|subject|participant|person|individual|donor|lesion|specimen"
+SUBJECT_COLUMN = re.compile(rf"({SUBJECTS})s?(id|uid|no|nr|num|number|name|code|key)?")
+_MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N"})
+"""As R, NumPy, pandas, spreadsheets and databases write it."""
+
+
+def names_subject(title: str) -> bool:
+    return SUBJECT_COLUMN.fullmatch(column_key(title)) is not None
+
+
+def is_missing_word(cell: str) -> bool:
+    return cell in _MISSING
+
+
+def missing_words(names: Collection[str], asked: Sequence[str] | str) -> set[str]:
+    """Those of these labels that stand for none. `None` is Python's, unless other classes have a capital too."""
+    if asked != "auto":
+        return set(asked)
+    has_capitals = any(name[:1].isupper() for name in names if name != "None" and name not in _MISSING)
+    return {*_MISSING, *["None"] * (not has_capitals)}
+
+
+def are_label_sets(texts: Collection[str]) -> bool:
+    """As `1`, `2` and `1,2` are, and decimals are not: rising numbers, which also turn up alone or in front."""
+    parts = [text.strip().split(",") for text in texts]
+    if not all(re.fullmatch(r"0|[1-9]\d{0,8}", number) for part in parts for number in part):
+        return False
+    later = {number for part in parts for number in part[1:]}
+    is_rising = all(sorted(set(part), key=int) == part for part in parts)
+    return is_rising and len(later) > 1 and 2 * len(later & {part[0] for part in parts}) >= len(later)
+
+
+def unnested(cell: str) -> str | None:
+    """The values in a cell that holds a JSON object, as a list. None if they are under several keys."""
+    if not cell.lstrip(ITEM).startswith(("{", "[{")):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return None if re.search(r"""\{\s*["']""", cell) else cell
+    leaves = list(flattened({"": value}).values()) or [[]]
+    items = leaves[0] if isinstance(leaves[0], list) else leaves
+    return ITEM + ITEM.join(str(item) for item in items if item is not None) if len(leaves) == 1 else None
 
 
 def label_name(written: str) -> str:

@@ -8,32 +8,23 @@ import numpy as np
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.dataset import Column, Dataset, Numbers
-from parfocal.data.readers.folders import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES
+from parfocal.data.readers.split_names import ROLE_OF, role_of_path
 from parfocal.data.readers.tables.grids import Grid, column_key
 from parfocal.data.readers.tables.label_cells import flag_in
 
-_ROLE_OF = {
-    name: role
-    for role, names in (
-        ("train", TRAINING_NAMES),
-        ("val", (*VALIDATION_NAMES, "dev", "eval")),
-        ("test", (*TEST_NAMES, "holdout")),
-    )
-    for name in names
-}
 _FLAG_COLUMNS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrain": ("test", "train")}
 """The roles of a no and of a yes."""
 
 
 def may_have_splits(grid: Grid) -> bool:
     """From its first rows, which is far quicker than reading it."""
-    cells = {column_key(cell) for _, row in grid.head for cell in row} | set(map(column_key, grid.header or ()))
-    return not cells.isdisjoint(_ROLE_OF | _FLAG_COLUMNS)
+    cells = {cell for _, row in grid.head for cell in row} | set(grid.header or ())
+    return any(column_key(cell) in _FLAG_COLUMNS or role_of_path(cell) for cell in cells)
 
 
 def find_roles(columns: Mapping[str, Column]) -> tuple[str, Column] | None:
     """The title of the split column, and the column with `train`, `val`, `test` or an empty text for its values."""
-    found = {title: roles for title, column in columns.items() if (roles := _roles(title, column)) is not None}
+    found = {title: roles for title, column in columns.items() if (roles := roles_of(title, column)) is not None}
     if len(found) > 1:
         found = {title: roles for title, roles in found.items() if column_key(title) == "split"} or found
     if len({tuple(np.array(roles.values)[roles.codes]) for roles in found.values()} if len(found) > 1 else ()) > 1:
@@ -71,13 +62,13 @@ def rows_for(images: Dataset, *wanted: str) -> Dataset:
     return replace(part, labels=labels, classes=tuple(part.classes[label] for label in used))
 
 
-def _roles(title: str, column: Column) -> Column | None:
-    if len(column.values) > len(_ROLE_OF):
+def roles_of(title: str, column: Column) -> Column | None:
+    if len(column.values) > len(ROLE_OF):
         return None
     if sides := _FLAG_COLUMNS.get(column_key(title)):
         roles = ["" if (flag := flag_in(value)) is None else sides[flag] for value in column.values]
     else:
-        roles = [_ROLE_OF.get(column_key(value), "") for value in column.values]
+        roles = [ROLE_OF.get(column_key(value), "") for value in column.values]
     # A column of vehicles has `train` too, but no other split.
     is_named = column_key(title) == "split" and "train" in roles and "" in roles
     return Column(roles, column.codes) if is_named or len(set(roles) - {""}) > 1 else None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parfocal.config.sections.data import Table
+from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
@@ -33,14 +33,14 @@ _MIRRORS_CHECKED = 4
 _JPEG_NOISE = 6
 
 
-def read_pair_list(path: Path, roots: Sequence[Path], table: Table) -> PairedImages | None:
+def read_pair_list(path: Path, roots: Sequence[Path], data: Data) -> PairedImages | None:
     """None if the file holds labels, and not pairs. The images are in the first of `roots` that has the first one."""
-    finders = [ImageFinder(root) for root in roots]
+    finders, table = [ImageFinder(root) for root in roots], data.table
 
     def exists(written: str) -> bool:
         return any(finder.matches(written) for finder in finders)
 
-    with open_grid(path, _cut_line, partial(_merit, exists), table.sheet) as grid:
+    with open_grid(path, _cut_line, partial(_merit, exists), data) as grid:
         rows = [row for row in grid.head if not is_remark(row[1])]
         if (start := _first(rows, partial(_image_columns, exists))) is not None:
             titles = grid.header or (rows[start - 1][1] if start else [])

@@ -13,7 +13,8 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
 from parfocal.data.class_names import is_number
 from parfocal.data.dataset import Dataset, Numbers
-from parfocal.data.readers.tables.grids import GRID_SUFFIXES
+from parfocal.data.readers import is_table
+from parfocal.data.readers.archives import on_disk
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Assignment, Lineage, Part
 from parfocal.data.splits.hold_out import Mask, hashes_of, hold_out
 from parfocal.data.splits.reader import Reader, scored_path, validation_paths
@@ -28,12 +29,16 @@ _FEWEST_IDENTITIES = 2
 
 
 class RecognizeData(TaskData[RecognizeRecipe]):
+    LABELS = "identities"
+
     def reader(self) -> Reader:
         data, depth = self.recipe.data, self.recipe.recognize.identity_depth
         if data.multi_label is True:
             raise BadInputError("Recognition needs one identity for each image. Leave data.multi_label out.")
         data = data.model_copy(update={"multi_label": False})
-        return Reader(data, self.size, self.lineage, {"class_depth": None if depth == "auto" else depth})
+        return Reader(
+            data, self.size, self.lineage, {"class_depth": None if depth == "auto" else depth, "are_identities": True}
+        )
 
     def open(self) -> Splits:
         recipe, lineage, reader = self.recipe, self.lineage, self.reader()
@@ -45,7 +50,7 @@ class RecognizeData(TaskData[RecognizeRecipe]):
             )
         given = {VAL + name: images for name, images in self._validation(reader).items()}
         if data.test not in (False, "auto"):
-            given[TEST] = _open(scored_path(str(data.test), "test"), reader, recipe, "test", "val")
+            given[TEST] = _open(scored_path(str(data.test), "test", data), reader, recipe, "test", "val")
         if lineage.is_seeded and isinstance(data.val, float) and data.val:
             splits = replace(Splits.of(train, {}, by(train, {}, recipe, lineage, "")), assignment=None)
         else:
@@ -70,8 +75,8 @@ class RecognizeData(TaskData[RecognizeRecipe]):
         return {name: _paired(self.lineage.kept(images), self.recipe) for name, images in opened.items()}
 
     def own_validation(self, train: Path, val: Path | None) -> str | dict[str, str] | None:
-        pickles = sorted(train.parent.glob("*.bin")) if train.suffix == ".rec" else []
-        return {path.stem: str(path) for path in pickles} or super().own_validation(train, val)
+        pickles = sorted(on_disk(train).parent.glob("*.bin")) if train.suffix == ".rec" else []
+        return {path.stem: str(train.with_name(path.name)) for path in pickles} or super().own_validation(train, val)
 
     def check_test(self, images: Dataset) -> None:
         draw_pairs(images, 2, 0)
@@ -89,12 +94,12 @@ class RecognizeData(TaskData[RecognizeRecipe]):
 
 def _open(path: Path, reader: Reader, recipe: RecognizeRecipe, *roles: str) -> Dataset:
     """With its pairs, if it lists any."""
-    settings = recipe.recognize.verification
+    settings, path = recipe.recognize.verification, on_disk(path)
     if path.is_file() and path.suffix.lower() == ".bin":
         return read_pair_pickle(path)
-    if path.is_file() and path.suffix.lower() in GRID_SUFFIXES:
+    if is_table(str(path)):
         roots = [settings.root] if settings.root else [str(path.parent), *filter(None, [recipe.data.root])]
-        if (pairs := read_pair_list(path, list(map(Path, roots)), recipe.data.table)) is not None:
+        if (pairs := read_pair_list(path, list(map(Path, roots)), reader.data_for(path))) is not None:
             return pairs
     return reader.rows(str(path), *roles)
 
