@@ -13,7 +13,7 @@ from parfocal.config.recipe import Recipe
 from parfocal.config.task_keys import refuse_unread_keys
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
-from parfocal.data.audit.scan import Place, audit
+from parfocal.data.audit.scan import Audit, Place
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Reader, Splits, locate_splits, open_splits
@@ -90,7 +90,8 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
     recipe = recipe_from(data, overrides, trust_code=True)  # none of its code is imported here
     named, refusal = _open(recipe)
     sets = list(named.values())
-    found, ties = audit(sets), SampleGroups.among(sets, recipe.data.group, most_decoded=math.inf)
+    found = Audit(sets)
+    ties = SampleGroups.among(sets, recipe.data.group, most_decoded=math.inf, audit=found)
     repeats = ties.repeats(sets, has_test="test" in named)
 
     def paths(group: Sequence[Place]) -> list[str]:

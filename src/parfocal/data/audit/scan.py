@@ -2,33 +2,60 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from PIL import Image
 
 from parfocal.core.errors import first_line
 from parfocal.core.progress import Progress
 from parfocal.core.system.parallel import on_all_cores
 from parfocal.data.audit.components import components, links_of_equals
+from parfocal.data.audit.near_duplicates import thumbnail
+from parfocal.data.audit.registration import SIDE
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decode.decoder import decode
 
 Place = tuple[int, int]
 """The number of a set, and that of an image in it."""
+Facts = npt.NDArray[np.void]
+"""A row for each image of some sets, one set after another. An unreadable image has zeros."""
 
-_FACTS = np.dtype([("width", np.int32), ("height", np.int32), ("digest", "S16")])
+DIGEST = np.dtype([("digest", np.uint64)])
+"""Of a large JPEG's pixels at a reduced size, which is quicker. Runs store these, so they must never change."""
+THUMBNAIL = np.dtype([*DIGEST.descr, ("thumbnail", np.uint8, (SIDE, SIDE))])
+_FULL = np.dtype([*THUMBNAIL.descr, ("width", np.int32), ("height", np.int32), ("full_digest", "S16")])
+WORTH_WORKERS = 256
+_LEAST_DECODED_SIDE = 4 * SIDE
 _IMAGES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Audit:
-    facts: npt.NDArray[np.void]
-    """Of the images of all sets, one after another. An unreadable one has no width."""
-    starts: Indices
-    unreadable: dict[Place, str]
-    """Each with its cause."""
+    """The images are decoded on first use, so that a cache can note the state of their files before."""
+
+    sets: Sequence[Dataset]
+
+    @cached_property
+    def _scanned(self) -> tuple[Facts, dict[Place, str]]:
+        return scan(self.sets, _FULL, "checking")
+
+    @property
+    def facts(self) -> Facts:
+        return self._scanned[0]
+
+    @property
+    def unreadable(self) -> dict[Place, str]:
+        """Each with its cause."""
+        return self._scanned[1]
+
+    @cached_property
+    def starts(self) -> Indices:
+        return np.cumsum([0, *map(len, self.sets)])
 
     def sizes(self, number: int) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
         """The widths and heights of one set's readable images, upright."""
@@ -37,13 +64,13 @@ class Audit:
 
     def copies(self) -> Iterator[list[Place]]:
         """Groups of images with the same pixels, in the order of their first."""
-        same = links_of_equals(self.facts["digest"], np.flatnonzero(self.facts["width"]))
+        same = links_of_equals(self.facts["full_digest"], np.flatnonzero(self.facts["width"]))
         return map(self._places, _members(components(len(self.facts), same)))
 
     def near_copies(self, links: Indices) -> Iterator[list[Place]]:
         """The groups that these links make, unless all of one have the same pixels."""
         groups = _members(components(len(self.facts), links))
-        return (self._places(group) for group in groups if len(set(self.facts["digest"][group])) > 1)
+        return (self._places(group) for group in groups if len(set(self.facts["full_digest"][group])) > 1)
 
     def _places(self, positions: list[int]) -> list[Place]:
         sets = self.starts.searchsorted(positions, "right") - 1
@@ -58,32 +85,52 @@ def _members(groups: Indices) -> list[list[int]]:
     return list(members.values())
 
 
-def audit(sets: Sequence[Dataset]) -> Audit:
-    parts = [(number, start) for number, images in enumerate(sets) for start in range(0, len(images), _IMAGES_AT_ONCE)]
-    facts, unreadable = [], dict[Place, str]()
+def scan(sets: Sequence[Dataset], wanted: np.dtype[np.void], title: str) -> tuple[Facts, dict[Place, str]]:
+    """The facts that are `wanted`, and why each unreadable image is so."""
+    jobs = [(number, start) for number, images in enumerate(sets) for start in range(0, len(images), _IMAGES_AT_ONCE)]
+    examine, total, parts, unreadable = partial(_examine, sets, wanted), sum(map(len, sets)), [], dict[Place, str]()
+    # A check must outlive a decoder's crash, however few the images are.
+    has_workers = total >= WORTH_WORKERS or wanted == _FULL
     with (
-        on_all_cores(partial(_examine, sets), parts) as results,
-        Progress("checking", sum(map(len, sets))) as progress,
+        on_all_cores(examine, jobs) if has_workers else nullcontext(map(examine, jobs)) as results,
+        Progress(title, total) as progress,
     ):
-        for own_facts, causes in results:
-            facts.append(own_facts)
+        for facts, causes in results:
+            parts.append(facts)
             unreadable |= causes
-            progress.advance(len(own_facts), f"{len(unreadable):,} unreadable" if unreadable else "")
-    return Audit(np.concatenate(facts), np.cumsum([0, *map(len, sets)]), unreadable)
+            progress.advance(len(facts), f"{len(unreadable):,} unreadable" if unreadable else "")
+    return np.concatenate(parts), unreadable
 
 
-def _examine(sets: Sequence[Dataset], first: Place) -> tuple[npt.NDArray[np.void], dict[Place, str]]:
+def _examine(sets: Sequence[Dataset], wanted: np.dtype[np.void], first: Place) -> tuple[Facts, dict[Place, str]]:
     number, start = first
     indices = range(len(sets[number]))[start : start + _IMAGES_AT_ONCE]
-    facts, causes = np.zeros(len(indices), _FACTS), {}
+    facts, causes = np.zeros(len(indices), wanted), {}
     for index in indices:
         try:
-            with sets[number].open(index) as image:
-                picture = decode(image, channels=3)
-                digest = hashlib.sha256(str(picture.size).encode())
-                digest.update(picture.tobytes())
+            facts[index - start] = _facts(sets[number], index, wanted)
         except Exception as error:  # Pillow's decoders raise many kinds
+            if isinstance(error, MemoryError) and wanted != _FULL:  # a split must not depend on the free memory
+                raise
             causes[number, index] = getattr(error, "strerror", None) or first_line(error)
-        else:
-            facts[index - start] = (*picture.size, digest.digest()[:16])
     return facts, causes
+
+
+def _facts(images: Dataset, index: int, wanted: np.dtype[np.void]) -> tuple[Any, ...]:
+    with images.open(index) as image:
+        pixels = image.width * image.height
+        digest = _digest(picture := decode(image, channels=3, shrink=min(image.size) // _LEAST_DECODED_SIDE))
+        short = int.from_bytes(digest[:8])
+        facts = (short,) if wanted == DIGEST else (short, thumbnail(picture))
+    if wanted != _FULL:
+        return facts
+    if picture.width * picture.height < pixels:  # only at full size does it equal a copy in another format
+        with images.open(index) as image:
+            digest = _digest(picture := decode(image, channels=3))
+    return *facts, *picture.size, digest[:16]
+
+
+def _digest(picture: Image.Image) -> bytes:
+    digest = hashlib.sha256(str(picture.size).encode())
+    digest.update(picture.tobytes())
+    return digest.digest()

@@ -11,6 +11,7 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.data.audit.components import components, links_of_equals
 from parfocal.data.audit.duplicates import MOST_DECODED, Digests, Duplicates, covers_all, find_duplicates
+from parfocal.data.audit.scan import Audit
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, Assignment, Lineage, Part
 from parfocal.data.splits.groups import Grouping, find_groupings
@@ -27,14 +28,16 @@ class SampleGroups:
     """For each image, the first of its group."""
 
     @classmethod
-    def among(cls, sets: Sequence[Dataset], asked: str | bool, most_decoded: float = MOST_DECODED) -> "SampleGroups":
+    def among(
+        cls, sets: Sequence[Dataset], asked: str | bool, most_decoded: float = MOST_DECODED, audit: Audit | None = None
+    ) -> "SampleGroups":
         count, trained = sum(map(len, sets)), len(sets[0])
         if asked is False or (asked == "auto" and sets[0].origin == SYNTHETIC):
             return cls(Duplicates(np.zeros(count, np.uint64), np.empty((0, 2), np.int64)), (), np.arange(count))
         candidates = find_groupings(sets, str(asked))
         if count > most_decoded:
             log.info(f"Of {count:,} images, only the paths are compared. `parfocal check` also compares the pixels.")
-        copies = find_duplicates(sets, decoding=count <= most_decoded)
+        copies = find_duplicates(sets, decoding=count <= most_decoded, audit=audit)
         groups, groupings = components(count, copies.links), list[Grouping]()
         for grouping in candidates:
             codes, members = grouping.column.codes, grouping.members
