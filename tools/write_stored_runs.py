@@ -1,9 +1,9 @@
-"""Write the small stopped runs that `tests/test_stored_runs.py` resumes, with what this release makes of them.
+"""Write the small stopped runs that `tests/training/test_stored_runs.py` resumes, and what this release computes.
 
 Run it once for each release that changes a stored format, and leave the folders of earlier releases as they are.
 Name only the kinds whose files differ from those of the release before.
 
-    python tools/write_stored_runs.py tests/stored_runs/2 classify recognize
+    python tools/write_stored_runs.py tests/stored_runs/3 classify recognize
 """
 
 import json
@@ -13,10 +13,12 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from safetensors.torch import save_file
+
 import parfocal
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.stored_runs import EXPECTED, embeddings_of, go_on, write_probes
+from support.stored_runs import EXPECTED, outputs_of, resumed, write_probes
 
 _COMMON = {
     "model": {"name": "cnn_mini", "pretrained": False, "args": {"widths": [4, 6], "halvings": 1}},
@@ -58,8 +60,8 @@ def main(target: Path, kinds: list[str]) -> None:
                 parfocal.train("synthetic", _COMMON | RUNS[name], output=run)
             (run / ".lock").unlink()
             copy = Path(shutil.copytree(run, Path(scratch, name)))
-            stored = embeddings_of(copy, probes)
-            (run / EXPECTED).write_text(json.dumps({"embeddings": stored, "resumed": go_on(copy)}) + "\n")
+            has_classes = bool(json.loads((run / "run.json").read_text())["classes"])
+            save_file(outputs_of(copy, probes, has_classes) | resumed(copy), run / EXPECTED)
 
 
 if __name__ == "__main__":

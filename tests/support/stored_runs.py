@@ -9,7 +9,7 @@ import parfocal
 
 from support import last_state, logged
 
-EXPECTED = "expected.json"
+EXPECTED = "expected.safetensors"
 
 
 def write_probes(folder):
@@ -23,21 +23,20 @@ def write_probes(folder):
     return folder
 
 
-def embeddings_of(model, probes):
-    return parfocal.embed(model, probes).embeddings.astype(float).round(6).tolist()
+def outputs_of(model, probes, has_classes):
+    """Log-probabilities are the logits, but for a constant in each row."""
+    outputs = {"embeddings": torch.tensor(parfocal.embed(model, probes).embeddings)}
+    if has_classes:
+        tops = [one.top for one in parfocal.predict(model, probes, top=4).predictions]
+        outputs["log-probabilities"] = torch.tensor([[top[name] for name in sorted(top)] for top in tops]).log()
+    return outputs
 
 
-def go_on(run):
-    """Resume to the end. Gives the losses, and how far each kind of tensor has moved."""
-    before = _tensors(run)
+def resumed(run):
+    """Resume to the end. Gives the losses, and every tensor of the last checkpoint."""
     parfocal.train(run, {"train.stop_at": None}, resume=True)
-    after, squares = _tensors(run), {}
-    for name in before:
-        if before[name].is_floating_point() and not name.endswith("/step"):
-            kind = name.partition("/")[0]
-            squares[kind] = squares.get(kind, 0) + float((after[name] - before[name]).square().sum())
-    losses = {f"loss {entry['step']}": entry["loss"] for entry in logged(run, "train")}
-    return losses | {f"{kind} moved": square**0.5 for kind, square in squares.items()}
+    losses = torch.tensor([entry["loss"] for entry in logged(run, "train")])
+    return {"losses": losses} | {f"resumed/{name}": tensor for name, tensor in _tensors(run).items()}
 
 
 def _tensors(run):

@@ -4,43 +4,52 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import parfocal
 
 from support import PROJECT, logged
 from support.faults import board_points
-from support.stored_runs import EXPECTED, embeddings_of, go_on, write_probes
+from support.stored_runs import EXPECTED, outputs_of, resumed, write_probes
 
 STORED = PROJECT / "tests/stored_runs"
+# As shares of a tensor's largest value. With the instructions that wrote them, all is equal to the bit. With SSE for
+# AVX, outputs differ by 2e-7, weights by less than 3e-6, and an optimizer's moments by up to 2e-5.
+ROUNDING = 1e-5
+ROUNDING_OF_MOMENTS = 2e-4
 
 
 @pytest.fixture(params=[f"{run.parent.name}/{run.name}" for run in sorted(STORED.glob("[0-9]*/*/"))])
 def stored(request):
-    """A copy of the run, what is expected of it, and the room for another CPU's rounding."""
+    """A copy of the run, and what its release computed from it."""
     run = Path(shutil.copytree(STORED / request.param, "run"))
-    # There, a rounding can tip a value onto the next integer.
-    return run, json.loads((run / EXPECTED).read_text()), 2e-2 if request.param.endswith("quantized") else 5e-3
+    return run, load_file(run / EXPECTED)
 
 
-def test_it_resumes_as_it_did(stored):
-    run, expected, room = stored
-    assert go_on(run) == pytest.approx(expected["resumed"], rel=room)
+def assert_same_to_rounding(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        room = (ROUNDING_OF_MOMENTS if "/optimizer/" in name else ROUNDING) * float(tensor.double().abs().max())
+        torch.testing.assert_close(actual[name], tensor, rtol=0, atol=room, msg=f"{name}: {{}}".format)
+
+
+def test_it_resumes_to_the_same_weights(stored):
+    run, expected = stored
+    wanted = {name: tensor for name, tensor in expected.items() if name.startswith(("losses", "resumed/"))}
+    assert_same_to_rounding(resumed(run), wanted)
     steps = [entry["step"] for entry in logged(run, "train")]
     assert steps == [step for step, tag, _ in board_points(run) if tag == "train/loss"] == list(range(1, 9))
 
 
-def test_it_evaluates_exports_and_predicts(stored):
-    run, expected, room = stored
+def test_it_and_its_export_give_the_same_outputs_and_scores(stored):
+    run, expected = stored
     record, probes = json.loads((run / "run.json").read_text()), write_probes(Path("probes"))
-    exported, reference = parfocal.export(run).path, np.array(expected["embeddings"])
-    for model in (run, exported):
-        assert np.abs(embeddings_of(model, probes) - reference).max() < room * np.abs(reference).max()
+    wanted = {name: tensor for name, tensor in expected.items() if not name.startswith(("losses", "resumed/"))}
+    for model in (run, parfocal.export(run).path):
+        assert_same_to_rounding(outputs_of(model, probes, bool(record["classes"])), wanted)
     if record["model"]["metrics"]:
-        assert parfocal.eval(run).metrics == pytest.approx(record["model"]["metrics"], abs=0.1)
-    if record["classes"]:
-        assert parfocal.eval(run).loss == pytest.approx(record["model"]["loss"], rel=room)
-        ours, theirs = (parfocal.predict(model, probes).predictions for model in (run, exported))
-        assert [one.score for one in ours] == pytest.approx([one.score for one in theirs], rel=room)
-        assert {one.label for one in ours} <= set(record["classes"])
+        result = parfocal.eval(run)
+        assert result.metrics == pytest.approx(record["model"]["metrics"], abs=ROUNDING)
+        assert not record["classes"] or result.loss == pytest.approx(record["model"]["loss"], rel=ROUNDING)
