@@ -1,9 +1,11 @@
+import multiprocessing
 import random
 import shutil
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -159,6 +161,45 @@ def test_too_many_unreadable_images_stop_training_and_evaluation(photos, run):
     assert parfocal.eval(run.run, "d/train", lenient).samples == 30
 
 
-def test_a_dead_worker_ends_the_run(photos):
-    with pytest.raises(parfocal.RunFailedError, match="loader worker"):
-        parfocal.train(photos, TINY_CNN | {"data.workers": 1, "augment.custom": "support.user_code:crash_worker"})
+class Pinnable:
+    def __init__(self, number=None):
+        self.number = number
+
+    def __getitem__(self, number):
+        if number == 9:
+            raise parfocal.BadInputError("nine")
+        return Pinnable(number)
+
+    def pin_memory(self):
+        return "pinned", self.number
+
+
+def test_pinned_batches_and_their_errors_come_in_order(monkeypatch):
+    chosen, others = [], set(multiprocessing.active_children())
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    loader = Loader(2, pinned=True)
+    for count in (1, 7):
+        assert list(loader.load(Pinnable(), range(count))) == [("pinned", number) for number in range(count)]
+    batches = loader.load(Pinnable(), range(8, 100))
+    assert next(batches) == ("pinned", 8)
+    with pytest.raises(parfocal.BadInputError, match="nine"):
+        next(batches)
+    assert (chosen, set(multiprocessing.active_children())) == ([3] * 3, others)
+
+
+class Threads:
+    def __getitem__(self, _):
+        cv2.GaussianBlur(np.zeros((600, 600), np.uint8), (0, 0), 2)
+        return cv2.getNumThreads(), torch.get_num_threads()
+
+
+def test_opencvs_threads_are_off_in_workers_only():
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(3)
+    try:
+        assert Threads()[0][0] == 3
+        assert list(Loader(2).load(Threads(), range(4))) == [(1, 1)] * 4
+        assert cv2.getNumThreads() == 3
+    finally:
+        cv2.setNumThreads(before)

@@ -13,6 +13,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import parfocal
@@ -124,3 +125,26 @@ def train_as_last_rank_meets(fault, job, process_group):
     if process_group.rank == process_group.size - 1:
         Striker(fault, job.folder.path)
     return job(process_group)
+
+
+def end_worker(how, after=0, rank=None):
+    """Ends a loader worker in one of the ways that they end. The main process is left alone."""
+    seen = []
+    ways = {
+        "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "exits": lambda: os._exit(3),
+        "leaves quietly": lambda: os._exit(0),
+        "calls exit": sys.exit,
+        "out of memory": lambda: bytearray(1 << 60),
+        "out of shared memory": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1)),
+    }
+
+    def transform(picture):
+        is_chosen = rank is None or (torch.distributed.is_initialized() and torch.distributed.get_rank() == rank)
+        if is_chosen and multiprocessing.current_process().daemon:
+            seen.append(None)
+            if len(seen) > after:
+                ways[how]()
+        return picture
+
+    return transform

@@ -226,7 +226,7 @@ def test_a_second_thread_is_refused_and_does_not_free_the_folder(undisturbed):
 
 
 def with_worker_that(how, **when):
-    return {"data.workers": 2, "augment.custom": {"name": "support.user_code:end_worker", "args": {"how": how} | when}}
+    return {"data.workers": 2, "augment.custom": {"name": "support.faults:end_worker", "args": {"how": how} | when}}
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,34 @@
-"""PyTorch's loader workers, such that each way in which one can fail ends in an error that names the cause."""
+"""Processes that make batches, such that each way in which one can fail ends in an error that names the cause.
 
-import pickle
+PyTorch's `DataLoader` is not used: it raises a worker's death from a signal handler, which could tear a save, and
+can hang as it shuts down after one.
+"""
+
+import atexit
+import os
 import signal
-import sys
-import threading
-import warnings
+import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils import signal_handling
 
 from parfocal.core.contracts import Batch
 from parfocal.core.errors import ParfocalError, RunFailedError, first_line
+from parfocal.core.seeding import derive_seed, seed_globals
 from parfocal.core.system.exit_status import how_it_ended
-from parfocal.core.system.processes import STOP_SIGNALS, die_with_parent
+from parfocal.core.system.processes import STOP_SIGNALS, WORKER_CONTEXT, become_worker
 
+_BATCHES_AHEAD = 2
+"""For each worker."""
 _SECONDS_TO_DIE = 0.5
+_SECONDS_TO_STOP = 5
 
 
 class Batches(Protocol):
@@ -28,102 +36,127 @@ class Batches(Protocol):
 
 
 class Workers:
+    """They take turns. Each has a pipe of its own, so a dead one holds no lock that another process needs."""
+
     def __init__(self, batches: Batches, numbers: range, count: int, pinned: bool) -> None:
-        with warnings.catch_warnings(), _stop_signals_blocked():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            loader = DataLoader(
-                _Reporting(batches),
-                batch_size=None,
-                sampler=numbers,
-                num_workers=count,
-                collate_fn=_as_it_is,
-                pin_memory=pinned,
-                worker_init_fn=_start_worker,
-                multiprocessing_context="fork" if sys.platform == "linux" else None,  # to share the index
-                generator=torch.Generator(),  # or it would draw from the global one
-            )
-            try:
-                iterator: Any = iter(loader)
-                signal_handling._remove_worker_pids(id(iterator))
-            except Exception as error:  # no memory to fork, or a transform that cannot be pickled
-                raise RunFailedError(
-                    f"Cannot start a loader worker: {first_line(error)}. With data.workers=0 there are none."
-                ) from error
-        iterator._worker_pids_set = False  # we watch them, and only in `next_batch`
-        self._iterator, self._processes = iterator, iterator._workers
+        self._processes: list[BaseProcess] = []
+        self._pipes: list[Connection] = []
+        self._numbers, self._turns = iter(numbers), deque[Connection]()
+        self._pinner: ThreadPoolExecutor | None = None
+        self._pinned = deque[Future[Batch]]()
+        atexit.register(self.close)  # or Python would wait for them, as they do not hear its SIGTERM
+        try:
+            with _stop_signals_blocked():
+                for _ in range(count):
+                    self._start(batches)
+        except Exception as error:  # no memory to fork, or a transform that cannot be pickled
+            self.close()
+            raise RunFailedError(
+                f"Cannot start a loader worker: {first_line(error)}. With data.workers=0 there are none."
+            ) from error
+        for pipe in self._pipes * _BATCHES_AHEAD:
+            self._ask(pipe)
+        if pinned:
+            device = torch.accelerator.current_device_index()  # a new thread would use the first
+            self._pinner = ThreadPoolExecutor(1, "pin", torch.accelerator.set_device_index, (device,))
+            self._pinned += (self._pinner.submit(self._receive_and_pin) for _ in numbers[:_BATCHES_AHEAD])
 
     def next_batch(self) -> Batch:
-        try:
-            with self._watched():
-                if death := self._death():
-                    raise death
-                batch: Batch | ParfocalError = next(self._iterator)
-        except (RuntimeError, OSError, EOFError) as error:
-            raise self._death(_SECONDS_TO_DIE) or _failure(error) from error
-        if isinstance(batch, ParfocalError):
-            raise batch
+        if self._pinner is None:
+            return self._receive()
+        batch = self._pinned.popleft().result()
+        self._pinned.append(self._pinner.submit(self._receive_and_pin))  # past the end it fails, unseen
         return batch
 
     def close(self) -> None:
-        if self._death():
-            self._kill()
-            self._iterator._workers_done_event = threading.Event()  # the dead one may hold the lock of theirs
-        self._iterator._shutdown_workers()
-        self._kill()  # one that is stuck cannot hear the SIGTERM that PyTorch sends
-
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """PyTorch raises from a signal handler when a worker dies. That must end a wait, and never tear a save."""
-        signal_handling._set_worker_pids(id(self._iterator), tuple(process.pid for process in self._processes))
-        try:
-            yield
-        finally:
-            signal_handling._remove_worker_pids(id(self._iterator))
-
-    def _death(self, patience: float = 0) -> RunFailedError | None:
-        """A dying worker's connections break a moment before it has an exit code."""
+        """They get time to remove their temporary files."""
+        atexit.unregister(self.close)
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for pipe in self._pipes:
+            with suppress(OSError):
+                pipe.send(None)
         for process in self._processes:
-            process.join(patience / len(self._processes))
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.join(_SECONDS_TO_DIE)
+        if self._pinner is not None:
+            self._pinner.shutdown(cancel_futures=True)
+        for pipe in self._pipes:
+            pipe.close()
+
+    def _start(self, batches: Batches) -> None:
+        ours, theirs = WORKER_CONTEXT.Pipe()
+        self._pipes.append(ours)
+        with theirs:  # once only the worker has this end, its death ends a read
+            arguments = batches, theirs, len(self._processes), os.getpid()
+            process = WORKER_CONTEXT.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+        self._processes.append(process)
+
+    def _ask(self, pipe: Connection) -> None:
+        if (number := next(self._numbers, None)) is not None:
+            self._turns.append(pipe)
+            with suppress(OSError):  # a death is raised when a batch is due
+                pipe.send(number)
+
+    def _receive(self) -> Batch:
+        pipe = self._turns.popleft()
+        try:
+            if wait([pipe, *(process.sentinel for process in self._processes)]) != [pipe]:
+                raise EOFError
+            batch: Batch | ParfocalError = pipe.recv()
+        except (RuntimeError, OSError, EOFError) as error:
+            raise self._death() or _failure(error) from error
+        if isinstance(batch, ParfocalError):
+            raise batch
+        self._ask(pipe)
+        return batch
+
+    def _receive_and_pin(self) -> Batch:
+        return self._receive().pin_memory()
+
+    def _death(self) -> RunFailedError | None:
+        """A dying worker's connections break a moment before it has an exit code."""
+        ended = wait([process.sentinel for process in self._processes], _SECONDS_TO_DIE)
+        for process in self._processes:
+            process.join(_SECONDS_TO_STOP if process.sentinel in ended else 0)
             if process.exitcode is not None:
                 advice = "Lower" if process.exitcode == -9 else "To see where, try 0 for"
                 return RunFailedError(f"A loader worker {how_it_ended(process.exitcode)}. {advice} data.workers.")
         return None
 
-    def _kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+
+def _serve(batches: Batches, pipe: Connection, rank: int, parent: int) -> None:
+    """Make the batches whose numbers arrive, until None does. It counts before those that are still to be made."""
+    become_worker(parent)
+    torch.set_num_threads(1)
+    seed_globals(derive_seed(0, "worker", rank))  # or all would draw alike, for a user's data set
+    numbers = deque[int]()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            if numbers and not pipe.poll():
+                pipe.send_bytes(_pickled(batches, numbers.popleft()))
+            elif (number := pipe.recv()) is None:
+                return
+            else:
+                numbers.append(number)
 
 
-@dataclass(frozen=True)
-class _Pickled:
-    """Arrives as the object itself. A queue pickles in a thread of its own, which drops what fails: a hang."""
-
-    data: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
-
-
-@dataclass(frozen=True)
-class _Reporting(Dataset[Any]):
-    """Returns errors, because PyTorch would fold a traceback into their message."""
-
-    batches: Batches
-
-    def __getitem__(self, number: int) -> _Pickled | ParfocalError:
-        try:
-            batch = self.batches[number]
-        except ParfocalError as error:
-            return error
-        except (Exception, SystemExit) as error:
-            return _failure(error)
-        try:
-            return _Pickled(bytes(ForkingPickler.dumps(batch)))
-        except (RuntimeError, OSError) as error:
-            return RunFailedError(
+def _pickled(batches: Batches, number: int) -> memoryview:
+    """The batch, with its tensors in shared memory, or the error that stands for it."""
+    try:
+        batch = batches[number]
+    except (Exception, SystemExit) as error:
+        return ForkingPickler.dumps(error if isinstance(error, ParfocalError) else _failure(error))
+    try:
+        return ForkingPickler.dumps(batch)
+    except (RuntimeError, OSError) as error:
+        return ForkingPickler.dumps(
+            RunFailedError(
                 f"A loader worker cannot hand over its images: {first_line(error)}. It needs room in /dev/shm "
                 "(in Docker, --shm-size) and in the temporary folder. With data.workers=0, none is needed."
             )
+        )
 
 
 def _failure(error: BaseException) -> RunFailedError:
@@ -143,11 +176,3 @@ def _stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _start_worker(_: int) -> None:
-    die_with_parent()
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch

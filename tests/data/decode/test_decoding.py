@@ -4,6 +4,7 @@ import io
 import struct
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from parfocal.data.decode import decoder
+from parfocal.data.decode import decoder, pixel_limit
 from parfocal.data.decode.decoder import decode, open_image, upright_jpeg_size
 from parfocal.data.decode.pixels import decode_pixels
 from parfocal.data.readers import open_dataset
@@ -142,17 +143,39 @@ def test_the_header_is_enough_for_a_refusal(data, message):
         open_image(io.BytesIO(data))
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_a_photo_of_200_megapixels_is_within_the_limit():
-    assert open_image(io.BytesIO(png(16320, 12240, 8, 0, b""))).size == (16320, 12240)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("users_limit", [None, 100])
+def test_the_limit_is_ours_while_we_read_and_the_users_afterwards(users_limit, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", users_limit)
+    photo, bomb = png(16320, 12240, 8, 0, b""), png(16000, 16000, 8, 0, b"")
+    icon = struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(bomb), 22) + bomb  # states 16×16
+
+    def read(_):
+        assert open_image(io.BytesIO(photo)).size == (16320, 12240)
+        assert_is_the_picture(decoded(saved(PICTURE, "TIFF")))
+        for data in (bomb, icon):
+            with pytest.raises(OSError, match="more than 250,000,000 pixels"):
+                open_image(io.BytesIO(data))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(read, range(40)))
+    assert users_limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_heic_has_the_same_limit_and_is_not_registered_with_pillow(monkeypatch):
+    assert_is_the_picture(decoded(data := saved(PICTURE, "HEIF")))
+    assert "HEIF" not in Image.ID
+    with pytest.raises(OSError, match="its header is damaged"):
+        decoded(data[:40])
+    monkeypatch.setattr(pixel_limit, "MOST_PIXELS", 48 * 32 - 1)
+    with pytest.raises(OSError, match="which is the limit"):
+        decoded(data)
 
 
 def test_heic_without_its_extra_names_the_command(monkeypatch, messages):
     data = saved(PICTURE, "HEIF")
-    Image.init()
-    monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(decoder, "_can_read_heif", decoder._can_read_heif.__wrapped__)
+    monkeypatch.setattr(decoder, "_heif_reader", decoder._heif_reader.__wrapped__)
     with pytest.raises(OSError, match=r"pip install 'parfocal\[heic\]'"):
         decoded(data)
     assert "parfocal[heic]" in messages[0]

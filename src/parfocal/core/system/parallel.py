@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from parfocal.core.errors import RunFailedError
-from parfocal.core.system.processes import die_with_parent, usable_cores
+from parfocal.core.system.processes import WORKER_CONTEXT, become_worker, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,9 +25,7 @@ def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> I
     if workers < 2 or multiprocessing.current_process().daemon:
         yield map(function, items)
         return
-    # Forked workers share what `function` holds, and do not import PyTorch again.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (function, os.getpid()))
+    pool = ProcessPoolExecutor(workers, WORKER_CONTEXT, _start_worker, (function, os.getpid()))
     try:
         yield pool.map(_call, items)
     except BrokenProcessPool as error:
@@ -41,7 +38,7 @@ def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
-    die_with_parent(parent)
+    become_worker(parent)
 
 
 def _call(item: Any) -> Any:

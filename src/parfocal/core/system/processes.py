@@ -1,6 +1,7 @@
 """Facts and settings of the operating system's processes."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,8 +9,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+WORKER_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+"""Forked workers share the index of a data set, and do not import PyTorch again."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,6 +34,13 @@ def die_with_parent(parent: int | None = None) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if parent is not None and os.getppid() != parent:
             os._exit(1)
+
+
+def become_worker(parent: int) -> None:
+    """The first call in a process that works on images for `parent`."""
+    die_with_parent(parent)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)  # a fork has none of its pool's threads, and could wait for them forever
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import functools
 import io
 import struct
-import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from parfocal.core.extras import needs_extra
 from parfocal.core.messages import log
+from parfocal.data.decode.pixel_limit import MOST_PIXELS as MOST_PIXELS
+from parfocal.data.decode.pixel_limit import check_size, own_pixel_limit
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".gif", ".webp", ".avif"}
@@ -18,8 +21,6 @@ IMAGE_SUFFIXES = frozenset(
 )
 BACKGROUND = (255, 255, 255)
 """What shows through transparent pixels."""
-MOST_PIXELS = 250_000_000
-"""Above the 200 megapixels of today's phones, which Pillow's own limit would refuse."""
 
 _QUARTER_TURNS = (5, 6, 7, 8)
 _TO_UPRIGHT = dict(
@@ -29,10 +30,6 @@ _TO_UPRIGHT = dict(
 )
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
-# Pillow checks each header, frame and tile. It warns above its setting, and refuses above twice that.
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
@@ -40,10 +37,8 @@ def has_image_suffix(name: str) -> bool:
 
 def open_image(source: str | io.BytesIO) -> Image.Image:
     """Read the header. The content decides the format, whatever the name says."""
-    try:
+    with own_pixel_limit():
         image = _identified(source)
-    except Image.DecompressionBombError as error:
-        raise OSError(f"it has more than {MOST_PIXELS:,} pixels, which is the limit") from error
     if image.format == "EPS":  # Pillow would hand it to Ghostscript
         image.close()
         raise OSError("it is a PostScript program, not an image")
@@ -73,7 +68,8 @@ def decode(image: Image.Image, channels: int, shrink: int = 1) -> Image.Image:
     if shrink > 1:
         image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
     _mend_colour_key(image)
-    image.load()
+    with own_pixel_limit():  # Pillow checks frames and tiles too
+        image.load()
     turn = _TO_UPRIGHT.get(orientation(image))
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
@@ -92,23 +88,23 @@ def _identified(source: str | io.BytesIO) -> Image.Image:
     except UnidentifiedImageError as error:
         with Path(source).open("rb") if isinstance(source, str) else io.BytesIO(source.getvalue()) as file:
             start = file.read(12)
-        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
-            raise OSError("it is not an image, or its header is damaged" if start else "it is empty") from error
-        if not _can_read_heif():
-            raise OSError(needs_extra("HEIC", "heic")) from error
-    return Image.open(source)
+        if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
+            if (read_heif := _heif_reader()) is None:
+                raise OSError(needs_extra("HEIC", "heic")) from error
+            with suppress(SyntaxError):  # how Pillow's readers refuse a header
+                return check_size(read_heif(source if isinstance(source, str) else io.BytesIO(source.getvalue())))
+        raise OSError("it is not an image, or its header is damaged" if start else "it is empty") from error
 
 
 @functools.cache
-def _can_read_heif() -> bool:
+def _heif_reader() -> Callable[[str | io.BytesIO], Image.Image] | None:
     """A missing extra is no error, since one photo from a phone must not end a run."""
     try:
-        from pillow_heif import register_heif_opener
+        from pillow_heif import HeifImageFile
     except ImportError:
         log.warning(needs_extra("Some images are HEIC. Reading them", "heic"))
-        return False
-    register_heif_opener()
-    return True
+        return None
+    return HeifImageFile
 
 
 def _mend_colour_key(image: Image.Image) -> None:

@@ -16,8 +16,6 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 _LEVELS = np.arange(256, dtype=np.uint8)
 _SOLARIZED = np.minimum(_LEVELS, 255 - _LEVELS)
 
-cv2.setNumThreads(0)  # its pool of threads would hang in a forked loader worker, and these pictures are small
-
 
 def mirrored(pixels: Pixels) -> Pixels:
     return _with_channels(cv2.flip(pixels, 1))

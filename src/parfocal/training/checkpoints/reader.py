@@ -30,9 +30,6 @@ TENSORS = "tensors"
 _STATE = "state.json"
 _CHECKED = ("step", "files", "values")
 
-# PyTorch says this even when it is told that one process is meant. The filter is global, as a thread does the saving.
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -53,7 +50,9 @@ class Checkpoint:
         shapes = self.shapes()
         if wrong := [name for name, tensor in tensors.items() if shapes.get(name) != tuple(tensor.shape)]:
             raise BadInputError(f"The network has changed since {self.path} was saved; it lacks {some_of(wrong, 3)}.")
-        dcp.load(tensors, storage_reader=self._reader(), no_dist=True)
+        with warnings.catch_warnings():  # PyTorch says this even when it is told that one process is meant
+            warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+            dcp.load(tensors, storage_reader=self._reader(), no_dist=True)
 
     def _reader(self) -> HuggingFaceStorageReader:
         return HuggingFaceStorageReader(str(self.path / TENSORS))

@@ -99,10 +99,15 @@ class CheckpointWriter:
     def _write_tensors(self, tensors: dict[str, Tensor]) -> list[Path]:
         writer, group = _TensorWriter(self._partial / TENSORS), self._savers.messages
         try:
-            dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=self._process_group.size == 1)
+            if self._process_group.size > 1:
+                dcp.save(tensors, storage_writer=writer, process_group=group)
+            else:
+                writer.write_alone(tensors)
         except CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
             raise WriteError.of(self._what, cause) from error
+        except Exception as error:
+            raise WriteError.of(self._what, error) from error
         return sorted(writer.files)
 
     def _secure(self, files: list[Path]) -> dict[str, str]:
@@ -161,6 +166,15 @@ class _TensorWriter(HuggingFaceStorageWriter):
         written = super().write_data(plan, planner)
         self.files |= {Path(self.path, result.storage_data.relative_path) for result in written.wait()}
         return written
+
+    def write_alone(self, tensors: dict[str, Tensor]) -> None:
+        """The steps of `dcp.save`, which would warn that there is one process. A thread cannot safely filter that."""
+        planner = dcp.DefaultSavePlanner()
+        planner.set_up_planner(tensors, self.storage_meta(), is_coordinator=True)
+        self.set_up_storage_writer(is_coordinator=True, rank=0)
+        plans, metadata = planner.create_global_plan([self.prepare_local_plan(planner.create_local_plan())])
+        (plan,) = self.prepare_global_plan(plans)
+        self.finish(metadata, [self.write_data(planner.finish_plan(plan), planner).wait()])
 
 
 def _remove(path: Path) -> None:
