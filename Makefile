@@ -8,6 +8,9 @@ ORACLE ?= $(if $(REFERENCE),$(REFERENCE)/oracle)
 PHOTOS ?= $(wildcard ../shared/data/flowers)
 BENCH_RUN := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 
+# Without cached bytecode, each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow sweep bench lint format docs
 
 install: $(INSTALLED)

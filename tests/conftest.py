@@ -1,6 +1,9 @@
+import gc
 import logging
 import os
+import subprocess
 import sys
+from types import SimpleNamespace
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and their child processes must round alike
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -13,6 +16,7 @@ from parfocal.cli import main
 from parfocal.core.messages import log
 
 from support import TINY_CNN, write_photos
+from support.forks import forked_supervisor
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +28,21 @@ def _with_own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PARFOCAL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _with_forked_ranks():
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = SimpleNamespace(Popen=forked_supervisor, DEVNULL=subprocess.DEVNULL)
+        patch.setattr("parfocal.distributed.launcher.subprocess", stand_in)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_quick_collections():
+    """Each full collection, and each command makes one, would visit a million objects of the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,11 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import parfocal
 from parfocal.config.loader import load_recipe
+from parfocal.core.system.parallel import on_all_cores
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.importers.mmpretrain.configs import resolve_config
 from parfocal.models.building import build_network
@@ -28,17 +30,34 @@ from parfocal.training.setup.defaults import resolve_inputs
 FEWEST_BUILT = 300
 
 
+class NoInitialisation(TorchFunctionMode):
+    """A meta tensor has no values to set, yet PyTorch spends most of a network's construction on pretending to."""
+
+    SKIPPED = frozenset(
+        {"uniform_", "kaiming_uniform_", "normal_", "trunc_normal_", "erfinv_", "clamp_", "mul_", "add_"}
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if (
+            getattr(function, "__name__", "") in self.SKIPPED
+            and (tensor := args[0] if args else kwargs["tensor"]).is_meta
+        ):
+            return tensor
+        return function(*args, **kwargs)
+
+
 def digest(config):
     return hashlib.sha256(json.dumps(config, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def parameters(path, written):
+def parameters(path):
     """Of the network of the converted file, which must load as the very recipe that the original gives."""
-    result = parfocal.convert(path, output=written)
-    assert load_recipe(written).as_tree() == result.recipe, f"{path} changes as it is written"
-    recipe, _ = resolve_inputs(
-        load_recipe(written, ["data.train=synthetic", "model.pretrained=false"]), trust_code=False
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        result = parfocal.convert(path, output=Path(folder, "recipe.yaml"))
+        assert load_recipe(result.path).as_tree() == result.recipe, f"{path} changes as it is written"
+        recipe = load_recipe(result.path, ["data.train=synthetic", "model.pretrained=false"])
+    recipe, _ = resolve_inputs(recipe, trust_code=False)
     with torch.device("meta"):
         network = build_network(
             recipe.model.name,
@@ -50,25 +69,34 @@ def parameters(path, written):
     return count_parameters(network)
 
 
+def examine(path):
+    """The config, and its network's count of parameters. A refusal takes the place of either."""
+    config = None
+    try:
+        config = resolve_config(path)
+        with NoInitialisation():
+            return config, parameters(path)
+    except parfocal.BadInputError as error:
+        return config, error
+
+
 def main(configs, oracle=None):
     digests = json.loads((oracle / "mmpretrain_sha256.json").read_text())["sha256"] if oracle else {}
     counts = json.loads((oracle / "mmpretrain_timm_map.json").read_text()) if oracle else {}
     tally, refusals, faults = Counter(), Counter(), []
-    with tempfile.TemporaryDirectory() as folder:
-        for path in sorted(path for path in configs.rglob("*.py") if "_base_" not in path.parts):
+    paths = sorted(path for path in configs.rglob("*.py") if "_base_" not in path.parts)
+    torch.set_num_threads(1)
+    with on_all_cores(examine, paths) as results:
+        for path, (config, count) in zip(paths, results, strict=True):
             name = path.relative_to(configs).as_posix()
-            try:
-                config = resolve_config(path)
-            except parfocal.BadInputError as error:
-                faults += [str(error)] * (name in digests)
+            if config is None:
+                faults += [str(count)] * (name in digests)
                 continue
             is_classifier = config.get("model", {}).get("type") == "ImageClassifier"
             tally.update(resolved=1, classifiers=is_classifier)
             faults += [f"{name} resolves differently"] * (digests.get(name, digest(config)) != digest(config))
-            try:
-                count = parameters(path, Path(folder, "recipe.yaml"))
-            except parfocal.BadInputError as error:
-                refusals[re.sub(r"^\S+: ", "", str(error))[:110]] += is_classifier
+            if isinstance(count, parfocal.BadInputError):
+                refusals[re.sub(r"^\S+: ", "", str(count))[:110]] += is_classifier
                 continue
             tally.update(built=1)
             if count != (wanted := counts.get(name, {}).get("params", count)):

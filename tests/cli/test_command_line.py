@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import parfocal
 from parfocal.config.loader import BUNDLED, load_recipe
 from parfocal.core import progress
 
-from support import TINY_CNN, as_arguments, child_environment, run_command
+from support import TINY_CNN, as_arguments, run_command, start_command
 
 
 def test_help_and_import_load_nothing_heavy():
@@ -42,7 +43,7 @@ def test_the_demo_is_small_offline_and_accurate():
 
 def test_a_second_demo_takes_a_new_folder_and_says_what_to_try(command):
     Path("runs/demo").mkdir(parents=True)
-    code, output, _ = command("demo", "train.steps=1")
+    code, output, _ = command("demo", "train.steps=1", "model.args.widths=[4, 4]", "data.size=8")
     assert code == 0
     assert "parfocal predict runs/demo-2/model.onnx runs/demo-2/sample.png" in output
 
@@ -100,28 +101,16 @@ def test_progress_is_plain_lines_off_a_terminal(command, photos, monkeypatch):
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_progress_is_a_bar_on_a_terminal(photos, no_color):
     ours, theirs = pty.openpty()
-    arguments = [
-        sys.executable,
-        "-m",
-        "parfocal",
-        "train",
-        photos,
-        *as_arguments(TINY_CNN),
-        "train.steps=300",
-        "data.val=0",
-    ]
-    environment = child_environment() | {"TERM": "xterm", "COLUMNS": "140", "NO_COLOR": no_color}
+    arguments = ["train", photos, *as_arguments(TINY_CNN), "train.steps=20", "data.val=0"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "140", "NO_COLOR": no_color}
     environment = {name: value for name, value in environment.items() if value}
-    with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL, env=environment) as process:
-        os.close(theirs)
-        shown = b""
-        try:
-            while chunk := os.read(ours, 4096):
-                shown += chunk
-        except OSError:  # how Linux says that the terminal has closed
-            pass
+    process, shown = start_command(*arguments, stderr=theirs, env=environment), b""
+    os.close(theirs)
+    with suppress(OSError):  # how Linux says that the terminal has closed
+        while chunk := os.read(ours, 4096):
+            shown += chunk
     os.close(ours)
-    assert process.returncode == 0
+    assert process.wait(60) == 0
     assert b"\x1b[" in shown
     assert bool(re.search(rb"\x1b\[[\d;]*[39][\d;]+m", shown)) == (not no_color)
     assert b"images/s" in shown

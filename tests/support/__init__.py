@@ -20,6 +20,8 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
 from parfocal.training.setup.assembly import assemble
 
+from support.forks import ForkedCommand
+
 PROJECT = Path(__file__).parents[2]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 70), "red": (210, 50, 40)}
 
@@ -88,15 +90,13 @@ def child_environment():
 
 
 def start_command(*arguments, **options):
-    command = [sys.executable, "-m", "parfocal", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=child_environment(), **pipes, **options)
+    return ForkedCommand(arguments, **options)
 
 
 def run_command(*arguments):
-    process = start_command(*arguments)
-    output, errors = process.communicate(timeout=300)
-    return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+    """In a fresh interpreter, as a user would. Its imports take seconds."""
+    command = [sys.executable, "-m", "parfocal", *map(str, arguments)]
+    return subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=300)
 
 
 def wait_until(condition, seconds=180):

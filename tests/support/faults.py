@@ -20,10 +20,9 @@ import parfocal
 from parfocal.core.errors import ParfocalError
 
 from support import logged
+from support.forks import fork_server
 
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["parfocal.api.train", "parfocal.training.trackers.events", "torch._dynamo", "pytest"])
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class Ending:
 
 
 def train_with(fault, source, overrides, output):
-    inbox, outbox = _FORKS.Pipe(duplex=False)
-    process = _FORKS.Process(target=_train, args=(fault, source, overrides, Path(output).absolute(), outbox))
+    forks = fork_server()
+    inbox, outbox = forks.Pipe(duplex=False)
+    process = forks.Process(target=_train, args=(fault, source, overrides, Path(output).absolute(), outbox))
     process.start()
     try:
         outbox.close()
