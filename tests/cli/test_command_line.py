@@ -43,7 +43,7 @@ def test_the_demo_is_small_offline_and_accurate():
 
 def test_a_second_demo_takes_a_new_folder_and_says_what_to_try(command):
     Path("runs/demo").mkdir(parents=True)
-    code, output, _ = command("demo", "train.steps=1", "model.args.widths=[4, 4]", "data.size=8")
+    code, output, _ = command("demo", "train.steps=1", "model.args.widths=[4, 4]", "data.size=8", "data.group=false")
     assert code == 0
     assert "parfocal predict runs/demo-2/model.onnx runs/demo-2/sample.png" in output
 

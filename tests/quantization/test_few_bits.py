@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from test_quantization_mathematics import NOTHING, calibrated, separable
 
 import parfocal
 
 from support import TINY_CNN
+from support.quantization import NOTHING, calibrated, separable
 
 FOUR_BITS = {"profile": "power-of-two", "weight_bits": 4}
 JACINTOS = {"freeze_norms": "jacinto", "freeze_ranges": "jacinto"}

@@ -76,9 +76,18 @@ def test_the_file_is_what_was_measured(run, command):
     ] == [(5, 3), (5, 8)]
 
 
-@pytest.mark.parametrize(("name", "convolutions", "opset"), [("resnet18", 20, 11), ("mobilenetv2_035", 52, 18)])
-def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, name, convolutions, opset):
-    result = parfocal.quantize(lifelike_run(photos, name), {"quantization": "power-of-two"} | QUICK, opset=opset)
+@pytest.mark.parametrize(
+    ("name", "args", "convolutions", "opset"),
+    [
+        ("resnet18", {"layers": [1, 1, 1, 1], "channels": [64, 16, 16, 16]}, 12, 11),
+        ("mobilenetv2_035", {"depth_multiplier": 0.3}, 25, 18),
+    ],
+    ids=["resnet", "mobilenetv2"],
+)
+def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, name, args, convolutions, opset):
+    """Each is shortened, and keeps every kind of block: with a shortcut, and without."""
+    run = lifelike_run(photos, name, **{"model.args": args})
+    result = parfocal.quantize(run, {"quantization": "power-of-two"} | QUICK, opset=opset)
     assert result.simulation["max_abs_error"] == 0
     assert 0 < result.sqnr < 60
     assert result.integer_operators["QLinearConv"] == convolutions
@@ -160,7 +169,7 @@ def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("mobilenetv3_small_050", {}),
+        ("mobilenetv3_small_050", {"model.args": {"depth_multiplier": 0.4}}),
         ("test_efficientnet", {}),
         ("convnext_atto", {"model.args": {"depths": [1] * 4, "dims": [8] * 4, "ls_init_value": 0.5}}),
     ],
