@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -10,6 +11,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import parfocal
 from parfocal.cli import main
@@ -36,6 +38,22 @@ def _with_forked_ranks():
         stand_in = SimpleNamespace(Popen=forked_supervisor, DEVNULL=subprocess.DEVNULL)
         patch.setattr("parfocal.distributed.launcher.subprocess", stand_in)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _with_one_table_of_onnx_operators():
+    """PyTorch builds the same table for each export, which takes a second."""
+    with pytest.MonkeyPatch.context() as patch:
+        table = functools.cache(ONNXRegistry().from_torchlib)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(lambda **opset: copy_of(table(**opset))))
+        yield
+
+
+def copy_of(registry):
+    """An export may add to it."""
+    other = ONNXRegistry()
+    vars(other).update(vars(registry), functions={target: list(found) for target, found in registry.functions.items()})
+    return other
 
 
 @pytest.fixture(autouse=True, scope="module")
