@@ -1,9 +1,6 @@
 """What users might name as `support.user_code:...`."""
 
 import os
-import resource
-import signal
-import sys
 import time
 from pathlib import Path
 
@@ -165,26 +162,3 @@ def three_convolutions(num_classes):
 
 def flat_features():
     return small_network(2)[:-1]
-
-
-def end_worker(how, after=0, rank=None):
-    """Ends a loader worker in one of the ways that they end. The main process is left alone."""
-    seen = []
-    ways = {
-        "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-        "exits": lambda: os._exit(3),
-        "leaves quietly": lambda: os._exit(0),
-        "calls exit": sys.exit,
-        "out of memory": lambda: bytearray(1 << 60),
-        "out of shared memory": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1)),
-    }
-
-    def transform(picture):
-        is_chosen = rank is None or (torch.distributed.is_initialized() and torch.distributed.get_rank() == rank)
-        if is_chosen and torch.utils.data.get_worker_info():
-            seen.append(None)
-            if len(seen) > after:
-                ways[how]()
-        return picture
-
-    return transform

@@ -12,7 +12,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from parfocal.core.extras import needs_extra
 from parfocal.core.messages import log
-from parfocal.data.decode.pixel_limit import MOST_PIXELS as MOST_PIXELS
 from parfocal.data.decode.pixel_limit import check_size, own_pixel_limit
 
 IMAGE_SUFFIXES = frozenset(

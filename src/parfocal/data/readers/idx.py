@@ -13,7 +13,7 @@ import numpy.typing as npt
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_text
 from parfocal.data.dataset import Dataset
-from parfocal.data.decode.decoder import MOST_PIXELS
+from parfocal.data.decode.pixel_limit import MOST_PIXELS
 from parfocal.data.readers.folders import other_files
 from parfocal.data.stores import Arrays
 
