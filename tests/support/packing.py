@@ -20,11 +20,11 @@ def encoded(grey, size=(3, 2), kind="PNG"):
 
 
 def write_tar(path, entries, form=tarfile.PAX_FORMAT):
-    """Each value is bytes, a text, or a link as (its type, its target). The name's suffix decides the compression."""
+    """Each value is bytes, a text, or a link as (its type, its target). A list of pairs may repeat a name."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     compression = {".tar": "", ".tgz": "gz"}.get(Path(path).suffix, Path(path).suffix[1:])
     with tarfile.open(path, f"w:{compression}", format=form) as archive:
-        for name, value in entries.items():
+        for name, value in entries.items() if isinstance(entries, dict) else entries:
             member, data = tarfile.TarInfo(name), value.encode() if isinstance(value, str) else value
             if isinstance(value, tuple):
                 (member.type, member.linkname), data = value, b""
@@ -33,10 +33,10 @@ def write_tar(path, entries, form=tarfile.PAX_FORMAT):
     return Path(path)
 
 
-def write_parquet(path, columns, class_names=None):
+def write_parquet(path, columns, class_names=None, features=None):
     """`class_names` maps columns to their names, as Hugging Face's `ClassLabel` does."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    features = {column: {"names": names, "_type": "ClassLabel"} for column, names in (class_names or {}).items()}
+    features = features or {key: {"names": names, "_type": "ClassLabel"} for key, names in (class_names or {}).items()}
     table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
     pyarrow.parquet.write_table(table, path, row_group_size=4)
     return Path(path)

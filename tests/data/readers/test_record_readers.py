@@ -59,6 +59,22 @@ def test_recordio_reads_back(samples, has_header, random):
     assert read_back(open_dataset(Path("rec/train.rec"))) == samples
 
 
+def test_a_first_record_with_a_list_of_labels_and_an_image_is_no_header():
+    write_records([record([label], pgm(bytes([label]))) for label in (2, 0, 1)])
+    assert read_back(open_dataset(Path("rec/train.rec"))) == [(b"\2", 2), (b"\0", 0), (b"\1", 1)]
+    write_records([record(labels, pgm(b"a")) for labels in ([1, 0, 0], [0, 1, 1])])
+    with pytest.raises(BadInputError, match="several labels"):
+        open_dataset(Path("rec/train.rec"))
+
+
+def test_a_fraction_in_recordio_is_not_rounded_to_a_class():
+    write_records([record(label, pgm(b"a")) for label in (0.1, 2, -1)])
+    images = open_dataset(Path("rec/train.rec"))
+    assert [images.classes[label] for label in images.labels] == ["0.1", "2", "-1"]
+    with pytest.raises(BadInputError, match=r"the label 0\.1\d* is not one of the 3 classes"):
+        open_dataset(Path("rec/train.rec"), class_count=3)
+
+
 @given(
     samples,
     st.text(st.characters(codec="utf-8", categories=["L", "Zs"]), max_size=120),

@@ -1,10 +1,12 @@
 """Tar and Parquet shards."""
 
+import gzip
 import os
 import pickle
 import shutil
 import sys
 import tarfile
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,54 @@ def test_the_ways_a_tar_holds_labels():
         "e.cls": (tarfile.SYMTYPE, "v1.2/c.d.cls"),
     }
     assert contents(write_tar("d.tar", entries)) == [(1, "7"), (2, "7"), (4, "sea lion"), (2, "sea lion")]
+
+
+def test_fields_are_named_as_webdataset_names_them():
+    entries = {"a.PNG": encoded(1), "a.CLS": "3", "b.input.png": encoded(2), "b.output.cls": "4", "b.json": "{}"}
+    entries |= {"c.png": encoded(3), "c.json.gz": gzip.compress(b'{"cls": [5]}'), "__meta__/logo.png": encoded(4)}
+    assert contents(write_tar("d.tar", entries)) == [(1, "3"), (2, "4"), (3, "5")]
+
+
+def test_a_key_that_comes_again_is_another_sample_and_a_label_alone_a_correction():
+    def sample(key, grey, label):
+        return [(f"{key}.png", encoded(grey)), (f"{key}.cls", label)]
+
+    entries = [*sample(0, 1, "a"), *sample(1, 2, "b"), *sample(0, 3, "c"), ("1.cls", "d")]
+    assert sorted(contents(write_tar("d.tar", entries))) == [(1, "a"), (2, "d"), (3, "c")]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        *[(cell, "has no label") for cell in ("NaN", "NA", "[]")],
+        ('{"name": "b"}', "not one name"),
+        ("['a', 'b']", "not one"),
+    ],
+)
+def test_missing_values_and_objects_are_no_classes(cell, message):
+    write_tar("d.tar", {"a.png": encoded(0), "a.cls": "[a]", "b.png": encoded(1), "b.cls": cell})
+    write_parquet("d.parquet", {"image": [encoded(0), encoded(1)], "label": ["[a]", cell]})
+    for path in ("d.tar", "d.parquet"):
+        with pytest.raises(BadInputError, match=message):
+            contents(path)
+
+
+@pytest.mark.parametrize("values", [[-1.0, 0.25], [-1, -2], [Decimal("-1.0"), Decimal("2.5")]])
+def test_minus_one_is_a_value_among_values(values):
+    for grey, value in enumerate(values):
+        write_parquet(f"d/{grey}.parquet", {"image": [encoded(grey)], "label": [value]})
+    assert [float(label) for _, label in contents("d", needs_labels=False)] == values
+
+
+def test_parquet_images_may_be_paths_and_labels_lists_of_one():
+    Path("d/images").mkdir(parents=True)
+    Path("d/images/2.png").write_bytes(encoded(2))
+    cells = [{"bytes": encoded(1), "path": None}, {"bytes": None, "path": "images/2.png"}]
+    features = {"kind": {"feature": {"names": ["z", "y"], "_type": "ClassLabel"}, "_type": "List"}}
+    write_parquet("d/data/0.parquet", {"image": cells, "kind": [[1], [0]]}, features=features)
+    assert contents("d/data/0.parquet") == [(1, "y"), (2, "z")]
+    with pytest.raises(BadInputError, match=r"only the path of the image 'images/2\.png'"):
+        contents(write_parquet("e.parquet", {"image": cells, "label": [0, 1]}))
 
 
 def test_an_archive_of_class_folders_is_read_to_the_depth_asked():

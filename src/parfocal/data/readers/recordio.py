@@ -17,6 +17,7 @@ from parfocal.core.io.files import read_text
 from parfocal.data.class_names import label_outside
 from parfocal.data.dataset import Dataset, Indices, Numbers
 from parfocal.data.decode.decoder import open_image
+from parfocal.data.readers.folders import named_in_groups
 from parfocal.data.readers.index_cache import Watch, cached_index
 from parfocal.data.stores import check_record_length
 from parfocal.data.texts import NamedArrays
@@ -25,6 +26,7 @@ _MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _HEADER = struct.Struct("<IfQQ")
 _EXACT_IN_FLOAT32 = 2**24
+_LABELS_READ = 64
 
 
 class _DamagedRecordError(OSError):
@@ -41,7 +43,7 @@ class _Records:
 
     def open(self, index: int) -> Image.Image:
         with self.path.open("rb", buffering=0) as file:
-            return open_image(io.BytesIO(_parsed(_payload(file, int(self.offsets[index])))[2]))
+            return open_image(io.BytesIO(_parsed(_payload(file, int(self.offsets[index])))[1]))
 
     def identity(self) -> bytes:
         return self.offsets.astype("<i8").tobytes()
@@ -61,9 +63,13 @@ def read_records(path: Path, class_count: int | None = None) -> Dataset:
     offsets, labels, class_count = index["offsets"], index["labels"], class_count or _stated_class_count(path)
     if not len(labels):
         raise BadInputError(f"{path} holds no images.")
+    if not class_count and np.isfinite(labels).all() and ((labels % 1 != 0) | (labels < -1)).any():  # for regression
+        values, places = np.unique(labels.astype(np.float32), return_inverse=True)
+        names = [np.format_float_positional(value, trim="-") for value in values]
+        return named_in_groups(str(path), _Records(path, offsets), names, places)
     limit = class_count or _EXACT_IN_FLOAT32
-    if (wrong := np.flatnonzero(~((labels >= 0) & (labels < limit)))).size:
-        raise label_outside(f"{path}, at offset {offsets[wrong[0]]}", f"{labels[wrong[0]]:.0f}", limit)
+    if (wrong := np.flatnonzero(~((labels >= 0) & (labels < limit) & (labels == np.floor(labels))))).size:
+        raise label_outside(f"{path}, at offset {offsets[wrong[0]]}", f"{labels[wrong[0]]:.9g}", limit)
     classes = Numbers(class_count or int(labels.max()) + 1)
     return Dataset(str(path), _Records(path, offsets), np.arange(len(labels)), labels.astype(np.int64), classes)
 
@@ -74,10 +80,19 @@ def _index(path: Path, watch: Watch) -> tuple[int, NamedArrays]:
     keys, offsets = _read_index(path)
     try:
         with path.open("rb", buffering=0) as file:
-            has_labels, first_label = _label(file, int(offsets[0])) if 0 in keys[:1] else (False, 0.0)
-            if has_labels:  # then record 0 is a header, and the keys from its first label on are no images
-                offsets = offsets[(keys > 0) & (keys < first_label)]
-            labels = np.fromiter((_label(file, offset)[1] for offset in offsets.data), np.float64, len(offsets))
+            first, is_bare = _label(file, int(offsets[0])) if len(keys) else ((), False)
+            # insightface's header has no image. Its labels are where the images end, and where all the records do.
+            if is_header := 0 in keys[:1] and (is_bare or (first[1:] == (len(keys),) and first[0] > 1)):
+                offsets = offsets[(keys > 0) & (keys < first[0])]
+            labels = np.empty(len(offsets))
+            for place, offset in enumerate(offsets.data):
+                own, _ = _label(file, offset)
+                if not is_header and first[1:] and own[1:] != first[1:]:
+                    raise BadInputError(
+                        f"{path}, at offset {offset}: the images have several labels, and Parfocal reads one from "
+                        "RecordIO. Pack them with one, or name a table of the images and their labels."
+                    )
+                labels[place] = own[0]
     except OSError as error:
         raise BadInputError(f"{path}: {error.strerror or error}.") from error
     return len(labels), {"offsets": offsets, "labels": labels}
@@ -107,19 +122,21 @@ def _stated_class_count(records: Path) -> int | None:
     return int(float(first)) if first.isdecimal() else None
 
 
-def _label(file: BinaryIO, offset: int) -> tuple[bool, float]:
+def _label(file: BinaryIO, offset: int) -> tuple[tuple[float, ...], bool]:
+    """The first of a record's labels, and whether it is a list of them without an image."""
     try:
-        return _parsed(_payload(file, offset, most=_HEADER.size + 4))[:2]
+        payload = _payload(file, offset, most=_HEADER.size + 4 * _LABELS_READ + 1)
+        labels, image = _parsed(payload)
     except struct.error as error:
         raise _DamagedRecordError(f"the record at offset {offset} is too short to hold a label") from error
+    return labels, not image and _HEADER.size < len(payload) <= _HEADER.size + 4 * _LABELS_READ
 
 
-def _parsed(payload: bytes) -> tuple[bool, float, bytes]:
-    """Whether the record has a list of labels, its first label, and its image."""
+def _parsed(payload: bytes) -> tuple[tuple[float, ...], bytes]:
+    """A record's labels and its image. The header counts the labels that follow it, or holds the only one."""
     count, label, _, _ = _HEADER.unpack_from(payload)
-    if count:
-        (label,) = struct.unpack_from("<f", payload, _HEADER.size)
-    return bool(count), label, payload[_HEADER.size + 4 * count :]
+    labels = struct.unpack_from(f"<{min(count, _LABELS_READ)}f", payload, _HEADER.size) if count else (label,)
+    return labels, payload[_HEADER.size + 4 * count :]
 
 
 def _payload(file: BinaryIO, offset: int, most: int | None = None) -> bytes:

@@ -1,7 +1,11 @@
 """What is known of the images in one shard or in several, in arrays."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +21,8 @@ LABEL_NAMES = ("label", "cls", "class", "labels", "fine_label", "identity", "cat
 """Of a column, a JSON key or a file's extension, likeliest first."""
 
 _TEXTS, _NUMBERS = ("names", "labels", "classes"), ("starts", "lengths", "label_places", "counts")
+_MISSING = frozenset(["nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"])
+_QUANTITY = re.compile(r"-(?!1$)\d+|-?\d+(\.\d+|(\.\d+)?e[+-]\d+)")
 
 
 class Fields(NamedTuple):
@@ -65,11 +71,13 @@ class Listing:
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> Self:
-        places: dict[str, int] = {}
-        label_places = [
-            np.array([places.setdefault(label, len(places)) for label in part.labels], np.int64)[part.label_places]
-            for part in parts
-        ]
+        """The label -1 stands for none, except among other negative numbers or fractions."""
+        are_values = any(_QUANTITY.fullmatch(label) for part in parts for label in part.labels)
+        places, label_places = dict[str, int](), []
+        for part in parts:
+            labels = ("" if label == "-1" and not are_values else label for label in part.labels)
+            own = np.array([places.setdefault(label, len(places)) for label in labels], np.int64)
+            label_places.append(own[part.label_places])
         return cls(
             Texts.joined([part.names for part in parts]),
             np.concatenate([part.starts for part in parts]),
@@ -94,10 +102,15 @@ class Listing:
 
 
 def label_text(value: object) -> str:
-    """One spelling for a label however it is stored; empty for none, which Hugging Face writes as -1."""
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
-    if not isinstance(value, str | int | float | None):
+    """One spelling for a label however it is stored; empty for none."""
+    if isinstance(value, bytes):
+        value = value.decode("utf-8-sig")
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):  # a name may start with a bracket
+            value = json.loads(value.replace("'", '"') if '"' not in value else value)
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if not isinstance(value, str | int | float | Decimal | None):
         raise ValueError(f"the label {str(value)[:60]} is not one name or number")
-    text = "" if value is None or value != value else label_name(str(value))
-    return "" if text == "-1" else text
+    text = "" if value is None else label_name(str(value))
+    return "" if text in _MISSING else text

@@ -14,6 +14,7 @@ import numpy as np
 from parfocal.core.errors import BadInputError, first_line, some_of
 from parfocal.core.extras import needs_extra
 from parfocal.core.io.cache import built_once, state_of
+from parfocal.data.decode.decoder import has_image_suffix
 from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.shards.index import LABEL_NAMES, Entry, Fields, Listing, label_text
 
@@ -25,7 +26,7 @@ _ROWS_AT_ONCE = 64
 
 def readable(shard: Path, columns: Fields) -> Path:
     key = (shard.resolve(), *columns)
-    return built_once("parquet-1", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
+    return built_once("parquet-2", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
 
 
 def list_images(shard: Path, columns: Fields) -> Listing:
@@ -45,10 +46,11 @@ def _repack(shard: Path, columns: Fields, folder: Path) -> None:
     entries = []
     with table, (folder / "images").open("wb") as file:
         for name, data, text in _rows(shard, table, image, label):
-            entries.append(Entry(name, file.tell(), len(data), text))
+            is_unlabelled = label in stated and text == "-1"
+            entries.append(Entry(name, file.tell(), len(data), "" if is_unlabelled else text))
             file.write(data)
     if entries and not any(entry.length for entry in entries):
-        raise BadInputError(f"The column {image!r} of {shard} holds no images, at most their paths. Embed the images.")
+        raise BadInputError(f"The column {image!r} of {shard} holds no images.")
     np.savez(folder / "listing.npz", **Listing.of(entries, stated.get(label or "", ())).as_arrays())
 
 
@@ -67,12 +69,24 @@ def _rows(shard: Path, table: Any, image: str, label: str | None) -> Iterator[tu
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
             name = f"{number}:{cell['path']}" if cell.get("path") else str(number)
-            yield name, cell["bytes"] or b"", label_text(row.get(label))
+            data = _linked(shard, cell["path"]) if cell["bytes"] is None and cell.get("path") else cell["bytes"]
+            yield name, data or b"", label_text(row.get(label))
+
+
+def _linked(shard: Path, path: str) -> bytes:
+    """An `Image` that was not embedded has only its path: from the shard's folder, or from the data set's above it."""
+    places = (folder / path for folder in shard.absolute().parents[:2])
+    if not has_image_suffix(path) or (found := next(filter(Path.is_file, places), None)) is None:
+        raise ValueError(f"it has only the path of the image {path!r}, which is not there. Embed the images")
+    return found.read_bytes()
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Of each `ClassLabel` column."""
+    """Of each column of a `ClassLabel`, or of a list of them."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    for column, feature in features.items():
+        inner = feature[0] if isinstance(feature, list) and feature else feature
+        features[column] = inner.get("feature", inner) if isinstance(inner, dict) else inner
     return {
         column: [class_name(str(name)) for name in feature["names"]]
         for column, feature in features.items()

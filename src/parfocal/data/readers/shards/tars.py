@@ -9,8 +9,10 @@ import io
 import json
 import lzma
 import posixpath
+import re
 import tarfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ LONGEST_LABEL = 16 << 20
 """Bytes of a label file, or of an entry's header."""
 
 _CHUNK = 1 << 20
+_METADATA = re.compile(r"__[^/]*__($|/)")
 
 _Span = tuple[int, int]
 
@@ -55,7 +58,10 @@ def readable(shard: Path) -> Path:
 def list_images(shard: Path, columns: Fields) -> Listing:
     try:
         with _Bounded(io.FileIO(readable(shard))) as file:
-            return Listing.of(list(_samples(file, _spans(file), columns)))
+            last, *earlier = _spans(file)
+            # A key may come again, for another sample. An image or a label that comes again alone is a correction.
+            repeated = [entry for spans in earlier for entry in _samples(file, spans, columns) if entry.label]
+            return Listing.of([*_samples(file, last, columns), *repeated])
     except (OSError, ValueError, OverflowError, IndexError, RecursionError, tarfile.TarError) as error:
         raise BadInputError(f"Cannot read {shard} as a tar shard: {first_line(error)}.") from error
 
@@ -69,23 +75,34 @@ def _decompressed(shard: Path) -> Iterator[bytes]:
         raise BadInputError(f"Cannot decompress {shard}: {first_line(error)}. Copy or download it again.") from error
 
 
-def _spans(file: _Bounded) -> dict[str, _Span]:
-    """Where each file lies. What has no bytes of its own in the archive is empty, and so an unreadable image."""
-    spans, links = dict[str, _Span](), dict[str, str]()
+def _spans(file: _Bounded) -> list[dict[str, _Span]]:
+    """Where the last file of each name lies, then the one before it, and so on.
+
+    What has no bytes of its own in the archive is empty, and so an unreadable image.
+    """
+    spans, links, earlier = dict[str, _Span](), dict[str, str](), dict[str, list[_Span]]()
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]
             if member.size < 0 or archive.offset < member.offset_data:
                 raise ValueError(f"the header at offset {member.offset} is damaged")
             name = posixpath.normpath(member.name)
-            if member.isdir() or any(is_litter(part) for part in name.split("/") if part != ".."):
+            is_hidden = any(is_litter(part) for part in name.split("/") if part != "..")
+            if member.isdir() or is_hidden or _METADATA.match(name):
                 continue
+            if name in spans:
+                earlier.setdefault(name, []).append(spans[name])
             spans[name] = (member.offset_data, member.size) if member.isreg() and not member.issparse() else (0, 0)
             if member.islnk() or member.issym():
                 start = posixpath.dirname(name) if member.issym() else ""
                 links[name] = posixpath.normpath(posixpath.join(start, member.linkname))
         _check_end(file, archive.offset)
-    return spans | {name: spans.get(target, (0, 0)) for name, target in links.items()}
+    layers = [spans | {name: spans.get(target, (0, 0)) for name, target in links.items()}]
+    for name, own in earlier.items():
+        layers += [{} for _ in range(len(own) + 1 - len(layers))]
+        for layer, span in zip(layers[1:], reversed(own), strict=False):
+            layer[name] = span
+    return layers
 
 
 def _check_end(file: _Bounded, offset: int) -> None:
@@ -99,33 +116,53 @@ def _check_end(file: _Bounded, offset: int) -> None:
 
 
 def _samples(file: _Bounded, spans: dict[str, _Span], columns: Fields) -> Iterator[Entry]:
-    wanted = (name for name in spans if columns.image is None or name.endswith(f".{columns.image}"))
+    wanted = (name for name in spans if columns.image is None or name.lower().endswith(f".{columns.image.lower()}"))
     images = {name: name.rpartition(".")[0] for name in wanted if has_image_suffix(name)}
     keys = (columns.label,) if columns.label else LABEL_NAMES
-    endings = (*keys, f"{keys[0]}.txt" if columns.label else "cls.txt", "json")
+    texts = (f"{columns.label}.txt", f"{columns.label}.cls") if columns.label else ("cls.txt", "label.txt")
+    endings = [ending.lower() for ending in (*keys, *texts, "json", "jsn")]
+    fields, numbers = dict[tuple[str, str], str](), dict[str, list[str]]()
+    for name in (name for name in spans if name not in images):
+        plain = name[:-3] if name.lower().endswith(".gz") else name
+        for dot in re.finditer(r"\.(?=[^/]*$)", plain):  # an extension may have several parts, in any case
+            fields[plain[: dot.start()], plain[dot.end() :].lower()] = name
+        if not columns.label and plain.lower().endswith((".cls", ".cls2")):  # such as output.cls beside input.png
+            numbers.setdefault(_key(name), []).append(name)
     stems, taken = set(images.values()), dict[str, str]()
+    shared = Counter(map(_key, stems))
     for name, stem in images.items():
-        folder, slash, base = name.rpartition("/")
-        key = folder + slash + base.partition(".")[0]
-        fields = (f"{start}.{ending}" for start in dict.fromkeys([stem, key]) for ending in endings)
-        if (field := next((field for field in fields if field in spans), None)) is None:
+        key = _key(name)
+        own = [fields[start, end] for start in dict.fromkeys([stem, key]) for end in endings if (start, end) in fields]
+        if shared[key] == 1 and len(numbers.get(key, ())) == 1:
+            own += numbers[key]
+        if not own:
             yield Entry(name, *spans[name], "")
             continue
-        if key != stem and key in stems and not field.startswith(f"{stem}."):
+        if key != stem and key in stems and not own[0].startswith(f"{stem}."):
             continue  # such as 0001.mask.png beside 0001.jpg
-        if taken.setdefault(field, name) != name:
-            raise ValueError(f"{taken[field]} and {name} are one sample, which should have one image")
-        yield Entry(name, *spans[name], _label(file, field, spans[field], keys))
+        if taken.setdefault(own[0], name) != name:
+            raise ValueError(f"{taken[own[0]]} and {name} are one sample, which should have one image")
+        labels = (_label(file, field, spans[field], keys) for field in own)
+        yield Entry(name, *spans[name], next((label for label in labels if label is not None), ""))
 
 
-def _label(file: _Bounded, field: str, span: _Span, keys: Sequence[str]) -> str:
+def _key(name: str) -> str:
+    """What the files of a sample share: all before the first dot of the file's own name."""
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def _label(file: _Bounded, field: str, span: _Span, keys: Sequence[str]) -> str | None:
+    """None for JSON that does not speak of one."""
     file.seek(span[0])
     try:
-        value = file.read(span[1]).decode("utf-8-sig")
-        if not field.endswith(".json"):
-            return label_text(value)
-        if not isinstance(parsed := json.loads(value), dict):
-            return label_text(parsed) if isinstance(parsed, str | int) else ""
-        return label_text(next((parsed[key] for key in keys if key in parsed), None))
-    except ValueError as error:
+        data, kind = file.read(span[1]), field.lower()
+        if kind.endswith(".gz"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LONGEST_LABEL)
+        if not kind.removesuffix(".gz").endswith((".json", ".jsn")):
+            return "" if data == b"None" and ".cls" in kind else label_text(data)  # as Python writes a missing one
+        if not isinstance(parsed := json.loads(data.decode("utf-8-sig")), dict):
+            return label_text(parsed) if isinstance(parsed, str | int | float) else None
+        return next((label_text(parsed[key]) for key in keys if key in parsed), None)
+    except (ValueError, EOFError, zlib.error) as error:
         raise ValueError(f"{field}: {first_line(error)}") from error
