@@ -14,7 +14,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.building import build_network, output_width
 from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
-from parfocal.models.weights.files import is_safetensors, read_tensors
+from parfocal.models.weights.files import is_safetensors
 from parfocal.models.weights.pretrained import hub_class_names, named_weights
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.quantization.simulation import simulate
@@ -61,7 +61,9 @@ def load_trained(file: Path, metadata: ModelMetadata, name: str) -> nn.Module:
         metadata.complete(network)
         if metadata.quantization is not None:
             simulate(network, metadata.quantization, shape)
-    if not load_weights(network, read_tensors(file), head_modules(network, classes), name, keep_head=True):
+    stored = read_metadata(file) if is_safetensors(file) else None
+    size = stored.preprocessing.shape[1:] if stored and stored.preprocessing.shape != shape else None
+    if not load_weights(network, file, head_modules(network, classes), name, keep_head=True, trained_size=size):
         raise BadInputError(f"{name} has no weights for its head of {classes} outputs.")
     output_width(network, metadata.network, shape, classes)
     return metadata.deployed(network).eval()

@@ -1,4 +1,4 @@
-"""Weights as MMPretrain, Paddle and torchvision name them, in timm's terms."""
+"""Weights as MMPretrain, Paddle and DINOv2's training name them, in timm's terms."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -36,11 +36,6 @@ MMPRETRAIN_RESNET: Renaming = [
     ("head.fc", "fc"),
 ]
 _AFTER_A_POOL: Renaming = [(f"layer1.0.downsample.{place}", f"layer1.0.downsample.{place + 1}") for place in range(2)]
-_MOBILENET_STAGES = (1, 2, 3, 4, 3, 3, 1)
-_MOBILENET_PARTS = {
-    True: {"0.0": "conv_dw", "0.1": "bn1", "1": "conv_pw", "2": "bn2"},
-    False: {"0.0": "conv_pw", "0.1": "bn1", "1.0": "conv_dw", "1.1": "bn2", "2": "conv_pwl", "3": "bn3"},
-}
 _PADDLE_ENDINGS = {"_mean": "running_mean", "_variance": "running_var", "_weight": "weight"}
 
 
@@ -52,7 +47,7 @@ def renamed(name: str, renaming: Renaming) -> str:
 
 
 def in_our_layout(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors under the names in `wanted`, if they are an MMPretrain model's or torchvision's MobileNetV2."""
+    """The tensors under the names in `wanted`, if they are an MMPretrain model's or DINOv2's."""
     plain = {
         name.removeprefix("backbone."): t for name, t in tensors.items() if not name.startswith("data_preprocessor.")
     }
@@ -62,8 +57,8 @@ def in_our_layout(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -
     elif "layer1.0.conv1.weight" in plain:
         is_shifted = "layer1.0.downsample.0.weight" in plain.keys() - wanted.keys()
         renaming = [*MMPRETRAIN_RESNET, *(_AFTER_A_POOL if is_shifted else ())]
-    elif "features.17.conv.3.weight" in plain:
-        renaming = _torchvision_mobilenet()
+    elif "blocks.0.0.attn.qkv.weight" in plain.keys() - wanted.keys():  # in chunks, for sharding
+        return {re.sub(r"^blocks\.\d+\.", "blocks.", name): tensor for name, tensor in plain.items()}
     return {renamed(name, renaming): tensor for name, tensor in plain.items()}
 
 
@@ -76,13 +71,3 @@ def from_paddle(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
             tensor = torch.tensor(array.T if array.ndim == 2 and last == "weight" else array)
             tensors[module + dot + _PADDLE_ENDINGS.get(last, last)] = tensor.float()
     return tensors
-
-
-def _torchvision_mobilenet() -> Renaming:
-    blocks = [f"blocks.{stage}.{place}" for stage, count in enumerate(_MOBILENET_STAGES) for place in range(count)]
-    ends = {"features.0.0": "conv_stem", "features.0.1": "bn1", "features.18.0": "conv_head", "features.18.1": "bn2"}
-    return [*ends.items(), ("classifier.1", "classifier")] + [
-        (f"features.{number}.conv.{theirs}", f"{block}.{ours}")
-        for number, block in enumerate(blocks, start=1)
-        for theirs, ours in _MOBILENET_PARTS[number == 1].items()
-    ]

@@ -1,109 +1,109 @@
-"""Filling a network from named tensors, which may have another head, input size or number of channels."""
+"""Filling a network from a file of weights, which may hold several networks and have another head."""
 
-import math
-import re
-import sys
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from timm.layers import resample_abs_pos_embed
-from timm.models import adapt_input_conv
+import torch
 from torch import Tensor, nn
 
-from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
-from parfocal.core.patterns import is_inside
-from parfocal.models.weights.foreign_layouts import in_our_layout
-from parfocal.models.weights.transformers_layout import in_timm_layout
+from parfocal.models.weights.checkpoints import AVERAGE, Checkpoint, Part
+from parfocal.models.weights.files import read_checkpoint
+from parfocal.models.weights.fitting import Fitter
 
-_NUMBER = re.compile(r"\d+")
+_LEAST_SHARE = 1 / 3
+"""Of the backbone's tensors, for a part to be tried. An average may lack the statistics of BatchNorm."""
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def load_weights(
     network: nn.Module,
-    stored: Mapping[str, Tensor],
+    file: Path,
     heads: Collection[str],
     origin: object,
     *,
     keep_head: bool,
+    prefix: str = "",
+    trained_size: Sequence[int] | None = None,
     is_guessed: bool = False,
 ) -> bool:
     """Fill the whole backbone, or fail. Returns whether the head was filled too, which needs its shapes to fit.
 
     A network that nobody has named `is_guessed`, and must not take only some blocks of a deeper one.
     """
-    wanted = network.state_dict()
-    head = {name for name in wanted if any(is_inside(name, module) for module in heads)}
-    backbone = [name for name in wanted if name not in head and not name.endswith("num_batches_tracked")]
-
-    def unfilled(tensors: Mapping[str, Tensor], names: Collection[str]) -> list[str]:
-        return [name for name in names if name not in tensors or tensors[name].shape != wanted[name].shape]
-
-    tensors = {name: tensor for name, tensor in stored.items() if not is_inside(name, QUANTIZERS) or name in wanted}
-    if unfilled(tensors, backbone):
-        timms = stored.keys() if "blocks.0.norm1.weight" in stored else ()
-        tensors = in_our_layout(in_timm_layout(tensors), wanted)
-        for name in {"pos_embed"} & tensors.keys() & set(unfilled(tensors, backbone)) - set(timms):
-            tensors[name] = _reshaped(
-                name, tensors[name], wanted[name], network, antialias=False
-            )  # as Transformers and MMPretrain do
-    if unfilled(tensors, backbone):
-        converted = _converted_by_timm(tensors, network)
-        tensors = min(converted, tensors, key=lambda candidate: len(unfilled(candidate, backbone)))
-        for name in set(unfilled(tensors, backbone)) & tensors.keys():
-            tensors[name] = _reshaped(name, tensors[name], wanted[name], network)
-    if missing := unfilled(tensors, backbone):
-        raise BadInputError(_explain_missing(missing, backbone, stored, wanted, origin))
-    keep_head = keep_head and not unfilled(tensors, head)
-    network.load_state_dict({n: t for n, t in tensors.items() if n in wanted and (keep_head or n not in head)}, False)
-    if unused := [name for name in tensors if name not in wanted and not any(is_inside(name, h) for h in heads)]:
-        kinds = {_NUMBER.sub("N", name) for name in backbone}
-        if is_guessed and (deeper := [name for name in unused if _NUMBER.sub("N", name) in kinds]):
-            raise BadInputError(
-                f"The weights {origin} are of a deeper network than the default one, which has no place for "
-                f"{some_of(deeper, 3)}. Name their network in model.name."
-            )
+    checkpoint, fitter = read_checkpoint(file), Fitter(network, heads, trained_size)
+    tensors = fitter.fitted(checkpoint.named(prefix, origin)) if prefix else _chosen(checkpoint, fitter, origin)
+    if fitter.missing(tensors):
+        raise BadInputError(_explain_missing(tensors, fitter, origin))
+    if is_guessed and (deeper := fitter.deeper(tensors)):
+        raise BadInputError(
+            f"The weights {origin} are of a deeper network than the default one, which has no place for "
+            f"{some_of(deeper, 3)}. Name their network in model.name."
+        )
+    keep_head = keep_head and not fitter.missing(tensors, fitter.head)
+    taken = {name: t for name, t in tensors.items() if name in fitter.wanted and (keep_head or name not in fitter.head)}
+    network.load_state_dict(taken, strict=False)
+    if unused := fitter.unused(tensors):
         log.warning(f"The network has no place for these weights of {origin}: {some_of(unused, 3)}.")
     return keep_head
 
 
-def _converted_by_timm(tensors: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """Each timm family can rename its original authors' weights, and resize what depends on the input size."""
-    family = type(network).__module__
-    convert = getattr(sys.modules.get(family), "checkpoint_filter_fn", None) if family.startswith("timm.") else None
-    try:
-        return dict(convert(dict(tensors), network)) if convert else tensors
-    except Exception:  # they assume the weights are the family's; where they are not, the caller says what is missing
-        return tensors
+def _chosen(checkpoint: Checkpoint, fitter: Fitter, origin: object) -> dict[str, Tensor]:
+    """Of the parts that fill the backbone, an average or a teacher comes first. Without any, the nearest miss."""
+    parts = checkpoint.parts(len(fitter.backbone) * _LEAST_SHARE)
+    tried = [replace(part, tensors=fitter.fitted(_completed(part, parts))) for part in parts]
+    if not (fitting := [part for part in tried if not fitter.missing(part.tensors)]):
+        nearest = [fitter.fitted(checkpoint.main()), *(part.tensors for part in tried)]
+        return min(nearest, key=lambda tensors: (len(fitter.missing(tensors)), len(fitter.unused(tensors))))
 
+    def rank(part: Part) -> tuple[bool, ...]:
+        return bool(fitter.deeper(part.tensors)), *part.rank
 
-def _reshaped(name: str, tensor: Tensor, wanted: Tensor, network: nn.Module, *, antialias: bool = True) -> Tensor:
-    is_grey_or_colour_conv = tensor.ndim == wanted.ndim == 4 and {tensor.shape[1], wanted.shape[1]} == {1, 3}
-    if is_grey_or_colour_conv:
-        return (
-            adapt_input_conv(3, tensor.repeat(1, 3, 1, 1) / 3) if wanted.shape[1] == 3 else adapt_input_conv(1, tensor)
+    def leftovers(part: Part) -> tuple[int, int]:
+        return len(fitter.missing(part.tensors, fitter.head)), len(fitter.unused(part.tensors))
+
+    best, *rest = sorted(fitting, key=lambda part: (rank(part), leftovers(part)))
+    others = [part for part in rest if not all(torch.equal(part.tensors[n], best.tensors[n]) for n in fitter.backbone)]
+    if rivals := [part.prefix for part in others if rank(part) == rank(best) and best.start != checkpoint.container]:
+        raise BadInputError(
+            f"{origin} holds several networks that fit: {some_of(list(dict.fromkeys([best.prefix, *rivals])))}. "
+            f"Name one, as in model.prefix={best.prefix}"
         )
-    if "pos_embed" in name and tensor.ndim == wanted.ndim == 3:
-        grid = getattr(getattr(network, "patch_embed", None), "grid_size", None) or [math.isqrt(wanted.shape[1])] * 2
-        extra_tokens = wanted.shape[1] - math.prod(grid)
-        if min(grid) and 0 <= extra_tokens < tensor.shape[1] and math.sqrt(tensor.shape[1] - extra_tokens).is_integer():
-            return resample_abs_pos_embed(tensor, list(grid), num_prefix_tokens=extra_tokens, antialias=antialias)  # type: ignore[no-any-return]
-    return tensor
+    if best.role or best.prefix != checkpoint.container.rstrip("."):
+        instead = f" For the other weights, set model.prefix={others[0].prefix}" if others and others[0].prefix else ""
+        under = f", under {best.prefix!r}" if best.prefix else ""
+        log.info(f"Taking {best.role or 'the network'} in {origin}{under}.{instead}")
+    if not best.role and (average := next((part for part in parts if part.role == AVERAGE), None)):
+        log.warning(f"The average in {origin}, under {average.prefix!r}, does not fit the network, and is left out.")
+    return best.tensors
 
 
-def _explain_missing(
-    missing: list[str], backbone: list[str], stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], origin: object
-) -> str:
-    problem = f"The weights {origin} leave {len(missing)} of the backbone's {len(backbone)} tensors unfilled"
-    needed = set(missing)
-    prefixes = Counter(
-        name[: dot + 1] for name in stored for dot in range(len(name)) if name[dot] == "." and name[dot + 1 :] in needed
-    )
-    if prefixes and (likeliest := prefixes.most_common(1)[0])[1] > len(missing) / 2:
-        return f"{problem}. Their names start with {likeliest[0]!r}: add model.prefix={likeliest[0]}"
+def _completed(part: Part, parts: Sequence[Part]) -> dict[str, Tensor]:
+    """Some averages hold only what is trained, by name or in a list, and share the rest with the network."""
+    shapes = [tensor.shape for tensor in part.tensors.values()]
+    for whole in (one.tensors for one in parts if part.role == AVERAGE and not one.role):
+        if part.tensors.keys() < whole.keys():
+            return whole | part.tensors
+        trained = [name for name in whole if not name.endswith(_STATISTICS)]
+        if "0" in part.tensors and [whole[name].shape for name in trained] == shapes:
+            return whole | dict(zip(trained, part.tensors.values(), strict=True))
+    return part.tensors
+
+
+def _explain_missing(tensors: Mapping[str, Tensor], fitter: Fitter, origin: object) -> str:
+    missing, wanted = fitter.missing(tensors), fitter.wanted
+    problem = f"The weights {origin} leave {len(missing)} of the backbone's {len(fitter.backbone)} tensors unfilled"
     shown = [
-        f"{name} is {tuple(stored[name].shape)} there and {tuple(wanted[name].shape)} here" if name in stored else name
+        f"{name} is {tuple(tensors[name].shape)} there and {tuple(wanted[name].shape)} here"
+        if name in tensors
+        else name
         for name in missing
     ]
+    if missing == ["pos_embed"] and "pos_embed" in tensors:
+        return (
+            f"{problem}: {shown[0]}. They do not say what grid of patches that was. Set data.size to the "
+            "[height, width] that they were trained at, or to a size of that shape."
+        )
     return f"{problem}: {some_of(shown, 3)}. Check model.name and model.args, or set model.pretrained=false."

@@ -23,7 +23,6 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.models.freeze import batch_norms
 from parfocal.models.metadata import ModelMetadata
-from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.optim.optimizers import usual_decay, usual_rate
@@ -71,9 +70,17 @@ class BuildRequest(Generic[R]):
 
     def load_into(self, network: nn.Module, heads: Collection[str], *, keep_head: bool) -> bool:
         assert self.pretrained is not None
-        tensors = read_tensors(self.pretrained.fetch(), self.recipe.model.prefix)
         is_guessed = self.asked is not None and self.asked.model.name == "auto" and self.pretrained.network is None
-        return load_weights(network, tensors, heads, self.origin, keep_head=keep_head, is_guessed=is_guessed)
+        return load_weights(
+            network,
+            self.pretrained.fetch(),
+            heads,
+            self.origin,
+            keep_head=keep_head,
+            prefix=self.recipe.model.prefix,
+            trained_size=self.pretrained.trained_size,
+            is_guessed=is_guessed,
+        )
 
 
 @dataclass(frozen=True)
