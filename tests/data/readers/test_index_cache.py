@@ -104,7 +104,7 @@ def test_another_versions_cache_is_not_read(monkeypatch):
     time.sleep(2 * SETTLING)
     assert index_cache.cached_index("key", lambda _: (1, {"built": 1}))["built"] == 1
     assert index_cache.cached_index("key", lambda _: (1, {"built": 2}))["built"] == 1
-    monkeypatch.setattr(index_cache, "INDEX_VERSION", 2)
+    monkeypatch.setattr(index_cache, "INDEX_VERSION", index_cache.INDEX_VERSION + 1)
     assert index_cache.cached_index("key", lambda _: (1, {"built": 3}))["built"] == 3
 
 

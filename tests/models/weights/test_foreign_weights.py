@@ -99,6 +99,12 @@ def test_pickled_code_is_refused(name):
     assert not Path("made").exists()
 
 
+def test_the_recipe_gets_torchvisions_epsilon():
+    torch.save(torchvision.models.mobilenet_v3_small().state_dict(), "w.pth")
+    settings = {"model.name": "mobilenetv3_small_100", "model.pretrained": "w.pth", "data.size": 32}
+    assert assemble(load_recipe("synthetic", settings)).metadata.network_args == {"bn_eps": 1e-3}
+
+
 def test_torchvisions_mobilenetv2_loads():
     theirs = scrambled(torchvision.models.mobilenet_v2(num_classes=3))
     torch.save(theirs.state_dict(), "mobilenet.pth")

@@ -63,12 +63,11 @@ def test_a_head_that_fits_is_kept_unless_a_new_one_is_asked_for(stored):
         started_from("w.safetensors", model__new_head=False)
 
 
-def test_a_prefix_is_suggested_and_then_works(stored):
+def test_a_prefix_is_found_or_named(stored):
     torch.save({f"encoder.backbone.{name}": tensor for name, tensor in stored.items()}, "w.pth")
-    with pytest.raises(BadInputError, match=r"unfilled.*add model.prefix=encoder.backbone."):
-        started_from("w.pth")
-    network = started_from("w.pth", model__prefix="encoder.backbone").task.network
-    assert_identical(backbone(network.state_dict()), backbone(stored))
+    for prefix in ("", "encoder.backbone"):
+        network = started_from("w.pth", model__prefix=prefix).task.network
+        assert_identical(backbone(network.state_dict()), backbone(stored))
 
 
 def test_weights_that_fill_only_part_are_refused(stored):

@@ -58,7 +58,7 @@ def assemble(
 
     The main process of a `process_group` measures what is left to the training images, and all take its answer.
     """
-    resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code)
+    resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code, download=download)
     assembly = assemble_resolved(
         resolved,
         pretrained,

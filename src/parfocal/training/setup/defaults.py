@@ -28,14 +28,14 @@ CROP_AND_FLIP_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augm
 _SMALL_IMAGE = 64
 
 
-def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrained | None]:
+def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) -> tuple[Recipe, Pretrained | None]:
     """Decide the network, its starting weights, the preprocessing and the splits.
 
     Crops and flips get their usual values, which `crop_and_flip` takes back unless the images allow them.
     """
     refuse_unread_keys(recipe)
     recipe = recipe.with_task_autos()
-    model, pretrained = _resolve_model(recipe, trust_code)
+    model, pretrained = _resolve_model(recipe, trust_code, download)
     defaults = data_defaults(input_config(model["name"])) | (pretrained.data if pretrained else {})
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe)
     train, size = recipe.train, data["size"]
@@ -73,9 +73,11 @@ def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: di
     return {key: value if getattr(data, key) == "auto" else getattr(data, key) for key, value in defaults.items()}
 
 
-def _resolve_model(recipe: Recipe, trust_code: bool) -> tuple[dict[str, Any], Pretrained | None]:
+def _resolve_model(recipe: Recipe, trust_code: bool, download: bool) -> tuple[dict[str, Any], Pretrained | None]:
     name, where, args = recipe.model.name, recipe.model.pretrained, recipe.model.args
     pretrained = named_weights(where) if isinstance(where, str) and where != "auto" else None
+    if pretrained is not None and name != "auto" and not is_hub_name(name):
+        pretrained = pretrained.in_network(name, download=download)
     named_by = pretrained
     if is_hub_name(name):
         name, named_by = "auto", named_weights(name)
