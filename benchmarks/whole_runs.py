@@ -46,7 +46,7 @@ def small(_, options):
         splits = find_splits(Path(parfocal.__file__).parent / "recipes/fashion")
         count, _ = (
             write_pictures(open_dataset(path), Path(folder, name))
-            for name, path in zip(("train", "val"), splits, strict=True)
+            for name, path in zip(("train", "val"), splits[:2], strict=True)
         )
         heading()
         sides = {

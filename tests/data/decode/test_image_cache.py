@@ -14,7 +14,6 @@ import parfocal
 from parfocal.config.loader import load_recipe
 from parfocal.core.io.cache import cache_folder
 from parfocal.data import stores
-from parfocal.execution.placement import PlacedNetwork
 from parfocal.training.setup.assembly import assemble
 
 from support import (
@@ -104,7 +103,7 @@ FROZEN = TINY_RESNET | {
 
 
 @pytest.mark.parametrize(("extra", "most"), [({}, 200), ({"augment.crop": "resized"}, 400)])
-def test_a_frozen_backbone_computes_each_feature_once_and_trains_alike(photos, monkeypatch, extra, most):
+def test_a_frozen_backbone_computes_each_feature_once_and_trains_alike(photos, extra, most):
     seen = []
 
     def count(module, args):
@@ -113,8 +112,8 @@ def test_a_frozen_backbone_computes_each_feature_once_and_trains_alike(photos, m
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         fast = parfocal.train(photos, FROZEN | extra, output="fast")
         remembering = sum(seen)
-        monkeypatch.setattr(PlacedNetwork, "cache_features", lambda *_, **__: None)
-        plain = parfocal.train(photos, FROZEN | extra, output="plain")
+        uncached = {"execution.fast_paths": {"feature_cache": False}}
+        plain = parfocal.train(photos, FROZEN | extra | uncached, output="plain")
     assert remembering < min(most, sum(seen) - remembering)
     assert fast.metrics == plain.metrics
     assert worst_error(last_state("fast"), last_state("plain")) < 1e-4

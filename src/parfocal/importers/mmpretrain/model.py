@@ -1,5 +1,6 @@
 """`model`: the network, its start, its loss and its batch augments."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import timm
@@ -9,7 +10,6 @@ from parfocal.importers.ledger import Table
 from parfocal.importers.mmpretrain.backbones import BACKBONES, CONFIRMED, VIT_LIKE
 from parfocal.importers.patterns import head_init, skeleton
 from parfocal.importers.translation import Translation
-from parfocal.models.heads import head_modules
 from parfocal.models.weights.foreign_layouts import MMPRETRAIN_RESNET, MMPRETRAIN_VIT, Renaming, renamed
 
 _HEAD_DEVIATIONS = {
@@ -61,10 +61,10 @@ def translate_model(model: Table, recipe: Translation) -> nn.Module:
     return network
 
 
-def their_name(name: str, kind: str, network: nn.Module) -> str:
-    """MMPretrain's name of one of our parameters."""
+def their_name(name: str, kind: str, heads: Iterable[str]) -> str:
+    """MMPretrain's name of one of our parameters. `heads` are the network's head modules."""
     reverse = [(ours, theirs) for theirs, ours in _renaming(kind)]
-    if any(name.startswith(f"{head}.") for head in head_modules(network, 0)):
+    if any(name.startswith(f"{head}.") for head in heads):
         return f"head.fc.{name.rpartition('.')[2]}"
     name = renamed(name, reverse)
     for ours, theirs in _REPARAMETERISED.items() if kind == "RepVGG" else ():

@@ -11,6 +11,7 @@ from parfocal.importers.mmpretrain.backbones import CONFIRMED, VIT_LIKE
 from parfocal.importers.mmpretrain.model import their_name
 from parfocal.importers.patterns import set_scales
 from parfocal.importers.translation import Translation
+from parfocal.models.heads import head_modules
 from parfocal.optim.groups import Scales
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -66,8 +67,9 @@ def translate_rules(owner: Table, kind: str, network: nn.Module, recipe: Transla
     rate, wanted, used = rules.get("layer_decay_rate", 1.0) if by_layer else 1.0, {}, set()
     if not by_layer:
         rules.ignore("layer_decay_rate", reason="MMPretrain ignores it too, without its constructor.")
+    heads = head_modules(network, 0)
     for name, weight in network.named_parameters():
-        module, theirs = network.get_submodule(name.rpartition(".")[0]), their_name(name, kind, network)
+        module, theirs = network.get_submodule(name.rpartition(".")[0]), their_name(name, kind, heads)
         is_norm, is_bias = isinstance(module, _NormBase | nn.GroupNorm | nn.LayerNorm), name.endswith(".bias")
         is_depthwise = isinstance(module, nn.Conv2d) and module.groups == module.in_channels and not by_layer
         fits = {"norm": is_norm, "bias": is_bias, "dwconv": is_depthwise, "flat": weight.ndim == 1}

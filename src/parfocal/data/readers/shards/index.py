@@ -14,14 +14,13 @@ import numpy.typing as npt
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Indices
-from parfocal.data.readers.tables.label_cells import label_name
+from parfocal.data.readers.tables.label_cells import is_missing_word, label_name
 from parfocal.data.texts import NamedArrays, Texts
 
 LABEL_NAMES = ("label", "cls", "class", "labels", "fine_label", "identity", "category", "target")
 """Of a column, a JSON key or a file's extension, likeliest first."""
 
 _TEXTS, _NUMBERS = ("names", "labels", "classes"), ("starts", "lengths", "label_places", "counts")
-_MISSING = frozenset(["nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"])
 _QUANTITY = re.compile(r"-(?!1$)\d+|-?\d+(\.\d+|(\.\d+)?e[+-]\d+)")
 
 
@@ -113,4 +112,4 @@ def label_text(value: object) -> str:
     if not isinstance(value, str | int | float | Decimal | None):
         raise ValueError(f"the label {str(value)[:60]} is not one name or number")
     text = "" if value is None else label_name(str(value))
-    return "" if text in _MISSING else text
+    return "" if is_missing_word(text) else text

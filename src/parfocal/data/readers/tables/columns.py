@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
-from parfocal.data.readers.tables.grids import Grid, Merit, Row, cell_at, column_key, is_remark
+from parfocal.data.readers.tables.grids import Grid, Merit, Row, cell_at, column_key, is_remark, without_count
 from parfocal.data.readers.tables.image_paths import ImageFinder, looks_like_image
 
 _IMAGE_NAME = re.compile(r"(image|img|photo|picture|file)s?(file)?(path|name|id)?|(rel|relative)?path|fname")
@@ -35,7 +35,8 @@ class Columns:
     @classmethod
     def find(cls, grid: Grid, finder: ImageFinder, named: str | int | None) -> "Columns":
         grid.check_head()
-        if not (rows := [row for row in grid.head if len(row[1]) > 1 or not is_remark(row[1])] or grid.head):
+        rows = [row for row in without_count(grid.head) if len(row[1]) > 1 or not is_remark(row[1])] or grid.head
+        if not rows:
             raise no_images(grid.origin)
         if grid.header is not None:
             rows = [(0, grid.header), *rows]
@@ -130,7 +131,10 @@ def _data_start(
 
     start = next((place for place, (_, cells) in enumerate(rows) if is_data(cells)), len(rows))
     above = [(place, cells) for place, (_, cells) in enumerate(rows[:start])]
-    if titled := [(place, cells) for place, cells in above if is_title(cell_at(cells, image))]:
+    widths = {len(cells) for _, cells in rows[start:]}
+    titled = [(place, cells) for place, cells in above if is_title(cell_at(cells, image))]
+    # A comment is the header only if it has a title for each column, and no more.
+    if titled := [(place, cells) for place, cells in titled if not is_remark(cells) or len(cells) in widths]:
         return titled[-1][0] + 1, titled[-1][1]
     # An id whose file is missing must not pass for a header: a row is data if it is shaped like the data below it.
     below = {_shape(cell_at(cells, image)) for _, cells in rows[start:]}

@@ -105,6 +105,12 @@ def is_remark(cells: list[str]) -> bool:
     return cells[0].lstrip().startswith(("#", "```"))
 
 
+def without_count(rows: list[Row]) -> list[Row]:
+    """A lone number above the rows counts them, as in CelebA's lists. It would pass for the last image's id."""
+    is_count = len(rows) > 1 and len(rows[0][1]) == 1 and rows[0][1][0].strip().isdecimal()
+    return rows[1:] if is_count and all(len(cells) > 1 for _, cells in rows[1:]) else rows
+
+
 def _lines(path: Path, text: str) -> Iterator[str]:
     """A block at a time, as all the lines at once would take several times the text's memory."""
     start = 0

@@ -11,7 +11,7 @@ from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
 from parfocal.data.readers.split_names import ROLE_OF
 from parfocal.data.readers.tables.columns import Columns, grid_merit
-from parfocal.data.readers.tables.grids import GRID_SUFFIXES, Grid, cell_at, is_remark, open_grid
+from parfocal.data.readers.tables.grids import GRID_SUFFIXES, Grid, cell_at, is_remark, open_grid, without_count
 from parfocal.data.readers.tables.image_paths import END_OF_PATH, ImageFinder, TreeFinder, finders, unquoted
 from parfocal.data.readers.tables.label_cells import label_name
 from parfocal.data.readers.tables.split_column import may_have_splits
@@ -64,7 +64,9 @@ def found_rows(grid: Grid, finder: ImageFinder) -> int:
 def _in_columns(grid: Grid, finder: ImageFinder, data: Data, known: Collection[str]) -> Grid:
     """A list whose rows all have three words or more is a table, unless those words make up one name."""
     spaced = Grid(grid.origin, lambda: ((number, _words(finder, cells)) for number, cells in grid.rows()))
-    rows = [cells for _, cells in spaced.head if not is_remark(cells) and any(map(finder.matches, cells))]
+    rows = [
+        cells for _, cells in without_count(spaced.head) if not is_remark(cells) and any(map(finder.matches, cells))
+    ]
     if len(widths := set(map(len, rows))) != 1 or widths.pop() < 3:
         return grid
     if any(len(cells) == 2 and label_name(cells[1]) in known and " " in cells[1] for _, cells in grid.head):
