@@ -12,6 +12,7 @@ from parfocal.config.recipe import Recipe
 from parfocal.core.errors import ParfocalError
 from parfocal.core.messages import one_cell
 from parfocal.core.metrics import metric_named
+from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.splits.assignment import TEST
 from parfocal.inference.source import ModelSource
 from parfocal.models.building import timm_config
@@ -45,6 +46,10 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
         "Resize": f"{steps.resize}, {steps.interpolation}, to {'×'.join(map(str, steps.resize_to))}; then the centre",
         "Mean and std": f"{list(steps.mean)} and {list(steps.std)}, of pixels from 0 to 1",
     }
+    if steps.white_level != USUAL_TONES.white_level:
+        facts["16-bit images"] = f"First scaled to 8 bits, with {steps.white_level} as white"
+    if steps.background != USUAL_TONES.background:
+        facts["Transparent images"] = f"First laid over the colour {list(steps.background)}"
     if classes:
         count, kind = len(metadata.head_names), "classes" if metadata.classes else metadata.outputs[0]
         facts[f"{count:,} {kind}"] = classes + ", …" * (count > _MOST_CLASSES_SHOWN)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError, field_serializer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from parfocal.config.loader import is_run
 from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_versioned_json, replacing
+from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.heads import Backbone
 from parfocal.tasks import DEFAULT_TASK, task_spec
@@ -53,6 +54,11 @@ class ModelMetadata(BaseModel):
     network_args: dict[str, JsonValue]
     recognition: Recognition | None = None
     quantization: Quantization | None = None
+
+    @field_serializer("version")
+    def _written_version(self, version: int) -> int:
+        """A release that reads only 1 and 2 would pass over the tones, and show the network other pictures."""
+        return version if self.preprocessing.tones == USUAL_TONES else max(version, 3)
 
     @property
     def head_names(self) -> tuple[str, ...]:

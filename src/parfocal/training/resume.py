@@ -1,7 +1,7 @@
 """Whether a request goes on with a stored run, and with what recipe."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from parfocal.config.draft import Draft
@@ -9,10 +9,12 @@ from parfocal.config.loader import is_run, load_recipe
 from parfocal.config.object_names import with_stored_names
 from parfocal.config.paths import data_keys, root_keys
 from parfocal.config.recipe import Recipe
+from parfocal.config.sections.fields import autos
 from parfocal.config.validation import flat_keys
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
+from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.locator import locate_splits
 from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
@@ -53,7 +55,8 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
 
 def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
-    before = dict(flat_keys(load_recipe(folder.recipe, trust_code=True)))
+    stored = load_recipe(folder.recipe, trust_code=True)
+    before = dict(flat_keys(stored.changed(data=autos(stored.data, **asdict(USUAL_TONES)))))
     changed = [key for key, value in flat_keys(assembly.recipe) if value != before.get(key)]
     changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + data_keys(assembly.recipe.task))]
     if change := _data_change(assembly, folder, folder.read_record()):

@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 from parfocal.data.decode import decoder, pixel_limit
-from parfocal.data.decode.decoder import decode, open_image, upright_jpeg_size
+from parfocal.data.decode.decoder import decode, open_image
+from parfocal.data.decode.orientation import upright_jpeg_size
 from parfocal.data.decode.pixels import decode_pixels
 from parfocal.data.readers import open_dataset
 

@@ -20,6 +20,7 @@ from parfocal.config.sections.fields import (
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 SYNTHETIC = "synthetic"
+Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 def _text_encoding(name: str) -> str:
@@ -95,6 +96,11 @@ class Data(Section):
     crop_fraction: Auto | Share = "auto"
     """For evaluation: resize to `size` divided by this, then crop the centre. `auto` is likewise the model's own,
     else 1."""
+    white_level: Auto | Annotated[int, Field(gt=0, le=65535)] = "auto"
+    """The value in 16-bit images that becomes white, such as 4095 for 12-bit data. `auto`: from the training images."""
+    background: Auto | Byte | tuple[Byte, Byte, Byte] = "auto"
+    """What shows through transparency: a grey from 0 to 255, or [red, green, blue]. `auto` is white, unless that
+    would hide shapes in the training images."""
     scaled_decode: bool = True
     """In training, decode a large JPEG at 1/2, 1/4 or 1/8 scale when the crop still has `size` pixels."""
     cache: bool | Count = False

@@ -16,7 +16,7 @@ from parfocal.data.texts import NamedArrays
 
 MOST_DECODED = 200_000
 """Beyond it, decoding every image would hold up the start of a run for too long."""
-_SEARCH_VERSION = 1
+_SEARCH_VERSION = 2
 """Raise it whenever the same images would give other links."""
 
 Digests = npt.NDArray[np.uint64]

@@ -18,7 +18,9 @@ from parfocal.data.audit.components import components, links_of_equals
 from parfocal.data.audit.near_duplicates import thumbnail
 from parfocal.data.audit.registration import SIDE
 from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.decode.decoder import decode
+from parfocal.data.decode.decoder import USUAL_TONES, Tones, decode, depends_on_tones, detached
+from parfocal.data.decode.depth import is_deep, values_of
+from parfocal.data.decode.tones import Look, tones_for
 
 Place = tuple[int, int]
 """The number of a set, and that of an image in it."""
@@ -119,18 +121,33 @@ def _examine(sets: Sequence[Dataset], wanted: np.dtype[np.void], first: Place) -
 def _facts(images: Dataset, index: int, wanted: np.dtype[np.void]) -> tuple[Any, ...]:
     with images.open(index) as image:
         pixels = image.width * image.height
-        digest = _digest(picture := decode(image, channels=3, shrink=min(image.size) // _LEAST_DECODED_SIDE))
+        picture, digest = _seen(image, shrink=min(image.size) // _LEAST_DECODED_SIDE)
         short = int.from_bytes(digest[:8])
         facts = (short,) if wanted == DIGEST else (short, thumbnail(picture))
     if wanted != _FULL:
         return facts
     if picture.width * picture.height < pixels:  # only at full size does it equal a copy in another format
         with images.open(index) as image:
-            digest = _digest(picture := decode(image, channels=3))
+            picture, digest = _seen(image)
     return *facts, *picture.size, digest[:16]
 
 
-def _digest(picture: Image.Image) -> bytes:
+def _seen(image: Image.Image, shrink: int = 1) -> tuple[Image.Image, bytes]:
+    """The picture in the tones that suit it alone, and a digest that no tones change, as it outlives the set."""
+    if not depends_on_tones(image):
+        return (picture := decode(image, 3, shrink)), _digest(picture)
+    look = Look.at(image := detached(image, 3))
+    lost = b""  # by the usual tones
+    if is_deep(image) and ((values := values_of(image)) % 257).any():
+        lost = values.astype("<u2").tobytes()
+    elif look.hidden_by(USUAL_TONES.background):
+        lost = decode(image, 3, tones=Tones(background=(0, 0, 0))).tobytes()
+    usual, tones = decode(image, 3), tones_for([look])
+    return usual if tones == USUAL_TONES else decode(image, 3, tones=tones), _digest(usual, lost)
+
+
+def _digest(picture: Image.Image, more: bytes = b"") -> bytes:
     digest = hashlib.sha256(str(picture.size).encode())
     digest.update(picture.tobytes())
+    digest.update(more)
     return digest.digest()

@@ -2,32 +2,47 @@
 
 import functools
 import io
-import struct
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from parfocal.core.extras import needs_extra
 from parfocal.core.messages import log
+from parfocal.data.decode.depth import (
+    FULL_SCALE,
+    DeepColour,
+    from_values,
+    is_deep,
+    to_8_bits,
+    values_of,
+    with_low_bytes,
+)
+from parfocal.data.decode.orientation import orientation, upright
 from parfocal.data.decode.pixel_limit import check_size, own_pixel_limit
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".gif", ".webp", ".avif"}
     | {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".heic", ".heif"}
 )
-BACKGROUND = (255, 255, 255)
-"""What shows through transparent pixels."""
-
-_QUARTER_TURNS = (5, 6, 7, 8)
-_TO_UPRIGHT = dict(
-    enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
-    )
-)
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+Colour = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Tones:
+    """How images that are not opaque and of 8 bits become so. The defaults are those of models that state none."""
+
+    white_level: int = FULL_SCALE
+    """The 16-bit value that becomes 255."""
+    background: Colour = (255, 255, 255)
+    """What shows through transparent pixels."""
+
+
+USUAL_TONES = Tones()
 
 
 def has_image_suffix(name: str) -> bool:
@@ -48,37 +63,45 @@ def is_jpeg(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO")
 
 
-def orientation(image: Image.Image) -> int:
-    """Tags that are damaged say nothing of the pixels. A picture made in memory is upright, whatever it inherited."""
-    try:
-        found = 1 if image.format is None else image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError, TypeError, struct.error):
-        return 1
-    return found if isinstance(found, int) else 1
+def depends_on_tones(image: Image.Image) -> bool:
+    """From the header alone."""
+    return image.has_transparency_data or is_deep(image)
 
 
-def upright_jpeg_size(image: Image.Image) -> tuple[int, int]:
-    """(width, height) once the orientation tag is applied, from the header alone."""
-    return (image.height, image.width) if orientation(image) in _QUARTER_TURNS else image.size
-
-
-def decode(image: Image.Image, channels: int, shrink: int = 1) -> Image.Image:
+def decode(image: Image.Image, channels: int, shrink: int = 1, tones: Tones = USUAL_TONES) -> Image.Image:
     """The picture upright, opaque and at 8 bits, as grey or RGB. A JPEG may come out up to `shrink` times smaller."""
     if shrink > 1:
         image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
-    _mend_colour_key(image)
-    with own_pixel_limit():  # Pillow checks frames and tiles too
-        image.load()
-    turn = _TO_UPRIGHT.get(orientation(image))
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+    is_stretched = tones.white_level < FULL_SCALE
+    tag = orientation(image := _loaded(image, low_bytes=is_stretched))
+    if image.mode.startswith(("I", "F")) or (is_stretched and isinstance(image, DeepColour)):
+        image = to_8_bits(image, tones.white_level)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, tones.background), image.convert("RGBA"))
     if image.mode == "LAB":  # it has no direct way to grey
         image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    return image.transpose(Image.Transpose[turn]) if turn else image
+    return upright(image if image.mode == mode else image.convert(mode), tag)
+
+
+def detached(image: Image.Image, channels: int) -> Image.Image:
+    """An upright copy that needs no file. It keeps depth and transparency, so it can be decoded with any tones."""
+    tag = orientation(image := _loaded(image, low_bytes=True))
+    if not depends_on_tones(image):
+        return decode(image, channels).copy()
+    if image.mode.startswith("I"):
+        (picture := from_values(values_of(image))).info.update(image.info)
+    else:
+        picture = image.copy() if isinstance(image, DeepColour) else image.convert("RGBA")
+    return upright(picture, tag)
+
+
+def _loaded(image: Image.Image, *, low_bytes: bool) -> Image.Image:
+    with own_pixel_limit():  # Pillow checks frames and tiles too
+        image = with_low_bytes(image) if low_bytes else image
+        _mend_colour_key(image)
+        image.load()
+    return image
 
 
 def _identified(source: str | io.BytesIO) -> Image.Image:
@@ -114,16 +137,3 @@ def _mend_colour_key(image: Image.Image) -> None:
             image.info["transparency"] = tuple(value >> 8 for value in key)
         elif (top := {"L;2": 3, "L;4": 15}.get(stored_as)) and key <= top:
             image.info["transparency"] = key * 255 // top
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255 where it should scale."""
-    values = np.asarray(image)
-    has_12_bits = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) in (12, (12,))
-    white = 1.0 if image.mode == "F" else 4095.0 if has_12_bits else 65535.0
-    if (image.mode, image.format) == ("I", "TIFF") or not -0.01 < np.nanmin(values) <= np.nanmax(values) < 1.01 * white:
-        raise ValueError("its values have no known scale; save it at 8 or 16 bits, or as floats from 0 to 1")
-    grey = Image.fromarray(np.rint(np.clip(np.nan_to_num(values) / white, 0, 1) * 255).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey

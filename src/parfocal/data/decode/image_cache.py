@@ -79,7 +79,8 @@ class Cached:
         return self.store.open(index)
 
     def fill(self) -> None:
-        sizing = self.sizing.model_dump(include={"resize", "resize_to", "interpolation", "channels"})
+        keys = {"resize", "resize_to", "interpolation", "channels", "white_level", "background"}
+        sizing = self.sizing.model_dump(include=keys, exclude_defaults=True)
         state = contents_state(self.store) + hashlib.sha256(self.rows.tobytes()).hexdigest()
         kind = f"images-{CACHE_VERSION}"
         self._path = built_once(kind, (self.key, sizing, self.scaled_decode), state, self._write) / _FILE
@@ -116,7 +117,8 @@ class Cached:
         sizing = self.sizing
         try:
             with self.store.open(row) as image:
-                picture = decode(image, sizing.channels, CenterCrop(sizing, self.scaled_decode).shrink(image))
+                shrink = CenterCrop(sizing, self.scaled_decode).shrink(image)
+                picture = decode(image, sizing.channels, shrink, sizing.tones)
                 size = sizing.resized_size(*picture.size)
                 if size[0] * size[1] < picture.width * picture.height:
                     picture = picture.resize(size, sizing.filter)

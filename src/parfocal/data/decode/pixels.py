@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from parfocal.data.decode.decoder import decode, is_jpeg, orientation
+from parfocal.data.decode.decoder import USUAL_TONES, Tones, decode, is_jpeg
 from parfocal.data.decode.jpeg import decode_jpeg
+from parfocal.data.decode.orientation import orientation
 
 Pixels = npt.NDArray[np.uint8]
 """(height, width, channels)."""
@@ -37,7 +38,9 @@ def as_pixels(picture: Image.Image) -> Pixels:
     return picture.pixels if isinstance(picture, Decoded) else np.atleast_3d(np.asarray(picture))
 
 
-def decode_pixels(image: Image.Image, channels: int, shrink: int = 1, rows: int | None = None) -> Pixels:
+def decode_pixels(
+    image: Image.Image, channels: int, shrink: int = 1, rows: int | None = None, tones: Tones = USUAL_TONES
+) -> Pixels:
     """What `decode` gives, as an array. With `rows`, what lies below so many of the full image may be anything."""
     if isinstance(image, Decoded) and image.pixels.shape[2] == channels:
         return image.pixels
@@ -47,7 +50,7 @@ def decode_pixels(image: Image.Image, channels: int, shrink: int = 1, rows: int 
         # Pillow decides which flaws are harmless.
         if (pixels := decode_jpeg(file.read(), image.size, channels, shrink, rows if tag < 3 else None)) is not None:
             return _upright(pixels, tag)
-    return as_pixels(decode(image, channels, shrink))
+    return as_pixels(decode(image, channels, shrink, tones))
 
 
 def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from parfocal.data.decode.decoder import is_jpeg, upright_jpeg_size
+from parfocal.data.decode.decoder import is_jpeg
+from parfocal.data.decode.orientation import upright_jpeg_size
 from parfocal.data.decode.pixels import Pixels, decode_pixels, resized
 from parfocal.data.transforms.preprocessing import Preprocessing
 
@@ -52,7 +53,7 @@ class RandomCrops:
             shrink = min(min(box[2] // size[1], box[3] // size[0]) for box, size in zip(boxes, sizes, strict=True))
             pixels = decode_pixels(image, channels, shrink, max(top + height for _, top, _, height in boxes))
         else:
-            pixels = decode_pixels(image, channels)
+            pixels = decode_pixels(image, channels, tones=self.preprocessing.tones)
             boxes = self._boxes(whole := (pixels.shape[1], pixels.shape[0]))
         return [
             resized(_cut_out(pixels, whole, box), size, self.preprocessing.interpolation)
@@ -133,7 +134,8 @@ class ShiftedCrop:
     preprocessing: Preprocessing
 
     def __call__(self, image: Image.Image) -> Pixels:
-        pixels, (height, width) = decode_pixels(image, self.preprocessing.channels), self.preprocessing.size
+        pixels = decode_pixels(image, self.preprocessing.channels, tones=self.preprocessing.tones)
+        height, width = self.preprocessing.size
         whole = self.preprocessing.resized_size(pixels.shape[1], pixels.shape[0])
         box = (random.randint(0, whole[0] - width), random.randint(0, whole[1] - height), width, height)
         return resized(_cut_out(pixels, whole, box), (height, width), self.preprocessing.interpolation)

@@ -12,7 +12,7 @@ from parfocal.config.sections.augment import Augment
 from parfocal.config.sections.data import Data, Interpolation
 from parfocal.config.sections.fields import decided
 from parfocal.core.errors import BadInputError
-from parfocal.data.decode.decoder import BACKGROUND, decode
+from parfocal.data.decode.decoder import USUAL_TONES, Colour, Tones, decode
 from parfocal.data.decode.pixels import Decoded, as_pixels
 from parfocal.data.decode.pixels import Pixels as Pixels
 
@@ -21,7 +21,7 @@ _LONGEST_WHOLE_RESIZE = 32
 
 
 class Preprocessing(BaseModel):
-    """Orient, lay over the background, resize, crop the centre, order the channels, scale to 0..1, normalise."""
+    """Orient, bring to 8 bits, lay over the background, resize, crop the centre, order the channels, normalise."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -35,7 +35,8 @@ class Preprocessing(BaseModel):
     channel_order: Literal["rgb", "bgr"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    background: tuple[int, int, int] = BACKGROUND
+    background: Colour = USUAL_TONES.background
+    white_level: int = USUAL_TONES.white_level
 
     @classmethod
     def from_recipe(cls, data: Data) -> Self:
@@ -44,6 +45,8 @@ class Preprocessing(BaseModel):
         fraction: float = decided(data.crop_fraction)
         # The margin keeps 224 / (224 / 232) from falling just short of 232.
         resize_to = (math.floor(height / fraction + 1e-9), math.floor(width / fraction + 1e-9))
+        # The recipe of a run from before these keys leaves them `auto`.
+        background = USUAL_TONES.background if data.background == "auto" else data.background
         return cls(
             size=(height, width),
             resize=decided(data.resize),
@@ -53,6 +56,8 @@ class Preprocessing(BaseModel):
             channel_order=decided(data.channel_order),
             mean=_per_channel(decided(data.mean), channels, "data.mean"),
             std=_per_channel(decided(data.std), channels, "data.std"),
+            background=(background, background, background) if isinstance(background, int) else background,
+            white_level=USUAL_TONES.white_level if data.white_level == "auto" else data.white_level,
         )
 
     def for_training(self, augment: Augment) -> Self:
@@ -65,11 +70,15 @@ class Preprocessing(BaseModel):
     def as_recipe_keys(self) -> dict[str, object]:
         """The keys of `data` that give this preprocessing."""
         fraction = min(side / resized for side, resized in zip(self.size, self.resize_to, strict=True))
-        return self.model_dump(mode="json", exclude={"resize_to", "background"}) | {"crop_fraction": fraction}
+        return self.model_dump(mode="json", exclude={"resize_to"}) | {"crop_fraction": fraction}
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return (self.channels, *self.size)
+
+    @property
+    def tones(self) -> Tones:
+        return Tones(self.white_level, self.background)
 
     @property
     def filter(self) -> Image.Resampling:
@@ -90,7 +99,7 @@ class Preprocessing(BaseModel):
     def fitted(self, image: Image.Image, shrink: int = 1) -> Pixels:
         """Decoded, resized and cropped to the centre."""
         is_ready = isinstance(image, Decoded) and image.pixels.shape[2] == self.channels
-        picture, (height, width) = image if is_ready else decode(image, self.channels, shrink), self.size
+        picture, (height, width) = image if is_ready else decode(image, self.channels, shrink, self.tones), self.size
         resized_width, resized_height = self.resized_size(*picture.size)
         left, top = round((resized_width - width) / 2), round((resized_height - height) / 2)
         if max(resized_width / width, resized_height / height) > _LONGEST_WHOLE_RESIZE:

@@ -28,6 +28,7 @@ from parfocal.training.runs.lineage import seen_by_sources
 from parfocal.training.setup.defaults import resolve_inputs
 from parfocal.training.setup.qat import range_scales, with_quantization
 from parfocal.training.setup.request import BuildRequest, BuiltTask
+from parfocal.training.setup.tones import with_tones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ def assemble_resolved(
     request = BuildRequest(
         recipe, preprocessing, pretrained, download, device, trust_code, asked, process_group, lineage or Lineage()
     )
+    request = with_tones(request)
     built = with_quantization(task_spec(recipe.task).build(request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))

@@ -67,7 +67,7 @@ class _Views:
 
     def __call__(self, image: Image.Image) -> list[Pixels]:
         shrink = CenterCrop(self.evaluation, scaled_decode=True).shrink(image) // 2  # a crop needs more detail
-        picture = Decoded(decode_pixels(image, self.whole.channels, max(1, shrink)))
+        picture = Decoded(decode_pixels(image, self.whole.channels, max(1, shrink), tones=self.whole.tones))
         (whole,) = self.whole(picture)
         changes: dict[str, Transform] = {
             "flip": lambda _: (whole[:, ::-1],),

@@ -1,5 +1,6 @@
 """Replacing each `auto` that decides what is computed. None of them looks at `execution` or at the machine."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from parfocal.config.sections.fields import autos
 from parfocal.config.task_keys import reads, refuse_unread_keys
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
+from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.splits.locator import locate_splits
 from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.weights.pretrained import (
@@ -32,11 +34,14 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool) -> tuple[Recipe, Pretrai
     """Decide the network, its starting weights, the preprocessing and the splits.
 
     Crops and flips get their usual values, which `crop_and_flip` takes back unless the images allow them.
+    Likewise `with_tones` may replace the white level and the background.
     """
     refuse_unread_keys(recipe)
     recipe = recipe.with_task_autos()
     model, pretrained = _resolve_model(recipe, trust_code)
-    defaults = data_defaults(input_config(model["name"])) | (pretrained.data if pretrained else {})
+    defaults = (
+        data_defaults(input_config(model["name"])) | asdict(USUAL_TONES) | (pretrained.data if pretrained else {})
+    )
     data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe)
     train, size = recipe.train, data["size"]
     is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE

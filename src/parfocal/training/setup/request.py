@@ -50,6 +50,8 @@ class BuildRequest(Generic[R]):
     process_group: ProcessGroup | None = None
     """The processes that decide so together. Without them nothing is measured."""
     lineage: Lineage = field(default_factory=Lineage)
+    splits: Splits | None = None
+    """Where they have been opened already."""
 
     @property
     def origin(self) -> object:
@@ -61,6 +63,8 @@ class BuildRequest(Generic[R]):
         return self.pretrained is not None and (self.download or self.pretrained.is_local)
 
     def open_splits(self) -> Splits:
+        if self.splits is not None:
+            return self.splits
         data = task_data(self.recipe, self.preprocessing.size, self.lineage)
         log.info(data.summary(splits := data.open()))
         return splits
