@@ -74,6 +74,7 @@ def with_low_bytes(image: Image.Image) -> Image.Image:
     """A colour file of 16 bits as `DeepColour`, upright, and the file itself stays unloaded. Any other as it is."""
     if not _has_low_bytes(image):
         return image
+    # Not with OpenCV, which misreads planar TIFFs and has limits of its own.
     file: Any = image
     file.fp.seek(0)
     data, (_, _, start, args) = file.fp.read(), file.tile[0]
@@ -96,7 +97,7 @@ def with_low_bytes(image: Image.Image) -> Image.Image:
 
 @functools.cache
 def _table(white_level: int) -> npt.NDArray[np.uint8]:
-    return np.rint(np.minimum(np.arange(FULL_SCALE + 1) / white_level, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(np.minimum(np.arange(FULL_SCALE + 1) / white_level, 1) * 255), np.uint8)
 
 
 def _within(image: Image.Image, top: int) -> npt.NDArray[Any]:
