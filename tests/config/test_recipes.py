@@ -25,7 +25,7 @@ def write(name, text, encoding="utf-8"):
     [
         ("r.yaml", "optimizer: {lr: 1e-3}\ntrain:\n  epochs: 3\n", "utf-8"),
         ("r.yml", "optimizer: {lr: 1e-3}\r\ntrain:\r\n  epochs: 3\r\nmodel:\r\n", "utf-8-sig"),
-        ("r.yaml", "# café\noptimizer: {lr: 1e-3}\ntrain: {epochs: 3}", "cp1252"),
+        ("r.yaml", "# café\noptimizer: {lr: 1e-3}\ntrain: {epochs: 3}", "utf-8"),
         ("r.json", '{\n\t"optimizer": {"lr": 1e-3},\n\t"train": {"epochs": 3}}', "utf-16"),
         ("r.toml", "[optimizer]\nlr = 1e-3\n[train]\nepochs = 3\n", "utf-8"),
         ("r.YAML", "```yaml\noptimizer:\xa0{lr: 1e-3}\ntrain:\n\xa0\xa0epochs:\xa03.0\n```\n", "utf-8"),

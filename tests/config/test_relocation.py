@@ -10,9 +10,9 @@ TINY = {"model.name": "test_resnet", "model.pretrained": False, "data.size": 32,
 def test_a_moved_project_evaluates_and_resumes(photos):
     shutil.copytree(photos, "project/photos")
     parfocal.train("project/photos", TINY | {"train.stop_at": "50%"}, output="project/runs/a")
-    before = parfocal.evaluate("project/runs/a").metrics
+    before = parfocal.eval("project/runs/a").metrics
     Path("project").rename("moved")
-    assert parfocal.evaluate("moved/runs/a").metrics == before
+    assert parfocal.eval("moved/runs/a").metrics == before
     assert parfocal.train("moved/runs/a", resume=True).step == 2
 
 

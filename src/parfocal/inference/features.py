@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parfocal.core.contracts import Images, Runner
 from parfocal.core.errors import BadInputError
-from parfocal.data.decode.decoder import decode
+from parfocal.data.decode.decoder import detached
 from parfocal.models.layers.embedding import unit_length
 
 
@@ -52,4 +52,4 @@ class _Mirrored:
 
     def open(self, index: int) -> Image.Image:
         with self.images.open(index) as image:
-            return decode(image, channels=3).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            return detached(image, channels=3).transpose(Image.Transpose.FLIP_LEFT_RIGHT)

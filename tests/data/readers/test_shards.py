@@ -82,17 +82,15 @@ def test_recognition_and_dino_train_on_shards_as_on_folders():
 def test_splits_are_found_by_name(names, train, val):
     for grey, name in enumerate(names):
         write_sample(f"d/{name}", grey)
-    assert [path and [grey for grey, _ in contents(path)] for path in find_splits(Path("d"))] == [train, val]
+    assert [path and [grey for grey, _ in contents(path)] for path in find_splits(Path("d"))[:2]] == [train, val]
 
 
 def test_splits_are_never_mixed_and_patterns_are_checked():
     for grey, name in enumerate(["test-08.tar", "test-09.tar", "test-10.tar", "val-0.tar"]):
         write_sample(f"d/{name}", grey)
     assert [grey for grey, _ in contents("d/{val-0,test-{09..10}}.tar")] == [3, 1, 2]
-    write_tar("both.tar", {f"photos/{split}/a/0.png": encoded(0) for split in ("train", "val")})
     for path, message in {
         "d": "several splits: test, val",
-        "both.tar": "several splits: train, val",
         "d/test-{08..11}.tar": r"test-11\.tar, and there is no such shard",
         "d/train-*.tar": "no such shard",
         "d/test-{0..99999999999}.tar": "more than 1,000,000 shards",

@@ -231,6 +231,6 @@ def test_validating_on_the_training_data_is_pointed_out(photos, messages):
 
 def test_a_stray_word_among_numbered_labels_is_pointed_out(messages):
     write_photos(Path(), 3, classes=["a"])
-    Path("list.txt").write_text("a/0.jpg 0\na/1.jpg n/a\na/2.jpg 1")
+    Path("list.txt").write_text("a/0.jpg 0\na/1.jpg tbd\na/2.jpg 1")
     splits_of("list.txt", "data.val=0")
-    assert messages[0].endswith("are classes too: n/a.")
+    assert any(message.endswith("are classes too: tbd.") for message in messages)

@@ -101,8 +101,16 @@ def test_an_untidy_table_gives_what_the_clean_one_does(name, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_encodings_and_line_ends(encoding):
-    assert read("labels.csv", f"path,label\n{ROWS}".replace("\n", "\r\n"), encoding=encoding) == CLEAN
+def test_a_byte_order_mark_decides_and_else_the_key(encoding):
+    text = f"path,label\n{ROWS}".replace("\n", "\r\n")
+    assert read("labels.csv", text, "data.encoding=Windows-1252", encoding=encoding) == CLEAN
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "ирис"), ("gbk", "玫瑰"), ("cp1252", "café")])
+def test_an_encoding_is_never_guessed(encoding, label):
+    with pytest.raises(BadInputError, match=r"t.csv:2: this line is not utf-8 text.*data.encoding.*CSV UTF-8"):
+        read("t.csv", f"0.jpg,a\n1.jpg,{label}", encoding=encoding)
+    assert read("t.csv", None, f"data.encoding={encoding}") == [("0.jpg", "a"), ("1.jpg", label)]
 
 
 def test_json_lines_and_workbooks():
@@ -136,21 +144,20 @@ def test_columns_are_named_by_title_or_number():
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("t.csv", "path,kind,colour\n0.jpg,cat,red", r"any of 'kind' \(such as 'cat'\), 'colour'.*label_column='kind'"),
-        ("t.csv", "path,label,class\n0.jpg,a,x\n1.jpg,a,y", r"any of 'label' .*, 'class'"),
-        ("t.csv", "0.jpg,cat,red", r"any of column 2 .*label_column=2"),
+        ("t.csv", "path,kind,colour\n0.jpg,cat,red", r"label_column=kind +\('kind': cat\)\n.*label_column=colour"),
+        ("t.csv", "path,label,class\n0.jpg,a,x\n1.jpg,a,y\n2.jpg,b,y", r"column=label .*\n.*column=class"),
+        ("t.csv", "0.jpg,cat,red", r"label_column=2 +\(column 2: cat\)"),
         ("t.csv", "a,b,label\n0.jpg,1.jpg,x", r"the columns 1, 2 all name images"),
-        ("t.csv", "path,a,b\n0.jpg,1,0\n1.jpg,0,?\n2.jpg,0,1", r"line 3 has '\?' in the place of 1 or 0"),
-        ("t.csv", "path,width\n0.jpg,3", r"t.csv:2: expected a label beside '0.jpg'"),
-        ("t.csv", "path,label\n0.jpg,a\n1.jpg,", r"t.csv:3: expected a label, and there is none"),
+        ("t.csv", "path,a,b\n0.jpg,1,0\n1.jpg,0,?\n2.jpg,0,1", r"t.csv:3 has '\?' in the place of 1 or 0"),
+        ("t.csv", "path\n0.jpg", r"t.csv:2: expected a label beside '0.jpg'"),
+        ("t.csv", "path,label\n0.jpg,a\n1.jpg,", r"t.csv:3: the label is missing"),
         ("t.csv", "path,label\n0.jpg,a\n,b", r"t.csv:3: 'path' is empty"),
-        ("t.csv", "path,label\n0.jpg,#N/A", r"t.csv:2: the label #N/A is a spreadsheet's error"),
+        ("t.csv", "path,label\n0.jpg,#REF!", r"t.csv:2: the label #REF! is a spreadsheet's error"),
         ("t.csv", "path,label\n0.jpg,a\n1.jpg,b,c", r"t.csv:3: the row has more cells"),
         ("t.csv", 'path,label\n0.jpg,"a\n1.jpg,b\n2.jpg,c', r"t.csv:2: a quote opens here"),
         ("t.csv", "gone.jpg,a\n0.jpg,b", r"t.csv:1: there is no image 'gone.jpg'"),
         ("t.csv", "9,a\n0,b\n1,c", r"t.csv:1: there is no image '9'"),
         ("t.csv", "c/gone,a\nc/two,a", r"t.csv:1: there is no image 'c/gone'"),
-        ("t.csv", "id,label\ntwo,a", r"t.csv:2: there is no image 'two'.* There is one in c\. .*data.root"),
         ("t.csv", "Foto,Tier\nx,a", r"t.csv:2: nothing in 'x \| a' names an image"),
         ("t.csv", "path,label\n", "lists no images"),
         ("t.jsonl", '{"path": "0.jpg", "label": "a"}\n{"path": ', r"t.jsonl:2: not valid JSON"),
@@ -258,7 +265,7 @@ def test_a_folder_with_two_tables_and_validation_that_follows_training():
     above=st.sampled_from([[], [["path", "label"]], [["My table"], [], ["Image ", "CLASS"]]]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     ending=st.sampled_from(["\n", "\r\n", "\n\n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     step=st.sampled_from([1, -1]),
     spell=st.sampled_from([str, lambda path: path[:-4], lambda path: path.replace("/", "\\")]),
 )

@@ -194,7 +194,8 @@ def _archives(folder: Path) -> list[Path]:
 
 
 def _with_images(folder: Path) -> list[Path]:
-    return [folder / name for name in subfolders(folder) if any(image_files(folder / name))]
+    children = (folder / name for name in subfolders(folder))
+    return [child for child in children if any(image_files(child)) or shards.holds_shards(child)]
 
 
 def _wrapped(folder: Path, children: Sequence[Path]) -> Path | None:
@@ -235,7 +236,9 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _has_class_folders(folder: Path) -> bool:
-    """One folder beside a table is where that table's images lie."""
+    """Or shards, which hold their labels too. One folder beside a table is where that table's images lie."""
+    if shards.holds_shards(folder):
+        return True
     children = list(islice((name for name in subfolders(folder) if any(image_files(folder / name))), 2))
     return len(children) > 1 or (bool(children) and children[0].lower() not in ("images", "img", "imgs", "data"))
 

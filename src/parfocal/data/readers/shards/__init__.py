@@ -18,13 +18,13 @@ from parfocal.data.readers.folders import folder_class, named_in_groups
 from parfocal.data.readers.idx import read_names
 from parfocal.data.readers.index_cache import Watch, cached_index
 from parfocal.data.readers.shards import parquet, tars
-from parfocal.data.readers.shards.discovery import find_splits, find_test, is_shard_pattern, shards_at
+from parfocal.data.readers.shards.discovery import find_splits, find_test, holds_shards, is_shard_pattern, shards_at
 from parfocal.data.readers.shards.index import LABEL_NAMES, Fields, Listing
 from parfocal.data.readers.split_names import SPLIT_NAMES
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
-__all__ = ["Fields", "find_splits", "find_test", "is_shard_pattern", "read_shards", "shards_at"]
+__all__ = ["Fields", "find_splits", "find_test", "holds_shards", "is_shard_pattern", "read_shards", "shards_at"]
 
 _BYTES_WORTH_WORKERS = 64 << 20
 

@@ -32,6 +32,10 @@ def shards_at(path: Path) -> list[Path]:
     return _expanded(path) if is_shard_pattern(path) else []
 
 
+def holds_shards(folder: Path) -> bool:
+    return bool(_shards_in(folder))
+
+
 def is_shard_pattern(path: Path) -> bool:
     """Such as `train-{000..099}.tar` or `train-*.parquet`."""
     return _is_shard(path.name) and re.search(r"[*?]|\{.*\}|\[.*\]", str(path.relative_to(_existing(path)))) is not None

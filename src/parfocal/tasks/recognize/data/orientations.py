@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from parfocal.data.dataset import Dataset, Numbers
-from parfocal.data.decode.decoder import decode
+from parfocal.data.decode.decoder import detached
 from parfocal.data.stores import Store
 
 _TURNS = ("ROTATE_90", "ROTATE_180", "ROTATE_270", "FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "TRANSPOSE", "TRANSVERSE")
@@ -26,7 +26,7 @@ class _Oriented:
         if not turn:
             return self.store.open(row)
         with self.store.open(row) as image:
-            return decode(image, self.channels).transpose(Image.Transpose[_TURNS[turn - 1]])
+            return detached(image, self.channels).transpose(Image.Transpose[_TURNS[turn - 1]])
 
     def identity(self) -> bytes:
         return self.store.identity()
