@@ -11,6 +11,7 @@ from parfocal.core.io.files import UndecodableError, read_text
 from parfocal.data.class_names import warn_of_lookalikes
 from parfocal.data.dataset import Dataset, Numbers
 from parfocal.data.readers import find_splits, is_table, open_dataset
+from parfocal.data.readers.shards.discovery import holds_shards
 from parfocal.data.readers.split_names import role_in
 from parfocal.data.readers.synthetic import synthetic_dataset
 from parfocal.data.readers.tables.split_column import rows_for
@@ -87,6 +88,7 @@ def scored_path(where: str, role: str, data: Data | None = None) -> Path:
         train, val, test = find_splits(path, data, needs_labels=False)
     # A set to score may have only one class, whose own subfolders are then no classes.
     is_class = train.parent == path and train.name != path.name and train.is_dir() and not role_in(train.name)
+    is_class = is_class and not holds_shards(train)
     return (test or val if role == "test" else val or test) or (path if is_class else train)
 
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -75,7 +75,7 @@ def _label_cells(table: ImageTable, chosen: Candidate, data: Data, wanted: Wante
         columns += [table.surplus] * (len(table.surplus.values) > 1)
     else:
         table.refuse_surplus(", or for several labels set data.multi_label=true")
-    columns = [_unnested(table, column) for column in columns]
+    columns = [_unnested(table, column, {*wanted.known}) for column in columns]
     if len(columns) == 1:
         return columns[0]
     rows, codes = np.unique(np.stack([column.codes for column in columns], 1), axis=0, return_inverse=True)
@@ -83,10 +83,10 @@ def _label_cells(table: ImageTable, chosen: Candidate, data: Data, wanted: Wante
     return Column(joined, codes.ravel())
 
 
-def _unnested(table: ImageTable, column: Column) -> Column:
+def _unnested(table: ImageTable, column: Column, known: Container[str]) -> Column:
     values = []
     for code, cell in enumerate(column.values):
-        if (plain := label_cells.unnested(cell)) is None:
+        if (plain := cell if cell in known else label_cells.unnested(cell)) is None:
             raise LabelError(
                 f"{table.place(column, code)}: {cell.lstrip(ITEM)[:60]!r} is an object, and no label. "
                 "Name another column in data.table.label_column, or export the labels as JSON."

@@ -69,7 +69,7 @@ def _in_columns(grid: Grid, finder: ImageFinder, data: Data, known: Collection[s
     ]
     if len(widths := set(map(len, rows))) != 1 or widths.pop() < 3:
         return grid
-    if any(len(cells) == 2 and label_name(cells[1]) in known and " " in cells[1] for _, cells in grid.head):
+    if any(" " in cell and label_name(cell) in known for _, cells in grid.head for cell in cells):
         return grid
     try:
         layout = Columns.find(spaced, finder, data.table.image_column)
