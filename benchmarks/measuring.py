@@ -34,7 +34,7 @@ def measured(command, **environment):
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     quiet = {"PYTHONPATH": paths, "LIGHTLY_DID_VERSION_CHECK": "True"}  # or lightly asks its server for news
     start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | environment | quiet, **pipes)
+    process = subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | quiet | environment, **pipes)
     said = [(time.perf_counter() - start, line) for line in process.stdout]
     _, status, usage = os.wait4(process.pid, 0)
     if status:

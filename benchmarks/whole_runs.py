@@ -66,12 +66,13 @@ def write_pictures(images, folder):
 
 
 def fine_tune(photos, options):
-    """Once each, from the command's start: each score of the default run, and timm's two epochs."""
+    """Once each, from the command's start: each score of Parfocal's ResNet-18, and timm's two epochs."""
     trainer = {"pretrained": True, "opt": "adamw", "lr": 1e-3}
     theirs = called("peers.timm_epochs", "resnet18", photos, 224, 32, 2, False, {}, trainer)
     print("\n| Side | Top-1 | Seconds | Sooner than timm |\n|---|---|---|---|")
     print(f"| timm, 2 epochs | {theirs.value['top1']:.1%} | {theirs.seconds:.0f} | |", flush=True)
-    run = trained({"data": {"train": photos}, "train": {"epochs": 2}, "execution": {"precision": "fp32"}}, options.keep)
+    recipe = {"model": {"name": "resnet18"}, "data": {"train": photos}, "train": {"epochs": 2}}
+    run = trained(recipe | {"execution": {"precision": "fp32"}}, options.keep)
     for entry in (entry for entry in run.value if entry["kind"] == "eval"):
         top1, seconds = entry["metrics"]["top1"], entry["time"]
         print(f"| Parfocal, step {entry['step']} | {top1:.1%} | {seconds:.0f} | {theirs.seconds / seconds:.1f} × |")

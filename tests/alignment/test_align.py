@@ -53,7 +53,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("processes", LAYOUTS)
+@pytest.mark.parametrize("processes", [1, 2, *(pytest.param(many, marks=pytest.mark.slow) for many in (3, 4))])
 def test_every_layout_is_aligned(processes, network):
     results = assert_aligned(processes, {name: NETWORKS[network] | keys for name, keys in LAYOUTS[processes].items()})
     for result in results.values():

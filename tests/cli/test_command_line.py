@@ -27,6 +27,7 @@ def test_help_and_import_load_nothing_heavy():
     assert all(name in result.stdout for name in ("demo", "train", "eval", "predict", "embed", "export"))
 
 
+@pytest.mark.slow
 def test_the_demo_is_small_offline_and_accurate():
     assert sum(path.stat().st_size for path in (BUNDLED / "fashion").iterdir()) <= 3_000_000
     result = run_command("demo", "--json")

@@ -75,7 +75,7 @@ def test_a_real_folder_is_a_path_whatever_yaml_makes_of_its_name(folder, tmp_pat
     [
         ("train.epoch=3", "unknown key 'train.epoch'. Did you mean 'train.epochs'"),
         ("lr=3", "Did you mean 'optimizer.lr'"),
-        ("train.batch_size=many", "train.batch_size should be a whole number, not 'many'"),
+        ("train.batch_size=many", "train.batch_size should be 'auto' or a whole number, not 'many'"),
         ("train.batch_size=true", "train.batch_size cannot be true"),
         ("optimizer.lr=.nan", "optimizer.lr should be"),
         ("data.val=1.5", "data.val should be less than 1"),

@@ -13,7 +13,7 @@ def test_a_moved_project_evaluates_and_resumes(photos):
     before = parfocal.eval("project/runs/a").metrics
     Path("project").rename("moved")
     assert parfocal.eval("moved/runs/a").metrics == before
-    assert parfocal.train("moved/runs/a", resume=True).step == 2
+    assert parfocal.train("moved/runs/a", resume=True).steps == 2
 
 
 def test_only_paths_that_are_gone_follow_the_move():

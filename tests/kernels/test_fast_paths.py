@@ -17,7 +17,16 @@ from parfocal.kernels.cpu_convolution import use_patch_gradients
 from parfocal.kernels.cpu_half import compute_in_fp32
 from parfocal.kernels.cpu_linear import use_onednn
 
-from support import TINY_CNN, TINY_VIT, VIT_SHAPE, Bench, as_arguments, assert_identical, child_environment, run_command
+from support import (
+    TINY_CNN,
+    TINY_VIT,
+    VIT_SHAPE,
+    Bench,
+    as_arguments,
+    assert_identical,
+    child_environment,
+    start_command,
+)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -117,6 +126,7 @@ def test_the_device_holds_back_a_non_finite_update_without_being_read(optimizer)
     torch.testing.assert_close(*(network_tensors(bench.executor, "ema") for bench in benches))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
 def test_the_allocator_is_set_by_the_command_and_never_by_a_program_that_imports_us():
     Path("spy.py").write_text(
@@ -142,5 +152,5 @@ def test_the_allocator_is_set_by_the_command_and_never_by_a_program_that_imports
 
 def test_a_strided_pointwise_convolution_of_few_channels_does_not_crash():
     own = {"model.name": "support.user_code:strided_pointwise", "model.args": {}, "data.size": 64}
-    ended = run_command("align", "synthetic", *as_arguments(TINY_CNN | own))
-    assert ended.returncode == 0, ended.stderr
+    process = start_command("align", "synthetic", *as_arguments(TINY_CNN | own))
+    assert process.wait(120) == 0, process.communicate()[1]

@@ -139,6 +139,7 @@ def test_a_middle_layer_between_two_roundings_stays_in_float_too(photos):
     assert (result.float_layers, result.integer_operators["QLinearConv"]) == (["1"], 2)
 
 
+@pytest.mark.slow
 def test_a_budget_moves_the_most_sensitive_layers_to_float_or_fails(photos, command):
     run = parfocal.train(
         photos, TINY_DINO | {"model.name": "cnn_mini", "model.args": {"widths": [8] * 4}, "train.steps": 4}

@@ -92,6 +92,7 @@ def test_the_undisturbed_run_has_something_to_lose(undisturbed):
     assert [step for step, tag, _ in board_points(folder) if tag == "train/loss"] == [1, 2, 4, 6, 8, 10]
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_moments_a_run_always_ends_the_same(undisturbed):
     expected, whole = undisturbed
     draw, faults = random.Random(8), []

@@ -13,6 +13,7 @@ import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.config.loader import bundled_recipes
 from parfocal.config.recipe import EarlyStopping
+from parfocal.core.metrics import Metric
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.training import throughput
 from parfocal.training.best_model import Selection
@@ -79,7 +80,7 @@ def test_a_dry_run_gives_the_published_size_without_a_download(name, parameters,
 
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_bundled_recipes_resolve(name, photos):
-    result = parfocal.train(name, {"data.train": photos, "data.val": "auto"}, dry_run=True)
+    result = parfocal.train(name, {"data.train": photos, "data.val": "auto", "export.formats": []}, dry_run=True)
     turns = 8 if name == "omniglot-arcface" else 1
     classes = 0 if "dino" in name else 93431 if "ms1m" in name else 3 * turns
     assert (result.classes, result.samples["train"]) == (classes, 36 * turns)
@@ -121,7 +122,9 @@ def test_early_stopping_ends_the_run_for_good(photos):
 def test_patience_counts_from_the_last_gain_that_was_large_enough():
     standing, stopping, given_up = Selection(), EarlyStopping(patience=2, min_gain=0.05), []
     for step, top1 in enumerate([0.5, 0.53, 0.6, 0.62, 0.4]):
-        standing.consider([BestModel(step=step, weights="raw", chosen_by="top1", metrics={"top1": top1})], stopping)
+        standing.consider(
+            [BestModel(step=step, weights="raw", chosen_by="top1", metrics={"top1": top1})], Metric("top1"), stopping
+        )
         given_up.append(standing.has_given_up(stopping))
     assert (given_up, standing.best.step) == ([False, False, False, False, True], 3)
 
@@ -194,7 +197,9 @@ def test_divergence_keeps_the_last_good_checkpoint(photos):
 def test_a_tie_that_no_loss_decides_goes_to_the_later_weights():
     standing = Selection()
     for step in (0, 5):
-        standing.consider([BestModel(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], EarlyStopping())
+        standing.consider(
+            [BestModel(step=step, weights="raw", chosen_by="m", metrics={"m": 1.0})], Metric("m"), EarlyStopping()
+        )
     assert standing.best.step == 5
 
 

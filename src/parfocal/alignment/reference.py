@@ -88,7 +88,7 @@ class Reference:
         for name, network in self._networks.items():
             network.load_state_dict({key: t for key, t in part_of(state, name).items() if key != CENTERS})
         self._task.adjust(self.network, batch.step)
-        size, batch = self._recipe.train.batch_size, batch.to(self._device)
+        size, batch = self._recipe.train.batch, batch.to(self._device)
         group: int = decided(self._recipe.train.norm_batch) if batch_norms(self.network) else _SAMPLES_AT_ONCE
         weights: State = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
         if self._task.centers is not None:
@@ -127,7 +127,7 @@ class Reference:
         return Gradients(float(means["loss"]), totals, {name: t.to("cpu", copy=True) for name, t in moved.items()})
 
     def _outputs(self, batch: Batch, rows: range) -> list[Tensors]:
-        first, outputs = batch.step * self._recipe.train.batch_size, []
+        first, outputs = batch.step * self._recipe.train.batch, []
         for one, stacked in zip(self._task.passes, self._task.inputs(batch, rows), strict=True):
             by_view = []
             for view, inputs in enumerate(_by_view(stacked, one.views), start=one.first_view):

@@ -42,7 +42,7 @@ def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
     return first.changed(
         data={key: now["data"][key] for key in ("train", "val", "root", "workers", "max_unreadable")} | {"test": False},
         model={"pretrained": now["model"]["pretrained"]} if is_moved else {},
-        train={key: now["train"][key] for key in ("epochs", "steps")} | {"stop_at": None},
+        train={key: now["train"][key] for key in ("epochs", "steps") if not record.search} | {"stop_at": None},
         evaluate={"fold": number},
         execution=now["execution"],
         checkpoint=now["checkpoint"] | {"keep": 1},

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,10 +83,11 @@ def plan(
 def _without_weights(recipe: Recipe, trust_code: bool) -> Assembly:
     """On the meta device, where a network of any size costs nothing, unless its constructor needs real numbers."""
     resolved, _ = resolve_inputs(recipe, trust_code=trust_code)
+    build = partial(assemble_resolved, resolved, asked=recipe, download=False, trust_code=trust_code)
     try:
-        return assemble_resolved(resolved, device=torch.device("meta"), trust_code=trust_code)
+        return build(device=torch.device("meta"))
     except (BadInputError, RuntimeError):
-        return assemble_resolved(resolved, download=False, trust_code=trust_code)
+        return build()
 
 
 def _bytes(memory: str | int) -> int:

@@ -10,10 +10,12 @@ from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.api.report import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.config.draft import Overrides
+from parfocal.config.durations import in_seconds
 from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
+from parfocal.core.stopwatch import began
 from parfocal.distributed.launcher import run_job
 from parfocal.distributed.process_group import ProcessGroup, is_main_process
 from parfocal.exports.preflight import PlannedExports
@@ -70,6 +72,7 @@ def train(
     With `dry_run`, the recipe is resolved and checked, and nothing is downloaded, trained or written.
     With `overwrite`, the exports and the report replace any file of their names. It never replaces a run.
     """
+    start = began()
     if output is None:
         named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
@@ -79,7 +82,8 @@ def train(
     (planned := PlannedExports(recipe, RunFolder(folder), overwrite)).check()
     if dry_run:
         return _dry_run(recipe, planned, trust_code)
-    job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse)
+    deadline = start + in_seconds(recipe.train.budget) if recipe.train.budget else None
+    job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse, deadline)
     try:
         record = run_job(job, recipe.execution, job.check)
     except DivergedError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from parfocal.cli.text import table
+from parfocal.core.messages import columns
 
 if TYPE_CHECKING:
     from parfocal.api.check import CheckResult, SplitSummary
@@ -41,7 +41,7 @@ def _splits(splits: dict[str, SplitSummary]) -> str:
         sizes = (split.sizes.smallest, split.sizes.median, split.sizes.largest) if split.sizes else ()
         shown = [f"{width}×{height}" for width, height in sizes] or ["-"] * 3
         rows.append((name, f"{split.samples:,}", f"{len(split.class_counts):,}", shown[0], shown[1], shown[2]))
-    return table(rows)
+    return columns(rows)
 
 
 def _classes(splits: dict[str, SplitSummary]) -> str:
@@ -54,7 +54,7 @@ def _classes(splits: dict[str, SplitSummary]) -> str:
     rows += [[name, *(f"{own.get(name, 0):,}" for own in counts)] for name in names]
     if hidden:
         rows.insert(1 + _MOST_CLASSES_SHOWN // 2, [f"({hidden:,} more)", *[""] * len(counts)])
-    return table(rows) if names else ""
+    return columns(rows) if names else ""
 
 
 def _findings(findings: dict[str, list[str]]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar
 
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
 from parfocal.core.messages import printable
+from parfocal.core.stopwatch import waiting
 from parfocal.core.system.allocator import release_freed_memory, tune_allocator
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ T = TypeVar("T")
 def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, debug: bool) -> None:
     tune_allocator()
     try:
-        with _output_to_standard_error():
+        with _output_to_standard_error(), waiting():
             result = action()
     except Interrupted as interruption:
         _fail(str(interruption), interruption.exit_code, as_json)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
-from parfocal.core.messages import one_cell
+from parfocal.core.messages import columns, one_cell
 from parfocal.core.metrics import metric_named, metrics_text
 from parfocal.tasks import task_spec
 
@@ -20,15 +20,6 @@ if TYPE_CHECKING:
     from parfocal.api.plan import PlanResult
     from parfocal.api.report import Headline, ReportResult
     from parfocal.exports.quantized import QuantizeResult
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Columns, the first aligned left and the others right."""
-    rows = [list(map(one_cell, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
-    )
 
 
 def training(result: results.TrainResult) -> str:
@@ -92,7 +83,7 @@ def dry_run(result: results.DryRunResult) -> str:
 def evaluation(result: results.EvalResult) -> str:
     loss = "" if result.loss is None else f"  loss {result.loss:.4f}"
     summary = f"{result.samples:,} images: {metrics_text(result.metrics, result.metric_info)}{loss}"
-    return "\n".join([*([table(result.table), ""] if result.table else []), summary, result.remark]).rstrip()
+    return "\n".join([*([columns(result.table), ""] if result.table else []), summary, result.remark]).rstrip()
 
 
 def predictions(result: results.PredictResult) -> str:
@@ -122,7 +113,7 @@ def quantization(result: QuantizeResult) -> str:
     sensitive = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in result.sensitivity.items()]
     return "\n".join(
         [
-            table([("in ONNX Runtime", "float", result.profile), *rows]),
+            columns([("in ONNX Runtime", "float", result.profile), *rows]),
             "",
             f"On {result.samples:,} images its agreement with float is {result.agreement:.2%} ({result.sqnr:.1f} dB).",
             f"On this machine the file is {pace} float.",
@@ -158,7 +149,13 @@ def alignment(result: AlignResult) -> str:
     if result.worst_tensors:
         kinds = [(kind, f"{error:.1e}") for kind, error in result.worst_by_kind.items()]
         tensors = [(one.name, one.kind, f"{one.error:.1e}") for one in result.worst_tensors]
-        lines += ["", table([("compared", "error"), *kinds]), "", table([("worst tensors", "", "error"), *tensors]), ""]
+        lines += [
+            "",
+            columns([("compared", "error"), *kinds]),
+            "",
+            columns([("worst tensors", "", "error"), *tensors]),
+            "",
+        ]
     else:
         lines.append("No step could be applied: every gradient overflowed, or the loss is not finite.")
     if result.first_departure:
@@ -178,8 +175,8 @@ def alignment(result: AlignResult) -> str:
 
 
 def plan(result: PlanResult) -> str:
-    columns = {"as written": result.current, "proposed" if result.fits else "the least": result.proposed}
-    shown = {title: prediction for title, prediction in columns.items() if prediction is not None}
+    layouts = {"as written": result.current, "proposed" if result.fits else "the least": result.proposed}
+    shown = {title: prediction for title, prediction in layouts.items() if prediction is not None}
     labels = {
         "weights": "weights",
         "optimizer_state": "optimizer state",
@@ -191,7 +188,7 @@ def plan(result: PlanResult) -> str:
     }
     rows = [(label, *(_size(getattr(one, key)) for one in shown.values())) for key, label in labels.items()]
     lines = [
-        table([("per device", *shown), *rows]),
+        columns([("per device", *shown), *rows]),
         "",
         *(f"{title}: {one.layout}" for title, one in shown.items()),
         "",

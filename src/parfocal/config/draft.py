@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from parfocal.config.formats import DEEPEST, Key, parse_value
 from parfocal.config.paths import path_keys
-from parfocal.config.recipe import Recipe, recipe_class
+from parfocal.config.recipe import LENGTH_KEYS, Recipe, recipe_class
 from parfocal.config.sections.data import SYNTHETIC
 from parfocal.config.validation import explain, owner_of, section_at
 from parfocal.core.errors import BadInputError
@@ -28,7 +28,6 @@ _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _NOT_A_PATH = re.compile(
     rf"auto|{SYNTHETIC}|{IN_MEMORY}.*|(?i:yes|no|on|off|true|false)|hf[-_]hub:.*|\w+://.*|0|0?\.\d+|"
 )
-_LENGTH_KEYS: dict[Key, str] = {("train", "epochs"): "steps", ("train", "steps"): "epochs"}
 
 
 @dataclass
@@ -109,7 +108,7 @@ def _anchored(value: Any, key: Key, folder: Path) -> Any:
 
 def _merge(base: dict[str, Any], child: dict[str, Any], key: Key) -> None:
     for name, value in child.items():
-        if (other := _LENGTH_KEYS.get((*key, name))) and value is not None and other not in child:
+        for other in _other_lengths((*key, name)) - child.keys() if value is not None else ():
             base.pop(other, None)
         if value is None and not key and name not in ("ema", "seed"):
             continue  # a section with all its keys commented out
@@ -148,8 +147,12 @@ def _assign(tree: dict[str, Any], key: Key, value: Any) -> None:
             child = [] if child is None else [child]
         node[place] = child if isinstance(child, dict | list) else {}
         node = node[place]
-    if key in _LENGTH_KEYS and value is not None:
-        tree["train"].pop(_LENGTH_KEYS[key], None)
+    for other in _other_lengths(key) if value is not None else ():
+        tree["train"].pop(other, None)
+
+
+def _other_lengths(key: Key) -> set[str]:
+    return {*LENGTH_KEYS} - {key[-1]} if key in [("train", name) for name in LENGTH_KEYS] else set()
 
 
 @functools.cache

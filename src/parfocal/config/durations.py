@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 _TERM = re.compile(r"\s*([+-]?)\s*(\d+\.?\d*|\.\d+)\s*(%|[a-z]*)\s*")
-_UNITS = {
+_UNITS: dict[str, tuple[str, int | Fraction]] = {
     **dict.fromkeys(["", "update", "updates", "step", "steps"], ("steps", 1)),
     **dict.fromkeys(["epoch", "epochs"], ("epochs", 1)),
     "%": ("percent", 1),
+    "ms": ("seconds", Fraction(1, 1000)),
     **dict.fromkeys(["s", "sec", "second", "seconds"], ("seconds", 1)),
     **dict.fromkeys(["min", "minute", "minutes"], ("seconds", 60)),
     **dict.fromkeys(["h", "hour", "hours"], ("seconds", 3600)),
@@ -44,6 +45,10 @@ def parse_duration(duration: int | str) -> Amount:
     if amount.steps.denominator != 1:
         raise ValueError("a bare number counts whole steps; for a share write '0.5 epochs' or '10%'")
     return amount
+
+
+def in_seconds(time: str) -> float:
+    return float(parse_duration(time).seconds)
 
 
 @dataclass(frozen=True)

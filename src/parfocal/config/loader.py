@@ -76,7 +76,7 @@ def source_name(source: Source) -> str:
     """A short name for runs made from this source."""
     if isinstance(source, Mapping):
         return "run"
-    path = Path(source).resolve()
+    path = user_path(source).resolve()
     return (path.stem if path.is_file() else path.name.rpartition(":")[2]) or "run"
 
 

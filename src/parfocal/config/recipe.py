@@ -11,9 +11,11 @@ from parfocal.config.sections.data import Data
 from parfocal.config.sections.execution import Execution
 from parfocal.config.sections.fields import (
     Auto,
+    ClockTime,
     Code,
     Count,
     Duration,
+    FileSize,
     Interval,
     Natural,
     NonNegative,
@@ -31,6 +33,8 @@ from parfocal.core.callables import names_code
 from parfocal.tasks import DEFAULT_TASK, task_spec, usable_tasks
 
 RECIPE_VERSION = 1
+LENGTH_KEYS = ("epochs", "steps", "budget")
+"""Of `train`. Each stands in the place of the others."""
 
 
 class Init(Section):
@@ -45,7 +49,8 @@ class Init(Section):
 class Model(Section):
     name: Text = "auto"
     """Any timm model, one of our own (`iresnet50`, …), or `package.module:callable`. `auto` is the network that
-    `pretrained` names, else `resnet18`, or `vit_small_patch16_224` for DINO."""
+    `pretrained` names. Otherwise `classify` and `regress` choose it on the training images, and for the other tasks
+    it is `resnet18`, or `vit_small_patch16_224` for DINO."""
     pretrained: bool | Text = "auto"
     """`auto` (if the model has weights, except for DINO), true, false, a weights file, a run folder, a URL, or
     `hf-hub:OWNER/NAME`."""
@@ -60,6 +65,10 @@ class Model(Section):
     freeze: Patterns = ()
     """Parameters that are not trained; `backbone` is all but a classifier's head. A frozen BatchNorm keeps its
     statistics too."""
+    max_latency: ClockTime | None = None
+    """The most that the exported file may take for one image on this machine's CPU, such as `10 ms`."""
+    max_size: FileSize | None = None
+    """The largest that the exported float file may be, such as `5 MB`."""
 
 
 class EarlyStopping(Section):
@@ -76,11 +85,16 @@ class EarlyStopping(Section):
 
 class Train(Section):
     epochs: Positive | None = None
-    """The length of the run in epochs, which may be a fraction. Default: 10, or 100 for DINO."""
+    """The length of the run in epochs, which may be a fraction. Default: 10, or 100 for DINO. Fine-tuning gets at
+    least 50 steps, and a frozen backbone that `model.name=auto` has chosen gets none."""
     steps: Natural | None = None
-    """Or its length in steps. An override of one replaces the other."""
-    batch_size: Count = 64
-    """Samples per optimizer step, over all devices and micro-batches."""
+    """Or its length in steps. An override of one of the three replaces the others."""
+    budget: ClockTime | None = None
+    """Or the time that the whole command may take, such as `5 min`. It is turned once into a network, a size and
+    `steps`."""
+    batch_size: Auto | Count = "auto"
+    """Samples per optimizer step, over all devices and micro-batches. `auto` is 64, or 32 to fine-tune on up to 5,000
+    images."""
     norm_batch: Auto | Count = "auto"
     """Samples that share BatchNorm statistics. `auto` is the largest divisor of the batch from 8 to 32, else all."""
     epoch_size: Positive | None = None
@@ -91,14 +105,23 @@ class Train(Section):
     """End the run here without changing its schedules. `--resume` can go on from there."""
     early_stopping: EarlyStopping = EarlyStopping()
 
+    @property
+    def batch(self) -> int:
+        """`batch_size` as a number."""
+        return 64 if self.batch_size == "auto" else self.batch_size
+
+    @property
+    def has_length(self) -> bool:
+        return any(getattr(self, key) is not None for key in LENGTH_KEYS)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.epochs is not None and self.steps is not None:
-            raise ValueError("give `epochs` or `steps`, not both")
-        if self.norm_batch != "auto" and self.batch_size % self.norm_batch:
-            nearest = max(1, round(self.batch_size / self.norm_batch)) * self.norm_batch
+        if len(given := [key for key in LENGTH_KEYS if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"give `{given[0]}` or `{given[1]}`, not both")
+        if self.norm_batch != "auto" and self.batch % self.norm_batch:
+            nearest = max(1, round(self.batch / self.norm_batch)) * self.norm_batch
             raise ValueError(
-                f"norm_batch ({self.norm_batch}) must divide batch_size ({self.batch_size}); "
+                f"norm_batch ({self.norm_batch}) must divide batch_size ({self.batch}); "
                 f"try train.batch_size={nearest} or train.norm_batch=auto"
             )
         return self
@@ -201,6 +224,13 @@ class Recipe(Section):
     execution: Execution = Execution()
     quantization: Quantization | None = None
     """Absent for a float model. In `train`, it means quantization-aware training."""
+
+    @model_validator(mode="after")
+    def _budget_can_be_kept(self) -> Self:
+        if self.train.budget and (self.evaluate.folds or self.quantization is not None):
+            other = "evaluate.folds" if self.evaluate.folds else "quantization-aware training"
+            raise ValueError(f"train.budget cannot plan for {other}. Set train.epochs in its place")
+        return self
 
     @staticmethod
     def of(tree: Mapping[str, Any]) -> "Recipe":

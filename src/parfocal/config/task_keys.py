@@ -18,7 +18,9 @@ ONE_VIEW = ("augment", "ema", "model.new_head")
 PER_IMAGE = ("data.group", "evaluate.fold", "evaluate.folds", "evaluate.samples")
 """Of one that scores each image by itself."""
 MIXING = ("augment.mixup", "augment.cutmix", "augment.mix_probability", "augment.cutmix_share", "augment.mix_partner")
-OPTIONAL_KEYS = (*ONE_VIEW, *PER_IMAGE, *MIXING, "augment.size", "evaluate.top_k", "execution.centers")
+SEARCHING = ("model.max_latency", "model.max_size", "train.budget")
+"""Of one that chooses its own network."""
+OPTIONAL_KEYS = (*ONE_VIEW, *PER_IMAGE, *MIXING, *SEARCHING, "augment.size", "evaluate.top_k", "execution.centers")
 """A task reads those in its `READS`. The innermost entry counts, and every task reads the other keys."""
 _ALWAYS_READ = ("augment.crop_ratio", "augment.custom", "augment.repeats")
 _EARLIER_DEFAULTS: dict[str, object] = {"augment.flip": 0.5}

@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,6 +17,17 @@ def printable(text: str) -> str:
 def one_cell(text: str) -> str:
     """A name that cannot pass for more columns or lines of the output."""
     return printable(text).replace("\t", "\\t").replace("\n", "\\n")
+
+
+def columns(rows: Sequence[Sequence[str]], *left: int) -> str:
+    """A table. The first column is aligned left, as are those at these places, and the others right."""
+    cells = [list(map(one_cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = [str.ljust if place in (0, *left) else str.rjust for place in range(len(widths))]
+    return "\n".join(
+        "  ".join(align(cell, width) for align, cell, width in zip(sides, row, widths, strict=True)).rstrip()
+        for row in cells
+    )
 
 
 class _StandardError(logging.Handler):

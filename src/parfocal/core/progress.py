@@ -53,9 +53,10 @@ class Progress:
                 Progress._display = None
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        is_first = self._done == self._done_at_start
         self._done += count
         if Progress._display is not None:
-            Progress._display.update(self._bar, completed=self._done, note=note)
+            Progress._display.update(self._bar, completed=self._done, note=note, refresh=is_first)
         elif (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             throughput = (now - self._started) / max(1, self._done - self._done_at_start)

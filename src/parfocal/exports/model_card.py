@@ -73,7 +73,7 @@ def _training(source: ModelSource, recipe: Recipe | None) -> Iterator[tuple[str,
     if source.run is None or recipe is None or (model := (record := source.run.read_record()).model) is None:
         return
     sizes = [split.samples for split in record.data.values()]
-    yield "Training", f"{model.step:,} steps of {recipe.train.batch_size}, on {sizes[0]:,} images"
+    yield "Training", f"{model.step:,} steps of {recipe.train.batch}, on {sizes[0]:,} images"
     if (one := record.estimate) is not None:
         text = metric_named(record.all_metrics, one.metric).text
         interval = f"95% interval: {text(one.low)} to {text(one.high)}"

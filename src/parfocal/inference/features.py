@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from parfocal.core.contracts import Images, Runner
 from parfocal.core.errors import BadInputError
+from parfocal.data.dataset import Dataset
 from parfocal.data.decode.decoder import detached
 from parfocal.models.layers.embedding import unit_length
+from parfocal.training.setup.known_features import KnownFeatures
 
 
 def indexed_features(runner: Runner, images: Images, title: str) -> tuple[Tensor, Tensor]:
@@ -18,6 +21,20 @@ def indexed_features(runner: Runner, images: Images, title: str) -> tuple[Tensor
     if not (parts := [part for theirs in runner.gather(own) for part in theirs]):
         raise BadInputError(f"None of these {len(images):,} images could be read, starting with {images.name(0)}.")
     indices, order = torch.cat([indices for indices, _ in parts]).sort()
+    return indices, torch.cat([features for _, features in parts])[order]
+
+
+def completed_features(
+    runner: Runner, images: Dataset, title: str, known: KnownFeatures | None
+) -> tuple[Tensor, Tensor]:
+    """The same, computed only for the images that are not `known`."""
+    if known is None:
+        return indexed_features(runner, images, title)
+    found, features = known.find(images.rows)
+    rest = np.setdiff1d(np.arange(len(images)), found.numpy())
+    own = [(rest[batch.indices.numpy()], outputs) for outputs, batch in runner.outputs(images.subset(rest), title)]
+    parts = [(found.numpy(), features), *(part for theirs in runner.gather(own) for part in theirs)]
+    indices, order = torch.from_numpy(np.concatenate([indices for indices, _ in parts])).sort()
     return indices, torch.cat([features for _, features in parts])[order]
 
 

@@ -118,7 +118,7 @@ def arrange(
     layout = Layout(
         settings,
         precision,
-        train.batch_size,
+        train.batch,
         decided(train.norm_batch) if batch_norms(network) else None,
         stages,
         replicas,

@@ -15,7 +15,7 @@ from parfocal.reports.html.page import Section, page
 from parfocal.reports.sections import comparison
 from parfocal.reports.sections.augmented import augmented_samples
 from parfocal.reports.sections.curves import curves_of_one, curves_of_several
-from parfocal.reports.sections.overview import facts, overview, subtitle
+from parfocal.reports.sections.overview import choice, facts, overview, subtitle
 from parfocal.reports.sections.quantization import findings_of, quantized_files
 from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
 from parfocal.reports.task_report import Makers, report_of
@@ -33,6 +33,8 @@ def report_of_one(context: ReportContext) -> Document:
     makers: Makers = {"Curves": partial(curves_of_one, run)} | report_of(run).sections(context)
     if run.recipe.quantization is not None or findings_of(run):
         makers["Quantization"] = partial(quantized_files, run)
+    if run.record.search is not None:
+        makers["Choice of network"] = partial(choice, run.record.search)
     makers["Augmented samples"] = partial(augmented_samples, context)
     makers["Recipe"] = partial(resolved_recipe, run)
     makers["Setting"] = partial(facts, run)

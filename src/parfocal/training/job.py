@@ -1,8 +1,10 @@
 """One process's part in a training job, from the request to the finished run."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import nn
 
@@ -18,10 +20,10 @@ from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import BatchRunner, EvalLoader
-from parfocal.layout.arrangement import Layout
 from parfocal.layout.devices import device_name
 from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.size import count_parameters
+from parfocal.training.budget import steps_within
 from parfocal.training.checkpoints.writer import clear_after
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.host_checks import check_same_job, check_shared_folder
@@ -46,6 +48,8 @@ class TrainingJob:
     trust_code: bool
     rehearse: Callable[[Assembly], None] | None = None
     """Refuses what would otherwise fail only after training."""
+    deadline: float | None = None
+    """When `train.budget` is spent, on the wall clock."""
 
     def check(self, process_group: ProcessGroup) -> None:
         self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(process_group)
@@ -70,19 +74,11 @@ class TrainingJob:
             if process_group.size > process_group.host_size:
                 check_same_job(assembly, layout, process_group)
                 check_shared_folder(self.folder.path, process_group)
-            process_group.from_main(lambda: self.rehearse and self.rehearse(assembly))
+            exporting = process_group.from_main(partial(self._rehearsal, assembly))
             record = self._record(assembly, stored, process_group)
             process_group.from_main(lambda: self._claim(stack, record, assembly, stored, locked=existed))
-            _introduce(assembly, layout, process_group, stored)
+            _introduce(assembly, stored)
             assembly.fill_caches()
-            metrics_log = None
-            if process_group.is_main:
-                step = stored.checkpoint.step if stored else None
-                trackers = Trackers(self.folder, assembly.recipe)
-                stack.callback(lambda: trackers.end("failed" if record.status == "running" else record.status))
-                metrics_log = MetricsLog(
-                    self.folder, step, tensorboard=assembly.recipe.log.tensorboard, trackers=trackers
-                )
             preprocessing, data = assembly.metadata.preprocessing, assembly.recipe.data
             loader = Loader.for_device(data.workers, process_group.device, process_group.host_size)
             eval_loader = EvalLoader(
@@ -90,6 +86,13 @@ class TrainingJob:
             )
             was_prepared, head = _prepare(assembly, eval_loader, process_group) if stored is None else (False, None)
             mesh = Mesh(process_group, layout)
+            if stored is None and self.deadline is not None:
+                assembly = assembly.with_steps(steps_within(self.deadline - exporting, assembly, mesh, eval_loader))
+                record.total_steps = assembly.clock.total
+                process_group.from_main(lambda: self.folder.write_start(record, assembly.recipe))
+            if steps := assembly.clock.total:
+                log.info(f"{steps:,} steps of {layout.batch_size} on {device_name(process_group.device)}: {layout}.")
+            metrics_log = self._metrics_log(stack, assembly.recipe, record, stored) if process_group.is_main else None
             executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, assembly.recipe.seed)
             run = Run(assembly, executor, eval_loader, self.folder, record, metrics_log, head)
             try:
@@ -107,10 +110,25 @@ class TrainingJob:
                 log.warning(f"{len(record.skipped):,} images could not be read: {some_of(record.skipped)}.")
             return record
 
+    def _rehearsal(self, assembly: Assembly) -> float:
+        """The seconds that it takes, as it will again at the end."""
+        start = time.monotonic()
+        if self.rehearse:
+            self.rehearse(assembly)
+        return time.monotonic() - start
+
+    def _metrics_log(self, stack: ExitStack, recipe: Recipe, record: RunRecord, stored: StoredRun | None) -> MetricsLog:
+        trackers = Trackers(self.folder, recipe)
+        stack.callback(lambda: trackers.end("failed" if record.status == "running" else record.status))
+        step = stored.checkpoint.step if stored else None
+        return MetricsLog(self.folder, step, tensorboard=recipe.log.tensorboard, trackers=trackers)
+
     def _assemble(self, stored: StoredRun | None, process_group: ProcessGroup | None = None) -> Assembly:
         check_trackers(self.requested.log)
         if stored is None:
-            return assemble(self.requested, trust_code=self.trust_code, process_group=process_group)
+            return assemble(
+                self.requested, trust_code=self.trust_code, process_group=process_group, deadline=self.deadline
+            )
         return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 
     def _lock_existing(self, stack: ExitStack) -> bool:
@@ -151,6 +169,7 @@ class TrainingJob:
             preprocessing=assembly.metadata.preprocessing,
             data=describe_splits(assembly.splits),
             teacher=assembly.teacher() if assembly.teacher else None,
+            search=assembly.search,
             metrics=dict(assembly.task.metric_info),
             environment=describe_environment(process_group) if process_group.is_main else {},
             requested=self.requested.as_tree(),
@@ -192,15 +211,15 @@ def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], Batch
     if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
         return None
     found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
-    return found and Measurement.of(found[0], assembly.task.metric, assembly.metric, found[1].numpy())
+    head = found and Measurement.of(found[0], assembly.task.metric, assembly.metric, found[1].numpy())
+    return head.with_more_errors(assembly.search.luck) if head and assembly.search else head
 
 
-def _introduce(assembly: Assembly, layout: Layout, process_group: ProcessGroup, stored: StoredRun | None) -> None:
+def _introduce(assembly: Assembly, stored: StoredRun | None) -> None:
     recipe = assembly.recipe
     log.info(
         f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
-        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers).\n"
-        f"{assembly.clock.total:,} steps of {recipe.train.batch_size} on {device_name(process_group.device)}: {layout}."
+        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers)."
     )
     if unused := sorted(assembly.profile.unused):
         log.warning(

@@ -84,6 +84,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     first_request = dict(flat_keys(Recipe.of(stored.record.requested)))
     # An earlier release filled some in, though nobody had asked.
     first_request |= dict.fromkeys(CROP_AND_FLIP_KEYS, "auto")
+    first_request |= {"train.batch_size": "auto"} if first_request["train.batch_size"] == 64 else {}
     # Data may move and a run may grow, so these are judged by the samples and the number of steps that they give.
     free = (
         *NEUTRAL_KEYS,

@@ -97,7 +97,7 @@ class Run:
             self._eval_loader.skipped.update(new)
 
     def log(self) -> None:
-        reading, throughput = self._executor.read(), self._throughput.take(self._recipe.train.batch_size)
+        reading, throughput = self._executor.read(), self._throughput.take(self._recipe.train.batch)
         metrics = {
             "epoch": self.step / self._assembly.clock.epoch,
             **reading.means,

@@ -183,7 +183,7 @@ def test_folders_and_objects_may_be_labelled_with_numbers(parts):
     [
         ("image,age", ["1", "2", "old"], r"table.csv:4: 'old' in 'age' is no number"),
         ("image,age", ["1", "2,5"], r"table.csv:3: the row has more cells"),
-        ("image,age,price", ["1,5", "7,2", "3,9"], r"any of 'age'.*'price'.*label_column='age'"),
+        ("image,age,price", ["1,5", "7,2", "3,9"], r"label_column=age .*\n.*label_column=price"),
         ("image,kind,site", ["a,b", "c,d"], "no column of numbers"),
         ("image,age", ["", "NA"], "No image .* has a value"),
         ("image,age", ["3"] * 8, "'age' is 3 for every training image"),

@@ -73,10 +73,14 @@ def test_fine_tuning_moves_the_heads_figure_only_as_far_as_the_hold_out_shows():
     kept = after([start, np.arange(30) < 10], head)
     assert (kept.value, kept.samples, (kept.low, kept.high)) == (0.8, 300, wilson(0.8, 300))
     lucky = after([start, np.arange(30) < 26], head)
-    assert 0.8 < lucky.value < 0.83
+    assert 0.8 < lucky.value < 26 / 30
     assert lucky.high - lucky.low > 1.5 * (kept.high - kept.low)
     transformed = after([np.arange(30) < 12, np.arange(30) < 29], head.model_copy(update={"value": 0.4}))
-    assert (transformed.value, transformed.samples) == (pytest.approx(29 / 30), 30)
+    assert 0.85 < transformed.value < 29 / 30 < transformed.high
+    flawless = after([np.arange(30) < 26, np.arange(30) < 30], head.model_copy(update={"value": 0.94}))
+    assert 0.94 < flawless.value < 0.98
+    ample = after([np.arange(200) < 80, np.arange(200) < 190], head.model_copy(update={"value": 0.4}))
+    assert (ample.value, ample.samples) == (pytest.approx(0.95), 200)
 
 
 def test_cross_validating_the_head_does_not_learn_a_groups_label_by_heart():

@@ -1,9 +1,20 @@
 """The base of every recipe section, and the kinds of value that recur in them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+)
 
 from parfocal.config.durations import parse_duration
 from parfocal.core.callables import names_code
@@ -48,6 +59,24 @@ def _interval(value: int | str) -> int | str:
     return value
 
 
+def _clock_time(value: Any) -> Any:
+    with suppress(ValueError):
+        if (amount := parse_duration(value)).seconds > 0 and not amount.counts_steps:
+            return value
+    raise ValueError("write a time with its unit, such as '10 ms', '90 s', '5 min' or '2 h'")
+
+
+def _file_size(value: Any) -> Any:
+    with suppress(ValueError):
+        if str(value).strip()[-1:].isalpha() and in_bytes(value):
+            return value
+    raise ValueError("write a size with its unit, such as '5 MB'")
+
+
+def in_bytes(size: str) -> int:
+    return TypeAdapter(ByteSize).validate_python(size)
+
+
 def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("give the smaller number first")
@@ -74,6 +103,8 @@ Text = Annotated[str, Field(min_length=1)]
 Code = Annotated[str, AfterValidator(_code)]
 Duration = Annotated[int | str, AfterValidator(_duration)]
 Interval = Annotated[int | str, AfterValidator(_interval)]
+ClockTime = Annotated[str, BeforeValidator(_clock_time)]
+FileSize = Annotated[str, BeforeValidator(_file_size)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 """A list, which may be written as its only item."""
 Patterns = Several[Text]

@@ -37,13 +37,16 @@ class Found(NamedTuple):
     test: Path | None = None
 
 
-def find_splits(path: Path, data: Data | None = None, *, needs_labels: bool = True) -> Found:
-    """The sources of the splits at `path`. Inside an archive, their paths lead through it."""
+def find_splits(path: Path, data: Data | None = None, *, needs_labels: bool = True, may_nest: bool = False) -> Found:
+    """The sources of the splits at `path`. Inside an archive, their paths lead through it.
+
+    With `may_nest`, several levels of folders may name a class together.
+    """
     data = data or Data()
     real = unpacked(path) if is_download(path) else on_disk(path)
     if not real.is_dir() or not data.discover:
         return Found(path)
-    found = _Search(data, needs_labels).splits(real)
+    found = _Search(data, needs_labels, may_nest).splits(real)
     train, val, test = (one and path / one.relative_to(real) for one in found)
     assert train is not None
     return Found(train, val, test)
@@ -53,6 +56,7 @@ def find_splits(path: Path, data: Data | None = None, *, needs_labels: bool = Tr
 class _Search:
     data: Data
     needs_labels: bool
+    may_nest: bool
 
     def splits(self, folder: Path) -> Found:
         for _ in range(_MOST_WRAPPERS):
@@ -66,9 +70,9 @@ class _Search:
             if (inner := _wrapped(folder, children)) is None:
                 break
             if is_archive(inner):
-                return find_splits(inner, self.data, needs_labels=self.needs_labels)
+                return find_splits(inner, self.data, needs_labels=self.needs_labels, may_nest=self.may_nest)
             folder = inner
-        if self.needs_labels:
+        if self.needs_labels and not self.may_nest:
             _refuse_parts(folder, _with_images(folder))
         return Found(folder)
 

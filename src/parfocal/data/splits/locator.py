@@ -27,7 +27,7 @@ def locate_splits(recipe: Recipe, lineage: Lineage | None = None, *, search: boo
         raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")
     train, val, test = Path(data.train), None, None
     if search and data.train != SYNTHETIC:
-        train, val, test = find_splits(train, data, needs_labels=own.LEARNS_LABELS)
+        train, val, test = find_splits(train, data, needs_labels=own.LEARNS_LABELS, may_nest=own.NESTS_CLASSES)
     if "auto" in (data.val, data.test) and not is_seeded and (roles := _roles_in_table(train, own)):
         val, test = (found or (train if role in roles else None) for role, found in (("val", val), ("test", test)))
     located = {"train": data.train if data.train == SYNTHETIC else str(train), "val": data.val, "test": data.test}

@@ -22,6 +22,8 @@ class TaskData(Generic[R]):
     HOLD_OUT: ClassVar[float] = 0.1
     """Of the training images, where no validation split comes with them."""
     LABELS: ClassVar[str] = "classes"
+    NESTS_CLASSES: ClassVar[bool] = False
+    """Whether several levels of folders may name a class together."""
     LEARNS_LABELS: ClassVar[bool] = True
     """Whether a later run must not be scored on what this one has trained on."""
 

@@ -11,6 +11,7 @@ from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, table, tile, tiles, warning
 from parfocal.reports.metrics import estimates, metric_of, range_text
 from parfocal.reports.task_report import report_of
+from parfocal.training.setup.search_record import SearchRecord
 
 _ENDINGS = {
     "running": "The run had not ended when this was written: it was still training, or was killed.",
@@ -63,6 +64,15 @@ def facts(run: History) -> Markup:
         "Git commit": git and git["commit"] + (", with uncommitted changes" if git["dirty"] else ""),
     }
     return table((), [(name, str(value)) for name, value in rows.items() if value], "text")
+
+
+def choice(search: SearchRecord) -> Markup:
+    heading, *rows = search.rows()
+    method = (
+        "Each score is that of a linear head on frozen features, cross-validated on a sample of the training images."
+    )
+    rule = "A dearer network must win by more than the noise, and by more than fine-tuning would add to a cheaper one."
+    return joined(table(heading, rows, "text"), note(f"{method} {rule}"))
 
 
 def _warnings(run: History) -> Iterator[Markup]:

@@ -15,7 +15,10 @@ from parfocal.tasks.classify.multi_label import MultiLabelClassification
 from parfocal.tasks.classify.stored_head import load_start
 from parfocal.tasks.classify.task import Classification, activation_of
 from parfocal.tasks.classify.teacher import teacher_fingerprint, with_teacher
+from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
+from parfocal.tasks.common.search.choice import with_network
+from parfocal.tasks.common.search.probes import ClassProbe, Probe, ValueProbe
 from parfocal.tasks.common.separability import Separability
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
@@ -23,15 +26,17 @@ from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     recipe, splits = request.recipe, request.open_splits()
-    classes, model = tuple(splits.train.classes), recipe.model
+    classes = tuple(splits.train.classes)
     if len(classes) < 2:
         raise BadInputError(
             f"{splits.train.origin} has only the class {classes[0]!r}, and a classifier needs two or more. "
             "Name the folder that holds the class folders, or a table of labels."
         )
     request = replace(request, recipe=_resolve_labels(recipe, splits.train))
-    test = Separability(len(classes), multi_label=request.recipe.data.multi_label is True)
-    request = with_crop_and_flip(request, splits.train, test)
+    multi_label, describe = request.recipe.data.multi_label is True, partial(_metadata, classes)
+    probe: Probe = ValueProbe(lambda sample: sample.truth.astype(float)) if multi_label else ClassProbe()
+    request = with_fine_tuning(with_network(request, splits, probe, describe), len(splits.train))
+    request = with_crop_and_flip(request, splits.train, Separability(len(classes), multi_label=multi_label))
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     splits = with_caches(splits, recipe, preprocessing)
@@ -39,20 +44,25 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     network = network_with_head(request, len(classes))
     new_head = load_start(request, network, splits.train)
     recipe = with_head_settings(recipe, network, len(classes), recipe.classify.fit_head, new_head=new_head)
-    metadata = ClassifierMetadata(
-        classes=classes,
-        activation=activation_of(recipe),
-        multi_label=recipe.data.multi_label is True,
-        preprocessing=preprocessing,
-        network=model.name,
-        network_args=model.args,
-    )
+    metadata = describe(request)
     kind = MultiLabelClassification if metadata.multi_label else Classification
-    plain = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment))
+    plain = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment), request.features)
     task = with_teacher(plain, metadata, request)
     clock, teacher = clock_of(recipe.train, len(splits.train)), recipe.classify.distill.teacher
     fingerprint = partial(teacher_fingerprint, teacher) if teacher else None
-    return BuiltTask(recipe, splits, metadata, transform, task, clock, fingerprint)
+    return BuiltTask(recipe, splits, metadata, transform, task, clock, fingerprint, search=request.search)
+
+
+def _metadata(classes: tuple[str, ...], request: BuildRequest[ClassifyRecipe]) -> ClassifierMetadata:
+    recipe = request.recipe
+    return ClassifierMetadata(
+        classes=classes,
+        activation=activation_of(recipe),
+        multi_label=recipe.data.multi_label is True,
+        preprocessing=request.preprocessing,
+        network=recipe.model.name,
+        network_args=recipe.model.args,
+    )
 
 
 def _resolve_labels(recipe: ClassifyRecipe, train: Dataset) -> ClassifyRecipe:

@@ -15,6 +15,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.inference.features import indexed_features
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.task import Classification
+from parfocal.training.setup.known_features import KnownFeatures
 
 
 def average_precision(scores: Tensor, is_true: Tensor) -> float:
@@ -72,9 +73,14 @@ class MultiLabelClassification(Classification):
     """An image's target is its index, by which its classes are looked up: flags for all would not fit in memory."""
 
     def __init__(
-        self, recipe: ClassifyRecipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing
+        self,
+        recipe: ClassifyRecipe,
+        network: nn.Module,
+        train: Dataset,
+        preprocessing: Preprocessing,
+        known: KnownFeatures | None = None,
     ) -> None:
-        super().__init__(recipe, network, train, preprocessing)
+        super().__init__(recipe, network, train, preprocessing, known)
         sets, self.train_targets = train.all_labels(), torch.arange(len(train))
         self._most_labels = int(sets.sizes.max())
         # One more member, so that there is something to read past the last image's.

@@ -12,6 +12,7 @@ from parfocal.core.errors import BadInputError, suggestion
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.sampling import stratified_sample
 from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.models.freeze import batch_norms
 from parfocal.models.heads import Embeddings
 from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
 from parfocal.tasks.classify.config import ClassifyRecipe
@@ -21,6 +22,7 @@ from parfocal.tasks.classify.mixup import Mixer
 from parfocal.tasks.common.ema import averaged_weights
 from parfocal.tasks.common.head_network import has_bias, set_head
 from parfocal.tasks.common.linear_head import MOST_FOR_FOLDS, Embedded, fit_linear_head, out_of_fold_logits
+from parfocal.training.setup.known_features import KnownFeatures
 
 
 def activation_of(recipe: ClassifyRecipe) -> str:
@@ -35,7 +37,12 @@ class _Scoring(Protocol):
 
 class Classification(Task):
     def __init__(
-        self, recipe: ClassifyRecipe, network: nn.Module, train: Dataset, preprocessing: Preprocessing
+        self,
+        recipe: ClassifyRecipe,
+        network: nn.Module,
+        train: Dataset,
+        preprocessing: Preprocessing,
+        known: KnownFeatures | None = None,
     ) -> None:
         self._recipe, self._train, self._shape = recipe, train, preprocessing.shape
         self._normalize = Normalizer(preprocessing)
@@ -43,8 +50,9 @@ class Classification(Task):
             recipe.classify, train.classes, train.class_counts(), multi_label=recipe.data.multi_label is True
         )
         norm_batch: int = decided(recipe.train.norm_batch)
-        self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch_size, norm_batch, preprocessing.size)
+        self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch, norm_batch, preprocessing.size)
         self._for_folds: Embedded | None = None
+        self._known = known
 
         self.network = network
         self.ema_models = averaged_weights(recipe.ema)
@@ -52,8 +60,8 @@ class Classification(Task):
         self.sample_group = norm_batch if self._mixer.is_on else 1
         self.repeats_inputs = recipe.augment.only_flips
         self.metric, self.metric_info = recipe.evaluate.metric, trivial_top_k(recipe.evaluate.top_k, len(train.classes))
-        if self.metric not in (known := self._known_metrics()):
-            raise BadInputError(f"evaluate.metric should be one of {', '.join(known)}.{suggestion(self.metric, known)}")
+        if self.metric not in (names := self._known_metrics()):
+            raise BadInputError(f"evaluate.metric should be one of {', '.join(names)}.{suggestion(self.metric, names)}")
 
     def example_inputs(self, samples: int) -> Sequence[Tensor]:
         return (torch.zeros(samples, *self._shape),)
@@ -88,7 +96,9 @@ class Classification(Task):
         # With no step to follow, there is nothing to prepare the norms for.
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
-            embedded = self._embedded(runner, "fitting the head")
+            embedded = self._embedded(
+                runner, "fitting the head", None if rebases and batch_norms(self.network) else self._known
+            )
         weight, bias = self._fit(embedded, runner, with_bias=has_bias(self.network, classes))
         self._for_folds = embedded if len(self._train) <= MOST_FOR_FOLDS else None
         rebase_norms(self.network, runner.gather(moments))
@@ -116,9 +126,9 @@ class Classification(Task):
         """The weight and bias that turn the runner's outputs into this task's classes."""
         return self._fit(self._embedded(runner, title), runner, with_bias=with_bias)
 
-    def _embedded(self, runner: Runner, title: str) -> Embedded:
+    def _embedded(self, runner: Runner, title: str, known: KnownFeatures | None = None) -> Embedded:
         sample = stratified_sample(self._train, self._recipe.classify.fit_head_samples, self._recipe.seed)
-        return Embedded.of(runner, sample, title)
+        return Embedded.of(runner, sample, title, known)
 
     def _fit(self, embedded: Embedded, runner: Runner, *, with_bias: bool) -> tuple[Tensor, Tensor]:
         # One process's answer for all, as hosts may round differently.

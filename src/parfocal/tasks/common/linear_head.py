@@ -13,7 +13,8 @@ from parfocal.core.contracts import Runner
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.hold_out import folds
-from parfocal.inference.features import indexed_features
+from parfocal.inference.features import completed_features
+from parfocal.training.setup.known_features import KnownFeatures
 
 PerSampleLoss = Callable[[Tensor, Tensor], Tensor]
 Head = tuple[Tensor, Tensor]
@@ -40,8 +41,8 @@ class Embedded:
     groups: Indices
 
     @classmethod
-    def of(cls, runner: Runner, images: Dataset, title: str) -> Self:
-        indices, features = indexed_features(runner, images, title)
+    def of(cls, runner: Runner, images: Dataset, title: str, known: KnownFeatures | None = None) -> Self:
+        indices, features = completed_features(runner, images, title, known)
         images = images.subset(indices.numpy())
         truth = torch.from_numpy(images.all_labels().flags(len(images.classes)))
         return cls(features, truth, images.labels, images.group_numbers())

@@ -17,7 +17,7 @@ _NOTICEABLE_LOSS, _LARGE_LOSS = 0.02, 0.1
 _BEYOND_ERROR = 2.0
 
 
-_LEAST_AREA = {"flip": 0.6, "crop": 0.8, "own frame": 0.8}
+_LEAST_AREA = {"flip": 0.6, "crop": 0.8, "own frame": 0.8, "turn": 0.8, "light": 0.8}
 """Two classes that mirror each other and that the probe cannot tell apart give 0.5. But much of a class can lie at
 the border, too small for the probe to see, while the rest is told apart quite well."""
 TOO_FEW = "classes of so few images"

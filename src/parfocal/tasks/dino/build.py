@@ -47,7 +47,7 @@ def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
         if recipe.dino.views.local_crops:
             local_size = _size_that_works(network, recipe, preprocessing, local_size, width)
     freeze(network, recipe.model.freeze)
-    rate = usual_rate(recipe.optimizer) * _RATE_AT_BATCH_256 * recipe.train.batch_size / 256
+    rate = usual_rate(recipe.optimizer) * _RATE_AT_BATCH_256 * recipe.train.batch / 256
     rate *= 1 if recipe.model.pretrained is False else _FROM_PRETRAINED
     recipe = recipe.changed(
         optimizer=autos(recipe.optimizer, lr=float(f"{rate:g}"), weight_decay=_WEIGHT_DECAY),

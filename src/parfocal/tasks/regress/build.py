@@ -1,6 +1,7 @@
 """Building a regression task."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -12,9 +13,12 @@ from parfocal.data.decode.image_cache import with_caches
 from parfocal.data.splits.sampling import sampled
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.models.heads import head_modules
+from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
+from parfocal.tasks.common.search.choice import with_network
+from parfocal.tasks.common.search.probes import ValueProbe
 from parfocal.tasks.regress.config import RegressRecipe
-from parfocal.tasks.regress.invariance import Invariance
+from parfocal.tasks.regress.invariance import Invariance, scaled_values
 from parfocal.tasks.regress.metrics import SELECTION_METRICS
 from parfocal.tasks.regress.model import RegressorMetadata, Target, rescale_head
 from parfocal.tasks.regress.reader import ValuedImages, valued
@@ -27,20 +31,27 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     splits = request.open_splits()
     targets = _targets(train := valued(splits.train))
     request = replace(request, recipe=_with_metric(request.recipe, len(targets)))
+    describe, probe = partial(_metadata, targets), ValueProbe(partial(scaled_values, targets))
+    request = with_fine_tuning(with_network(request, splits, probe, describe), len(train))
     request = with_crop_and_flip(request, train, Invariance(targets), safe_crop="center")
-    recipe, preprocessing, model = request.recipe, request.preprocessing, request.recipe.model
+    recipe, preprocessing = request.recipe, request.preprocessing
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     splits = with_caches(splits, recipe, preprocessing)
 
-    metadata = RegressorMetadata(
-        targets=targets, preprocessing=preprocessing, network=model.name, network_args=model.args
-    )
+    metadata = describe(request)
     network = network_with_head(request, len(targets))
     new_head = _load_start(request, network, metadata)
     recipe = with_head_settings(recipe, network, len(targets), recipe.regress.fit_head, new_head=new_head)
-    task = Regression(recipe, network, valued(splits.train), metadata)
+    task = Regression(recipe, network, valued(splits.train), metadata, request.features)
     transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
-    return BuiltTask(recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)))
+    return BuiltTask(
+        recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)), search=request.search
+    )
+
+
+def _metadata(targets: tuple[Target, ...], request: BuildRequest[RegressRecipe]) -> RegressorMetadata:
+    model, preprocessing = request.recipe.model, request.preprocessing
+    return RegressorMetadata(targets=targets, preprocessing=preprocessing, network=model.name, network_args=model.args)
 
 
 def _targets(train: ValuedImages) -> tuple[Target, ...]:

@@ -33,10 +33,15 @@ class Invariance:
         return Sample.of(train, seed, size) if len(train) >= _FEWEST else "so few images"
 
     def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
-        medians, spreads = (part.numpy() for part in medians_and_spreads(self.targets))
-        truth = ((valued(sample.images).values - medians) / spreads).clip(-3, 3)
+        truth = scaled_values(self.targets, sample)
         before, *changed = sample.held_out_scores(features, np.nan_to_num(truth), seed)
         return [judge_values(before, after, truth, [target.name for target in self.targets]) for after in changed]
+
+
+def scaled_values(targets: Sequence[Target], sample: Sample) -> Floats:
+    """With outliers drawn in, so that a probe by least squares can bear them."""
+    medians, spreads = (part.numpy() for part in medians_and_spreads(targets))
+    return np.asarray(((valued(sample.images).values - medians) / spreads).clip(-3, 3))
 
 
 def judge_values(before: Floats, after: Floats, truth: Floats, names: Sequence[str]) -> Verdict:

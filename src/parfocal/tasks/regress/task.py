@@ -11,7 +11,8 @@ from parfocal.data.dataset import Indices
 from parfocal.data.splits.hold_out import folds
 from parfocal.data.splits.sampling import stratified_sample
 from parfocal.data.transforms.preprocessing import Normalizer
-from parfocal.inference.features import indexed_features
+from parfocal.inference.features import completed_features, indexed_features
+from parfocal.models.freeze import batch_norms
 from parfocal.models.heads import Embeddings
 from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
 from parfocal.tasks.common.ema import averaged_weights
@@ -23,19 +24,26 @@ from parfocal.tasks.regress.metrics import RegressionScoring
 from parfocal.tasks.regress.model import RegressorMetadata
 from parfocal.tasks.regress.reader import ValuedImages, valued
 from parfocal.tasks.regress.ridge import RidgeHead
+from parfocal.training.setup.known_features import KnownFeatures
 
 _FOLDS_FOR_PENALTY, _FOLDS = 5, 10
 
 
 class Regression(Task):
     def __init__(
-        self, recipe: RegressRecipe, network: nn.Module, train: ValuedImages, metadata: RegressorMetadata
+        self,
+        recipe: RegressRecipe,
+        network: nn.Module,
+        train: ValuedImages,
+        metadata: RegressorMetadata,
+        known: KnownFeatures | None = None,
     ) -> None:
         self._recipe, self._train, self._width = recipe, train, len(metadata.targets)
         self._shape, self._normalize = metadata.preprocessing.shape, Normalizer(metadata.preprocessing)
         self._offset, self._scale = metadata.offset_and_scale()
         self._scoring = RegressionScoring(metadata.targets, recipe.regress)
         self._for_folds: tuple[Tensor, ValuedImages] | None = None
+        self._known = known
 
         self.network, self.metric = network, recipe.evaluate.metric
         self.train_targets = self._scaled(train).float()
@@ -65,8 +73,9 @@ class Regression(Task):
         runner = runner_for(Embeddings(self.network, self._width))
         sample = stratified_sample(self._train, recipe.regress.fit_head_samples, recipe.seed)
         # With no step to follow, there is nothing to prepare the norms for.
-        with measuring_norm_inputs(self.network if recipe.train.steps != 0 else nn.Identity()) as moments:
-            features, images = _embedded(runner, valued(sample), "fitting the head")
+        rebases = recipe.train.steps != 0 and batch_norms(self.network)
+        with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
+            features, images = _embedded(runner, valued(sample), "fitting the head", None if rebases else self._known)
         ridge = self._ridge(features, self._scaled(images), images.group_numbers(), _FOLDS_FOR_PENALTY)
         # One process's answer for all, as hosts may round differently.
         weight, bias = runner.gather(ridge.fit())[0]
@@ -104,6 +113,8 @@ class Regression(Task):
         return RidgeHead(features, scaled, fold_of, self._recipe.regress, has_bias(self.network, self._width))
 
 
-def _embedded(runner: Runner, images: ValuedImages, title: str) -> tuple[Tensor, ValuedImages]:
-    indices, features = indexed_features(runner, images, title)
+def _embedded(
+    runner: Runner, images: ValuedImages, title: str, known: KnownFeatures | None = None
+) -> tuple[Tensor, ValuedImages]:
+    indices, features = completed_features(runner, images, title, known)
     return features, images.subset(indices.numpy())

@@ -10,18 +10,20 @@ from parfocal.core.contracts import Scores
 from parfocal.core.errors import BadInputError
 from parfocal.core.intervals import NORMAL
 from parfocal.core.metrics import Metric
-from parfocal.data.dataset import Dataset
+from parfocal.data.dataset import Dataset, Floats
 from parfocal.training.estimate.measurement import Estimate, Measurement, blocks_of
 
 _PARTS = 5
-_USUAL_CHANGE = 0.25
-"""Fine-tuning mostly changes the errors of a fitted head by about this share of them, either way."""
+_USUAL_RATIO, _USUAL_CHANGE = 0.85, 0.25
+"""Fine-tuning mostly leaves about this share of a fitted head's errors, give or take a quarter."""
 _RATIOS = np.exp(np.linspace(-3, 1.5, 451))
 """What it may multiply them by. Far from the backbone's own domain it can take nearly all away, so the prior has the
 heavy tails of Student's t."""
-_PRIOR = (1 + np.log(_RATIOS) ** 2 / (2 * _USUAL_CHANGE**2)) ** -1.5
+_PRIOR = (1 + np.log(_RATIOS / _USUAL_RATIO) ** 2 / (2 * _USUAL_CHANGE**2)) ** -1.5
 _DISAGREEMENT = 0.7
 """The images that only one of two such models gets right, as a share of the errors of one."""
+_SPEAKS_FOR_ITSELF = 100
+"""Validation images."""
 
 
 class _Part(BaseModel):
@@ -90,7 +92,7 @@ class Evidence(BaseModel):
     ) -> tuple[float, float, float] | None:
         """The head's figure, plus as much of the measured gain as its noise lets one believe.
 
-        None if the gain is beyond chance: the head then says little about this model.
+        None if enough images show a gain beyond chance: the head then says little about this model.
         """
         if head.best is None:
             return None
@@ -103,9 +105,11 @@ class Evidence(BaseModel):
             # Shrinking the gain discounts its luck already. Taking that out first would count it twice.
             gain, count = sign * (best.value - first.value), validated.effective
             noise = max(gain, _DISAGREEMENT * errors, 1 / count) / count if first.error is None else first.error**2
-            if sign * (validated.value - first.value) >= NORMAL * math.sqrt(noise):
+            counts_errors = is_share and count < _SPEAKS_FOR_ITSELF
+            if not counts_errors and sign * (validated.value - first.value) >= NORMAL * math.sqrt(noise):
                 return None
-            weights = weights * np.exp(-((gains - gain) ** 2 - ((gains - gain) ** 2).min()) / (2 * noise))
+            evidence = _poisson(errors, first, best) if counts_errors else -((gains - gain) ** 2) / (2 * noise)
+            weights = weights * np.exp(evidence - evidence.max())
         most, middle, least = np.interp((0.025, 0.5, 0.975), weights.cumsum() / weights.sum(), gains).tolist()
         value, (low, high) = head.value + sign * middle, head.interval
         down, up = (middle - least, most - middle)[::sign]
@@ -113,6 +117,13 @@ class Evidence(BaseModel):
         bounds = (0.0, 1.0) if is_share else (-math.inf, head.best) if sign > 0 else (head.best, math.inf)
         value, low, high = np.clip((value, low, high), *bounds).tolist()
         return value, low, high
+
+
+def _poisson(errors: float, before: Measurement, after: Measurement) -> Floats:
+    """The log-likelihood of each ratio. Images on which the head did badly are hard for the fine-tuned model too."""
+    hardness = (1 - _DISAGREEMENT / 2) * (1 - before.value) + _DISAGREEMENT / 2 * errors
+    expected = _RATIOS * hardness * after.effective
+    return np.asarray((1 - after.value) * after.effective * np.log(expected) - expected)
 
 
 def _by_part(scores: Scores, name: str, metric: Metric, images: Dataset) -> list[_Part]:

@@ -103,6 +103,12 @@ class Measurement(BaseModel):
         low, high = sorted((self.best + gap / factor, self.best + gap * factor))
         return low, high
 
+    def with_more_errors(self, times: float) -> Self:
+        if self.best is None:
+            return self
+        value = self.best + times * (self.value - self.best)
+        return self.model_copy(update={"value": max(0.0, value) if self.error is None else value})
+
     def estimate(self, metric: str, method: str) -> Estimate:
         return Estimate(metric, self.value, *self.interval, self.samples, method)
 

@@ -20,6 +20,7 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name
 from parfocal.tasks import DEFAULT_TASK, task_spec
 from parfocal.training.estimate.measurement import Estimate, Measurement
+from parfocal.training.setup.search_record import SearchRecord
 from parfocal.version import __version__
 
 RUN_VERSION = 2
@@ -65,6 +66,7 @@ class RunRecord(BaseModel):
     no_estimate: str = ""
     """Why there is none."""
     test: TestScores | None = None
+    search: SearchRecord | None = None
     metrics: dict[str, Metric] = Field(default_factory=dict)
     """What the trained task says of its metrics, beyond its `TaskSpec`."""
     classes: tuple[str, ...]

@@ -14,6 +14,7 @@ from parfocal.data.batches import Balance, Order, TrainingBatches
 from parfocal.data.decode.unreadable import check_readable
 from parfocal.data.loader import Loader
 from parfocal.data.splits.assignment import Lineage
+from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
@@ -41,6 +42,11 @@ class Assembly(BuiltTask):
         machine = Machine(process_group.size, process_group.host_size, precision, device_memory(process_group.device))
         return arrange(self.recipe.execution, self.recipe.train, self.task, self.profile, machine, self.optimization)
 
+    def with_steps(self, steps: int) -> "Assembly":
+        recipe = self.recipe.changed(train={"epochs": None, "steps": steps})
+        longer = replace(self, recipe=recipe, clock=replace(self.clock, total=steps))
+        return replace(longer, optimization=_optimization(longer))
+
     def fill_caches(self) -> None:
         for fill in self.splits.fill_caches:
             fill()
@@ -48,12 +54,17 @@ class Assembly(BuiltTask):
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
         recipe, images, data = self.recipe, self.splits.train, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
-        batches = TrainingBatches(images, self.transform, order, recipe.train.batch_size, rows, self.task.train_targets)
+        batches = TrainingBatches(images, self.transform, order, recipe.train.batch, rows, self.task.train_targets)
         return loader.load(batches, steps)
 
 
 def assemble(
-    recipe: Recipe, *, trust_code: bool = False, download: bool = True, process_group: ProcessGroup | None = None
+    recipe: Recipe,
+    *,
+    trust_code: bool = False,
+    download: bool = True,
+    process_group: ProcessGroup | None = None,
+    deadline: float | None = None,
 ) -> Assembly:
     """For a new run. Without `download`, weights that are not on this machine are left unloaded.
 
@@ -68,6 +79,7 @@ def assemble(
         trust_code=trust_code,
         asked=recipe,
         process_group=process_group,
+        deadline=deadline,
     )
     splits = assembly.splits
     for images in filter(None, (splits.train, *splits.val.values(), splits.test)):
@@ -85,20 +97,28 @@ def assemble_resolved(
     trust_code: bool = False,
     asked: Recipe | None = None,
     process_group: ProcessGroup | None = None,
+    splits: Splits | None = None,
+    deadline: float | None = None,
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
     preprocessing = Preprocessing.from_recipe(recipe.data)
     request = BuildRequest(
         recipe, preprocessing, pretrained, download, device, trust_code, asked, process_group, lineage or Lineage()
     )
-    request = with_tones(request)
+    request = with_tones(replace(request, splits=splits, deadline=deadline))
     built = with_quantization(task_spec(recipe.task).build(request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))
     recipe, task = built.recipe, built.task
     if recipe.train.early_stopping.patience and not built.splits.val:
         raise BadInputError("train.early_stopping needs validation data. Set data.val.")
-    optimization = Optimization(
+    profile = profile_task(task, min(2, decided(recipe.train.norm_batch)), device)
+    return Assembly(**vars(built), profile=profile, optimization=_optimization(built))
+
+
+def _optimization(built: BuiltTask) -> Optimization:
+    recipe, task = built.recipe, built.task
+    return Optimization(
         recipe.optimizer,
         parameter_scales(task.network, recipe.optimizer)
         | range_scales(built)
@@ -106,8 +126,6 @@ def assemble_resolved(
         TimedSchedule(recipe.schedule, built.clock),
         TimedSchedule(recipe.weight_decay_schedule, built.clock, "weight_decay_schedule"),
     )
-    profile = profile_task(task, min(2, decided(recipe.train.norm_batch)), device)
-    return Assembly(**vars(built), profile=profile, optimization=optimization)
 
 
 def _custom_task(name: str, task: Task) -> Task:

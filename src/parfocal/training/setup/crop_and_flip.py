@@ -1,15 +1,15 @@
 """Images are cropped and flipped only where the training images show that it does no harm."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Protocol
 
 from PIL import Image
 from torch import Tensor, nn
 
 from parfocal.config.draft import Draft
+from parfocal.config.sections.augment import Augment
 from parfocal.config.sections.fields import autos
 from parfocal.core.in_memory import is_in_memory
 from parfocal.core.messages import log, quiet
@@ -29,6 +29,18 @@ from parfocal.training.setup.linear_probe import SAMPLES, Sample
 from parfocal.training.setup.request import BuildRequest, R
 
 _DESCRIBED_SAMPLES = 1500
+_MILD: dict[str, dict[str, Any]] = {
+    "turn": {"affine": {"degrees": 10, "fill": 128}},
+    "light": {"color_jitter": {"brightness": 0.2, "contrast": 0.2}},
+}
+"""What differs between two takes of one thing. A network that Parfocal chose gets each, if it is harmless."""
+_WORDS = {
+    "flip": ("a flip", "flipped"),
+    "crop": ("a crop", "cropped"),
+    "shift": ("a shift", "shifted or shrunk"),
+    "turn": ("a slight turn", "turned"),
+    "light": ("other lighting", "made lighter or darker"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ class HarmTest(Protocol):
         """About `size` images to try it on, or else what there is no telling for."""
 
     def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
-        """`features` is (views, images, width): of the whole images, then for each of `flip`, `crop`, `own frame`."""
+        """`features` is (views, images, width): of the whole images, then for each question, such as `flip`."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,9 @@ class _Views:
             "crop": self.crop,
             "own frame": self.evaluation,
         }
+        for name in _MILD.keys() & self.questions:
+            augment = Augment.model_validate({"crop": "center", "flip": 0} | _MILD[name])
+            changes[name] = Augmentation(augment, self.whole, scaled_decode=False)
         with borrowed_globals(derive_seed(self.seed, "framing", zlib.crc32(whole.tobytes()))):
             return [whole, *(changes[name](picture)[0] for name in self.questions)]
 
@@ -96,6 +111,9 @@ def with_crop_and_flip(
         "own frame": {"data": evaluation if has_own_frame else {}},
         "flip": {"augment": autos(asked.augment, flip=0.0) if recipe.augment.flip else {}},
     }
+    for question, keys in _MILD.items() if request.search and asked.augment == usual else ():
+        safe_keys[question] = {"augment": usual.model_dump(include=set(keys))}
+        recipe = recipe.changed(augment=keys)
     if not (questions := [question for question, sections in safe_keys.items() if any(sections.values())]):
         return request
     verdicts = dict.fromkeys(questions, Verdict())
@@ -105,7 +123,7 @@ def with_crop_and_flip(
         whole, cropped = Preprocessing.from_recipe(recipe.changed(data=evaluation).data), request.preprocessing
         views = _Views(whole, cropped, Augmentation(tried, cropped, scaled_decode=False), questions, recipe.seed)
         verdicts = request.process_group.from_main(lambda: _measure(request, train, views, test))
-        if said := " ".join(filter(None, map(partial(_sentence, tried.crop), questions, verdicts.values()))):
+        if said := _sentences(tried.crop, verdicts):
             log.info(said)
     elif request.process_group is not None:
         log.info("Crops and flips are off here. A run turns on those that its weights and images show to be harmless.")
@@ -115,17 +133,21 @@ def with_crop_and_flip(
     return replace(request, recipe=recipe, preprocessing=Preprocessing.from_recipe(recipe.data))
 
 
-def _sentence(crop: str, question: str, verdict: Verdict) -> str:
-    if question == "own frame":
-        return f"The starting model's crop is dropped: it confuses {verdict.subject}." if verdict.is_harmful else ""
-    change, done = ("a flip", "flipped") if question == "flip" else ("a crop", "cropped")
-    if question == "crop" and crop == "whole":
-        change, done = "a shift", "shifted or shrunk"
-    if verdict.is_harmless:
-        return f"Images are {done}: the training images show no harm in it."
-    if verdict.is_harmful:
-        return f"Images are not {done}: {change} confuses {verdict.subject}."
-    return f"Images are not {done}: nothing shows that it is harmless for {verdict.subject}."
+def _sentences(crop: str, verdicts: Mapping[str, Verdict]) -> str:
+    harmless, others = [], []
+    for question, verdict in verdicts.items():
+        if question == "own frame":
+            others += [f"The starting model's crop is dropped: it confuses {verdict.subject}."] * verdict.is_harmful
+            continue
+        change, done = _WORDS["shift" if (question, crop) == ("crop", "whole") else question]
+        if verdict.is_harmless:
+            harmless.append(done)
+        elif verdict.is_harmful:
+            others.append(f"Images are not {done}: {change} confuses {verdict.subject}.")
+        else:
+            others.append(f"Images are not {done}: nothing shows that it is harmless for {verdict.subject}.")
+    allowed = f"Images are {', '.join(harmless)}: the training images show no harm in it."
+    return " ".join([allowed] * bool(harmless) + others)
 
 
 def _measure(request: BuildRequest[Any], train: Dataset, views: _Views, test: HarmTest) -> dict[str, Verdict]:
@@ -133,14 +155,14 @@ def _measure(request: BuildRequest[Any], train: Dataset, views: _Views, test: Ha
     has_learned = request.pretrained is not None or is_in_memory(request.recipe.model.name)
     if isinstance(sample := test.sample(train, seed, SAMPLES if has_learned else _DESCRIBED_SAMPLES), str):
         return dict.fromkeys(questions, Verdict(subject=sample))
-    network = _starting_features(request, test.head_width) if has_learned else HandcraftedFeatures()
+    network = starting_features(request, test.head_width) if has_learned else HandcraftedFeatures()
     sample, features = sample.outputs(network, views, request, "trying crops and flips")
     if not len(features):
         return dict.fromkeys(questions, Verdict(subject="images that cannot be read"))
     return dict(zip(questions, test.verdicts(sample, features, questions, seed), strict=True))
 
 
-def _starting_features(request: BuildRequest[Any], classes: int) -> nn.Module:
+def starting_features(request: BuildRequest[Any], classes: int) -> nn.Module:
     """A copy of the network of its own, which leaves the one to train untouched."""
     assert request.process_group is not None
     model, shape = request.recipe.model, request.preprocessing.shape

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from parfocal.config.loader import refuse_untrusted
-from parfocal.config.recipe import Recipe
+from parfocal.config.recipe import Recipe, Train
 from parfocal.config.sections.data import Data
 from parfocal.config.sections.fields import autos
 from parfocal.config.task_keys import reads, refuse_unread_keys
@@ -24,6 +24,7 @@ from parfocal.models.weights.pretrained import (
     named_weights,
     own_weights,
 )
+from parfocal.training.setup.request import R
 
 CROP_AND_FLIP_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
 """Those that the training images decide."""
@@ -37,24 +38,27 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) 
     Likewise `with_tones` may replace the white level and the background.
     """
     refuse_unread_keys(recipe)
+    resolved, pretrained = resolve_network(recipe, trust_code=trust_code, download=download)
+    length = {} if recipe.train.epochs or recipe.train.steps is not None else {"epochs": recipe.DEFAULT_EPOCHS}
+    train = batch_keys(recipe.train, recipe.train.batch) | length | {"budget": None}
+    return resolved.changed(data=locate_splits(recipe.with_task_autos()), train=train), pretrained
+
+
+def resolve_network(recipe: R, *, trust_code: bool, download: bool) -> tuple[R, Pretrained | None]:
+    """The part of `resolve_inputs` that follows from the network."""
     recipe = recipe.with_task_autos()
     model, pretrained = _resolve_model(recipe, trust_code, download)
-    defaults = (
-        data_defaults(input_config(model["name"])) | asdict(USUAL_TONES) | (pretrained.data if pretrained else {})
-    )
-    data: dict[str, Any] = resolve_preprocessing(recipe.data, defaults, model["args"]) | locate_splits(recipe)
-    train, size = recipe.train, data["size"]
-    is_small = (size if isinstance(size, int) else max(size)) <= _SMALL_IMAGE
+    defaults = data_defaults(input_config(model["name"])) | asdict(USUAL_TONES)
+    data = resolve_preprocessing(recipe.data, defaults | (pretrained.data if pretrained else {}), model["args"])
+    is_small = (size if isinstance(size := data["size"], int) else max(size)) <= _SMALL_IMAGE
     crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"
-    divisors = [group for group in range(8, 33) if train.batch_size % group == 0]
-    resolved = recipe.changed(
-        model=model,
-        data=data,
-        augment=autos(recipe.augment, crop=crop, flip=0.5) if reads(recipe.task, "augment") else {},
-        train=autos(train, norm_batch=max(divisors, default=train.batch_size))
-        | ({"epochs": recipe.DEFAULT_EPOCHS} if train.epochs is None and train.steps is None else {}),
-    )
-    return resolved, pretrained
+    augment = autos(recipe.augment, crop=crop, flip=0.5) if reads(recipe.task, "augment") else {}
+    return recipe.changed(model=model, data=data, augment=augment), pretrained
+
+
+def batch_keys(train: Train, batch: int) -> dict[str, Any]:
+    divisors = [group for group in range(8, 33) if batch % group == 0]
+    return {"batch_size": batch, "norm_batch": train.norm_batch} | autos(train, norm_batch=max(divisors, default=batch))
 
 
 def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: dict[str, Any]) -> dict[str, Any]:

@@ -47,6 +47,9 @@ class Sample:
         share = max(_FEWEST_PER_CLASS, size // max(1, len(classes)))
         return cls(images.subset(np.flatnonzero(rank_within_class(images.labels, seed, "probe") < share)), classes)
 
+    def subset(self, indices: Indices) -> "Sample":
+        return Sample(self.images.subset(indices), self.classes)
+
     @property
     def truth(self) -> Flags:
         """(images, classes)."""
@@ -69,17 +72,19 @@ class Sample:
                 indices += batch.indices.tolist()
                 outputs.append(torch.stack([forward(normalize(view.to(device))).cpu() for view in batch.images]))
                 progress.advance(len(batch))
-        readable = Sample(self.images.subset(np.array(indices, np.int64)), self.classes)
+        readable = self.subset(np.array(indices, np.int64))
         return readable, torch.cat(outputs, 1).double().nan_to_num(0, 0, 0) if outputs else torch.empty(0)
 
-    def held_out_scores(self, features: Tensor, targets: npt.NDArray[Any], seed: int) -> Floats:
+    def held_out_scores(
+        self, features: Tensor, targets: npt.NDArray[Any], seed: int, penalty: float = _PENALTY
+    ) -> Floats:
         """(views, images, targets), by ridge regressions on the first view. None has seen the group that it scores."""
         features = features - features[0].mean(0)
         features /= features[0].square().sum(1).mean().sqrt().clamp_min(1e-12)
         products = features @ features[0].T + 1  # the constant stands for the bias
-        inverse = torch.linalg.inv(products[0] + _PENALTY * torch.eye(len(self.images)))
+        inverse = torch.linalg.inv(products[0] + penalty * torch.eye(len(self.images)))
         weights = inverse @ torch.from_numpy(targets).double()
-        scores, folds = weights.new_empty(len(features), *weights.shape), self._folds(seed)
+        scores, folds = weights.new_empty(len(features), *weights.shape), self.folds(seed)
         for fold in np.unique(folds):
             held = torch.from_numpy(folds == fold)
             # The fit without these images follows from the fit with them.
@@ -87,6 +92,6 @@ class Sample:
             scores[:, held] = products[:, held] @ without
         return np.asarray(scores.numpy())
 
-    def _folds(self, seed: int) -> Indices:
+    def folds(self, seed: int) -> Indices:
         _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)
         return rank_within_class(self.images.labels[first], seed, "probe folds")[group] % _FOLDS

@@ -24,15 +24,19 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.models.freeze import batch_norms
 from parfocal.models.metadata import ModelMetadata
+from parfocal.models.size import count_parameters
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.optim.optimizers import usual_decay, usual_rate
 from parfocal.tasks import task_spec
+from parfocal.training.setup.known_features import KnownFeatures
+from parfocal.training.setup.search_record import SearchRecord
 
 R = TypeVar("R", bound=Recipe)
-_GENTLER_FINE_TUNING = 0.1
-"""Without BatchNorm to absorb changes of scale, pretrained weights do not survive an optimizer's usual rate.
-Nor do calibrated ones."""
+_AFTER_CALIBRATION = 0.1
+_AT_USUAL_RATE = 250_000
+"""Without BatchNorm to absorb changes of scale, only so few pretrained parameters survive an optimizer's usual rate.
+A step changes a layer's output in proportion to its width, so the rate falls with the root of the count."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,10 @@ class BuildRequest(Generic[R]):
     lineage: Lineage = field(default_factory=Lineage)
     splits: Splits | None = None
     """Where they have been opened already."""
+    deadline: float | None = None
+    """When `train.budget` is spent, on the wall clock."""
+    search: SearchRecord | None = None
+    known_features: KnownFeatures | None = None
 
     @property
     def origin(self) -> object:
@@ -60,6 +68,17 @@ class BuildRequest(Generic[R]):
     @property
     def loads_weights(self) -> bool:
         return self.pretrained is not None and (self.download or self.pretrained.is_local)
+
+    @property
+    def as_asked(self) -> R:
+        assert self.asked is not None, "a stored run has nothing left to decide"
+        return self.asked
+
+    @property
+    def features(self) -> KnownFeatures | None:
+        """Those that are known of the images as the network now sees them."""
+        known = self.known_features
+        return known if known and known.preprocessing == self.preprocessing else None
 
     def open_splits(self) -> Splits:
         if self.splits is not None:
@@ -102,6 +121,7 @@ class BuiltTask:
     teacher: Callable[[], str] | None = None
     """Gives the fingerprint of the model that it learns from, which a resume must find unchanged."""
     needs_calibration: bool = field(default=False, kw_only=True)
+    search: SearchRecord | None = field(default=None, kw_only=True)
 
     @property
     def metrics(self) -> Metrics:
@@ -121,14 +141,16 @@ class BuiltTask:
 def usual_optimizer(recipe: Recipe, backbone: nn.Module) -> dict[str, Any]:
     """The keys of `optimizer` that are still `auto`, for training with labels."""
     rate = usual_rate(recipe.optimizer)
-    if recipe.model.pretrained is not False and (recipe.quantization is not None or not batch_norms(backbone)):
-        rate = float(f"{rate * _GENTLER_FINE_TUNING:g}")
+    if recipe.model.pretrained is not False and recipe.quantization is not None:
+        rate = float(f"{rate * _AFTER_CALIBRATION:g}")
+    elif recipe.model.pretrained is not False and not batch_norms(backbone):
+        rate = float(f"{rate * min(1, math.sqrt(_AT_USUAL_RATE / max(1, count_parameters(backbone)))):.2g}")
     return autos(recipe.optimizer, lr=rate, weight_decay=usual_decay(recipe.optimizer))
 
 
 def clock_of(train: Train, samples: int) -> Clock:
     size = samples if train.epoch_size is None else train.epoch_size * (samples if train.epoch_size <= 1 else 1)
     rounded = math.ceil if train.epoch_rounding == "ceil" else math.floor
-    epoch = max(1, rounded(round(size) / train.batch_size))
+    epoch = max(1, rounded(round(size) / train.batch))
     total = Clock(epoch, 0).steps(f"{train.epochs:.9f} epochs") if train.steps is None else train.steps
     return Clock(epoch, total)

@@ -30,6 +30,7 @@ _FEWEST_IDENTITIES = 2
 
 class RecognizeData(TaskData[RecognizeRecipe]):
     LABELS = "identities"
+    NESTS_CLASSES = True
 
     def reader(self) -> Reader:
         data, depth = self.recipe.data, self.recipe.recognize.identity_depth
