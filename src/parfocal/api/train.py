@@ -77,7 +77,10 @@ def train(
         named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
     folder = user_path(output)
-    stored_task = RunFolder(folder).read_record().task if resume and is_run(folder) else None
+    stored = RunFolder(folder).read_record() if resume and is_run(folder) else None
+    if stored and stored.status == "stopped" and isinstance(source, str | os.PathLike) and (run := run_of(source)):
+        source = {"extends": run, "train": {"stop_at": None}}  # it has had the stop that its own recipe asks for
+    stored_task = stored.task if stored else None
     recipe = recipe_from(source, overrides, trust_code=trust_code, stored_task=stored_task)
     (planned := PlannedExports(recipe, RunFolder(folder), overwrite)).check()
     if dry_run:

@@ -33,7 +33,7 @@ def training(result: results.TrainResult) -> str:
     if result.report:
         lines.append(f"Wrote {result.report}.")
     if result.status == "stopped":
-        lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} train.stop_at=null --resume")
+        lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} --resume")
     return "\n".join(lines)
 
 

@@ -34,7 +34,7 @@ class Separability:
         return sample if len((sample := Sample.of(train, seed, size)).classes) > 1 else TOO_FEW
 
     def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
-        before, *changed = sample.held_out_scores(features, sample.truth, seed)
+        before, *changed = sample.scores_under_changes(features, sample.truth, questions, seed)
         names = [sample.images.classes[label] for label in sample.classes]
         return [
             judge(before, after, sample.truth, names, _LEAST_AREA[question], multi_label=self.multi_label)

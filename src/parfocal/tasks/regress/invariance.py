@@ -34,7 +34,7 @@ class Invariance:
 
     def verdicts(self, sample: Sample, features: Tensor, questions: Sequence[str], seed: int) -> list[Verdict]:
         truth = scaled_values(self.targets, sample)
-        before, *changed = sample.held_out_scores(features, np.nan_to_num(truth), seed)
+        before, *changed = sample.scores_under_changes(features, np.nan_to_num(truth), questions, seed)
         return [judge_values(before, after, truth, [target.name for target in self.targets]) for after in changed]
 
 

@@ -1,6 +1,6 @@
 """Asking the training images a question before the run starts: a bounded sample, and a cross-validated linear probe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -76,21 +76,37 @@ class Sample:
         return readable, torch.cat(outputs, 1).double().nan_to_num(0, 0, 0) if outputs else torch.empty(0)
 
     def held_out_scores(
-        self, features: Tensor, targets: npt.NDArray[Any], seed: int, penalty: float = _PENALTY
+        self, features: Tensor, targets: npt.NDArray[Any], seed: int, penalty: float = _PENALTY, fitted: int = 1
     ) -> Floats:
-        """(views, images, targets), by ridge regressions on the first view. None has seen the group that it scores."""
+        """(views, images, targets), by ridge fits on the first `fitted` views. None sees the group it scores."""
         features = features - features[0].mean(0)
         features /= features[0].square().sum(1).mean().sqrt().clamp_min(1e-12)
-        products = features @ features[0].T + 1  # the constant stands for the bias
-        inverse = torch.linalg.inv(products[0] + penalty * torch.eye(len(self.images)))
-        weights = inverse @ torch.from_numpy(targets).double()
-        scores, folds = weights.new_empty(len(features), *weights.shape), self.folds(seed)
-        for fold in np.unique(folds):
-            held = torch.from_numpy(folds == fold)
+        products = features @ features[:fitted].flatten(0, 1).T + 1  # the constant stands for the bias
+        gram, folds = products[:fitted].flatten(0, 1), torch.from_numpy(self.folds(seed))
+        inverse = torch.linalg.inv(gram + fitted * penalty * torch.eye(len(gram)))
+        weights = inverse @ torch.from_numpy(targets).double().repeat(fitted, 1)
+        scores = weights.new_empty(len(features), *targets.shape)
+        for fold in folds.unique():
+            held = (scored := folds == fold).repeat(fitted)
             # The fit without these images follows from the fit with them.
             without = weights - inverse[:, held] @ torch.linalg.solve(inverse[held][:, held], weights[held])
-            scores[:, held] = products[:, held] @ without
+            scores[:, scored] = products[:, scored] @ without
         return np.asarray(scores.numpy())
+
+    def scores_under_changes(
+        self, features: Tensor, targets: npt.NDArray[Any], questions: Sequence[str], seed: int
+    ) -> list[Floats]:
+        """Of the whole images, then of each changed view, by a probe that has learned from that view too.
+
+        So has a network that is trained with the change. Any probe would stumble over a view that is merely new to it.
+        """
+        unprepared = self.held_out_scores(features, targets, seed)
+        return [unprepared[0]] + [
+            unprepared[view]
+            if question == "own frame"
+            else self.held_out_scores(features[[0, view]], targets, seed, fitted=2)[1]
+            for view, question in enumerate(questions, 1)
+        ]
 
     def folds(self, seed: int) -> Indices:
         _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)
