@@ -59,7 +59,8 @@ def main():
         for number, (title, scheme) in enumerate(SCHEMES.items()):
             asked = {"quantization": scheme} if scheme else {}
             if scheme:
-                before = parfocal.quantize(start, asked, output=f"{folder}/calibrated-{number}.onnx").quantized["top1"]
+                whole = asked | {"quantization.max_drop": 0.99}
+                before = parfocal.quantize(start, whole, output=f"{folder}/calibrated-{number}.onnx").quantized["top1"]
             else:
                 before = score(start, folder, options.data)
             run = parfocal.train("jacinto-mobilenetv2", common | further | asked, output=f"{folder}/{number}").run

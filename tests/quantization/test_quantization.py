@@ -112,7 +112,7 @@ def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, na
 def test_bits_and_storage(run, settings, opset, dtype, most, command):
     flags = ["--opset", opset] if opset else []
     code, output, errors = command(
-        "quantize", run.run, *as_arguments({"quantization": settings}), "-o", "q.onnx", *flags
+        "quantize", run.run, *as_arguments({"quantization": settings | {"max_drop": 0.99}}), "-o", "q.onnx", *flags
     )
     assert code == 0, errors
     assert (code, onnx.load("q.onnx").opset_import[0].version) == (0, opset or 21)

@@ -15,6 +15,7 @@ from parfocal.core.io.files import write_json
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
 from parfocal.core.metrics import metric_named
+from parfocal.exports import accuracy_budget
 from parfocal.exports.comparison import FloatComparison, Verdict, calibration_pool
 from parfocal.exports.onnx_profile import latencies, operators, size_on_disk
 from parfocal.exports.writer import CaptureError, write_verified
@@ -130,24 +131,51 @@ class QuantizationJob:
         return ranking
 
     def _within_budget(self, path: Path, ranking: list[str]) -> Verdict:
-        """Leave the fewest of the most sensitive layers in float that meet the budget: by doubling, then halving."""
-        budget, always = self._settings.max_drop, simulation_of(self._deployed).plan.float_layers
-        verdict = self._attempt(path, always)
-        if budget is None or (least := self._drop(verdict)) <= budget:
-            return verdict
-        failing, passing, count = 0, None, 0
-        while (len(ranking) if passing is None else passing) - failing > 1:
-            count = min(max(1, 2 * failing), len(ranking) - 1) if passing is None else (failing + passing) // 2
-            drop = self._drop(verdict := self._attempt(path, [*always, *ranking[:count]]))
-            log.info(f"With {count} of {len(ranking)} layers in float, the drop is {drop:.2%}.")
-            failing, passing, least = (failing, count, least) if drop <= budget else (count, passing, min(least, drop))
-        if passing is None:
-            raise RunFailedError(
-                f"No choice of float layers meets quantization.max_drop={budget}: the least drop was {least:.4f}. "
-                f"The most sensitive are {some_of(ranking, 3)}. Use more bits, or quantization-aware training. "
-                "No file was written."
-            )
-        return verdict if count == passing else self._attempt(path, [*always, *ranking[:passing]])
+        always, budget = simulation_of(self._deployed).plan.float_layers, self._settings.max_drop
+        if budget is not None:
+            return self._within_max_drop(path, always, ranking, budget)
+        if self._source.metadata.quantization is not None:
+            return self._attempt(path, always)
+        verdict = self._attempt(path, [*always, *self._noisy_layers(always, ranking)])
+        tolerated = accuracy_budget.tolerated_drop(verdict.fidelity, has_labels=bool(verdict.metrics))
+        if (drop := self._drop(verdict)) > tolerated:
+            raise _refusal(f"The integer file falls {drop:.1%} short of the float one, and {tolerated:.1%} is allowed.", ranking)
+        return verdict
+
+    @torch.no_grad()
+    def _noisy_layers(self, always: list[str], ranking: list[str]) -> list[str]:
+        """Judged on images held out from calibration, so that the validation images choose nothing."""
+        network, images = self._deployed.network.to(self._images.device), self._images
+        simulation, batches = simulation_of(network), list(images.batches(images.held_out, "judging"))
+        with simulation.suspended():
+            in_float = [network(batch) for batch in batches]
+
+        def is_enough(count: int) -> bool:
+            simulation.keep_in_float([*always, *ranking[:count]])
+            fidelity = Fidelity(self._source.metadata)
+            for batch, expected in zip(batches, in_float, strict=True):
+                fidelity.add(network(batch), expected)
+            log.info(f"{count} of {len(ranking)} layers in float: {fidelity.sqnr:.1f} dB")
+            return fidelity.sqnr >= accuracy_budget.LEAST_SQNR
+
+        count = accuracy_budget.fewest(len(ranking), is_enough)
+        network.cpu()
+        if count is None:
+            raise _refusal(f"No choice of float layers reaches an SQNR of {accuracy_budget.LEAST_SQNR:g} dB.", ranking)
+        return ranking[:count]
+
+    def _within_max_drop(self, path: Path, always: list[str], ranking: list[str], budget: float) -> Verdict:
+        verdicts: dict[int, Verdict] = {}
+
+        def is_enough(count: int) -> bool:
+            verdicts[count] = self._attempt(path, [*always, *ranking[:count]])
+            log.info(f"With {count} of {len(ranking)} layers in float, the drop is {self._drop(verdicts[count]):.2%}.")
+            return self._drop(verdicts[count]) <= budget
+
+        if (count := accuracy_budget.fewest(len(ranking), is_enough)) is None:
+            least = min(map(self._drop, verdicts.values()))
+            raise _refusal(f"No choice of float layers meets {budget}: the least drop was {least:.4f}.", ranking)
+        return verdicts[count] if count == list(verdicts)[-1] else self._attempt(path, [*always, *ranking[:count]])
 
     def _attempt(self, path: Path, float_layers: list[str]) -> Verdict:
         simulation_of(self._deployed).keep_in_float(float_layers)
@@ -160,9 +188,8 @@ class QuantizationJob:
             return 1 - verdict.fidelity.agreement
         metric = self._source.settings.evaluate.metric
         metric = metric if metric in verdict.metrics else next(iter(verdict.metrics))
-        kind, before = metric_named(task_spec(self._source.settings.task).metrics, metric), self._float_metrics[metric]
-        scale = max(abs(before), 1e-30) if kind.unit == "target" else 1
-        return round(kind.sign * (before - verdict.metrics[metric]) / scale, 12)
+        kind = metric_named(task_spec(self._source.settings.task).metrics, metric)
+        return accuracy_budget.drop(kind, self._float_metrics[metric], verdict.metrics[metric])
 
     @torch.no_grad()
     def _against_simulation(self, path: Path) -> dict[str, float]:
@@ -173,3 +200,10 @@ class QuantizationJob:
             fidelity.add(*map(self._source.metadata.undeployed, (actual, expected)))
             worst = max(worst, float((actual - expected).abs().max()))
         return {"max_abs_error": worst, "sqnr": fidelity.sqnr}
+
+
+def _refusal(cause: str, ranking: list[str]) -> RunFailedError:
+    return RunFailedError(
+        f"{cause} The most sensitive layers are {some_of(ranking, 3)}. Use more bits or quantization-aware training, "
+        "or allow more with quantization.max_drop. No file was written."
+    )

@@ -71,7 +71,7 @@ class Quantization(Section):
     """Layers that stay in float."""
     max_drop: Annotated[float, Field(ge=0, lt=1)] | None = None
     """For `quantize`: the most that the main metric may fall, as a fraction; or that an error may grow, as a
-    fraction of itself. Sensitive layers stay in float to meet it."""
+    fraction of itself. Sensitive layers stay in float to meet it. `null` is about one point."""
     calibration: Calibration = Calibration()
     training: Training = Training()
 
