@@ -59,7 +59,7 @@ def main():
         for number, (title, scheme) in enumerate(SCHEMES.items()):
             asked = {"quantization": scheme} if scheme else {}
             if scheme:
-                whole = asked | {"quantization.max_drop": 0.99}
+                whole = {"quantization": scheme | {"max_drop": 0.99}}
                 before = parfocal.quantize(start, whole, output=f"{folder}/calibrated-{number}.onnx").quantized["top1"]
             else:
                 before = score(start, folder, options.data)

@@ -93,7 +93,12 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run(photos, tmp_path_factory):
     """A finished run on `photos`. Do not change it."""
-    overrides = TINY_CNN | {"train.epochs": 8, "optimizer.lr": 0.02, "data.crop_fraction": 0.8}
+    overrides = TINY_CNN | {
+        "train.epochs": 8,
+        "optimizer.lr": 0.02,
+        "data.crop_fraction": 0.8,
+        "evaluate.calibrate": True,
+    }
     return parfocal.train(photos, overrides, output=tmp_path_factory.mktemp("runs") / "run")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import parfocal
 
-from support import PROJECT, TINY_CNN, TINY_DINO, as_arguments, write_people
+from support import OTHER_TASK, PROJECT, TINY_CNN, TINY_DINO, as_arguments, write_people
 
 PAGES = {path.name: path for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md")))}
 
@@ -35,7 +35,7 @@ def test_commands_run(page, command, run):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, name, *arguments = shlex.split(line, comments=True)
         if name in ("train", "align", "plan"):  # with a network that needs no download and no time
-            tiny = TINY_DINO if "task=dino" in line else {} if "model.pretrained" in line else TINY_CNN
+            tiny = TINY_DINO if "task=dino" in line else {} if "model.pretrained" in line else TINY_CNN | OTHER_TASK
             arguments[1:1] = as_arguments(tiny | {"train.epochs": 1, "train.batch_size": 16, "train.norm_batch": 2})
         code, _, errors = command(name, *arguments)
         assert (program, code) == ("parfocal", 0), f"{line}\n{errors}"

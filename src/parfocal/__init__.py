@@ -14,17 +14,20 @@ if TYPE_CHECKING:
     from parfocal.api.eval import eval
     from parfocal.api.export import export
     from parfocal.api.plan import plan
-    from parfocal.api.predict import embed, predict
+    from parfocal.api.predict import embed, load, predict
     from parfocal.api.provide import provide
     from parfocal.api.quantize import quantize
     from parfocal.api.report import report
+    from parfocal.api.serve import serve
     from parfocal.api.train import train
     from parfocal.core.metrics import Metric
     from parfocal.core.wrapped_task import WrappedTask
+    from parfocal.prediction.model import Model
 
 # Imported on first use: PyTorch takes seconds, and `parfocal --help` must not wait for it.
 _MODULE_OF = {
     "Metric": "core.metrics",
+    "Model": "prediction.model",
     "WrappedTask": "core.wrapped_task",
     "align": "api.align",
     "check": "api.check",
@@ -33,11 +36,13 @@ _MODULE_OF = {
     "embed": "api.predict",
     "eval": "api.eval",
     "export": "api.export",
+    "load": "api.predict",
     "plan": "api.plan",
     "predict": "api.predict",
     "provide": "api.provide",
     "quantize": "api.quantize",
     "report": "api.report",
+    "serve": "api.serve",
     "train": "api.train",
 }
 
@@ -45,6 +50,7 @@ __all__ = [
     "BadInputError",
     "Interrupted",
     "Metric",
+    "Model",
     "ParfocalError",
     "RunFailedError",
     "WrappedTask",
@@ -56,11 +62,13 @@ __all__ = [
     "embed",
     "eval",
     "export",
+    "load",
     "plan",
     "predict",
     "provide",
     "quantize",
     "report",
+    "serve",
     "train",
 ]
 

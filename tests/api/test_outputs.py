@@ -141,7 +141,7 @@ def test_a_resume_moves_exports_away_and_a_folder_keeps_its_edited_card(photos, 
     Path("run/model.int8.onnx").write_bytes(released(exported))
     Path("run/model.int8.quantization.json").write_text("{}")
     before = contents("run")
-    parfocal.train("run", resume=True)
+    parfocal.train("run", {"train.stop_at": 1}, resume=True)
     assert not Path("run/earlier").exists()
     parfocal.train("run", ["train.stop_at=null"], resume=True)
     moved = [f"export/{name}" for name in ("config.json", "model.onnx", "model.safetensors")]

@@ -16,7 +16,7 @@ from onnx import numpy_helper
 import parfocal
 from parfocal import BadInputError, RunFailedError
 from parfocal.inference.source import find_model
-from parfocal.models.metadata import read_metadata, write_weights
+from parfocal.models.weights.stored import read_metadata, write_weights
 from parfocal.quantization import qdq
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_VIT, as_arguments, child_environment, write_people
@@ -87,7 +87,9 @@ def test_the_file_is_what_was_measured(run, command):
 def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, name, args, convolutions, opset):
     """Each is shortened, and keeps every kind of block: with a shortcut, and without."""
     run = lifelike_run(photos, name, **{"model.args": args})
-    result = parfocal.quantize(run, {"quantization": "power-of-two"} | QUICK, opset=opset)
+    result = parfocal.quantize(
+        run, {"quantization": "power-of-two", "quantization.max_drop": 0.99} | QUICK, opset=opset
+    )
     assert result.simulation["max_abs_error"] == 0
     assert 0 < result.sqnr < 60
     assert result.integer_operators["QLinearConv"] == convolutions
@@ -155,6 +157,21 @@ def test_a_budget_moves_the_most_sensitive_layers_to_float_or_fails(photos, comm
     assert len(weights_in("tight.onnx")) == 4 - len(tight.float_layers)
     code, _, errors = command("quantize", run, *as_arguments(coarse), "quantization.max_drop=0", "-o", "out/none.onnx")
     assert (code, "max_drop" in errors, list(Path("out").iterdir())) == (1, True, [])
+
+
+def test_by_default_as_few_layers_stay_in_float_as_keep_the_noise_low_or_no_file_is_written(run, monkeypatch):
+    coarse = QUICK | {"quantization.weight_bits": 3}
+    result = parfocal.quantize(run.run, coarse, output="q.onnx")
+    assert set(result.float_layers) == set(list(result.sensitivity)[: len(result.float_layers)]) != set()
+    fewer = {"quantization.keep_float": list(result.sensitivity)[: len(result.float_layers) - 1]}
+    noisy = parfocal.quantize(run.run, coarse | fewer | {"quantization.max_drop": 0.99}, output="q.onnx")
+    assert noisy.sqnr < 20 < result.sqnr
+    monkeypatch.setattr("parfocal.exports.accuracy_budget.LEAST_SQNR", -50)
+    with pytest.raises(RunFailedError, match=r"short of the float one.*quantization-aware"):
+        parfocal.quantize(
+            run.run, QUICK | {"quantization.weight_bits": 2, "quantization.activation_bits": 2}, output="no.onnx"
+        )
+    assert not Path("no.onnx").exists()
 
 
 def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities():

@@ -66,7 +66,7 @@ def test_a_classifiers_report_is_offline_finds_a_wrong_label_and_keeps_names_as_
     assert all(address.startswith(("data:image/", "#")) for address in page.addresses)
     assert (HOSTILE in page.text, "Left out" in page.text) == (True, False)
     assert all(words in page.text for words in ("93.3%", "70.2 to 98.8%", "cnn_mini", "Expected calibration error"))
-    (picture,) = mistakes.addresses
+    picture, _, _ = mistakes.addresses  # then again, beside its heat map
     assert "labelled blue" in mistakes.text
     assert np.asarray(Image.open(io.BytesIO(base64.b64decode(picture.partition(",")[2])))).mean((0, 1)).argmax() == 0
     assert section(result.report, "curves").tags.count("svg") >= 4

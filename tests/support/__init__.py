@@ -32,15 +32,18 @@ _COMMON = {
     "log.tensorboard": False,
     "log.report": False,
 }
-TINY_CNN = _COMMON | {"model.name": "cnn_mini", "model.args": {"widths": [8, 8, 8]}, "data.size": 16}
-TINY_RESNET = _COMMON | {
+_SUPERVISED = _COMMON | {"evaluate.calibrate": False}  # which is tested by itself
+OTHER_TASK = {"evaluate.calibrate": "auto"}
+"""Lets one of the next three serve a task that has no such key."""
+TINY_CNN = _SUPERVISED | {"model.name": "cnn_mini", "model.args": {"widths": [8, 8, 8]}, "data.size": 16}
+TINY_RESNET = _SUPERVISED | {
     "model.name": "resnet10t",
     "model.args": {"channels": [8, 8, 16, 16], "drop_rate": 0.1, "drop_path_rate": 0.2, "zero_init_last": False},
     "data.size": 40,
 }
 VIT_SHAPE = {"embed_dim": 24, "depth": 4, "num_heads": 2, "patch_size": 4}
 VIT_DROPOUT = dict.fromkeys(["drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"], 0.1)
-TINY_VIT = _COMMON | {"model.name": "vit_tiny_patch16_224", "model.args": VIT_SHAPE | VIT_DROPOUT, "data.size": 16}
+TINY_VIT = _SUPERVISED | {"model.name": "vit_tiny_patch16_224", "model.args": VIT_SHAPE | VIT_DROPOUT, "data.size": 16}
 TINY_DINO = _COMMON | {
     "task": "dino",
     "model.name": "vit_mini",

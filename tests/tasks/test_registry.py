@@ -12,7 +12,7 @@ from parfocal.config.json_schema import recipe_json_schema
 from parfocal.config.recipe import whole_schema
 from parfocal.tasks import BUILT_IN, registered, task_spec
 
-from support import PROJECT, TINY_CNN
+from support import OTHER_TASK, PROJECT, TINY_CNN
 
 
 @pytest.fixture
@@ -34,7 +34,9 @@ def _installed(monkeypatch):
 
 @pytest.mark.usefixtures("_installed")
 def test_its_task_trains_resumes_evaluates_predicts_exports_and_aligns(photos, command):
-    settings = TINY_CNN | {"task": "brightness", "brightness.power": 1.5, "train.steps": 30, "optimizer.lr": 0.02}
+    settings = (
+        TINY_CNN | OTHER_TASK | {"task": "brightness", "brightness.power": 1.5, "train.steps": 30, "optimizer.lr": 0.02}
+    )
     parfocal.train(photos, settings | {"train.stop_at": 2, "log.report": True}, output="run")
     result = parfocal.train("run", ["train.stop_at=null"], resume=True)
     assert 0 < result.estimate.low < result.estimate.value < result.estimate.high < 0.2

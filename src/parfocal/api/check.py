@@ -1,12 +1,15 @@
 """`check`."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.api.label_review import ReviewFiles, review_labels
 from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.config.draft import Overrides
 from parfocal.config.recipe import Recipe
@@ -14,6 +17,7 @@ from parfocal.config.task_keys import refuse_unread_keys
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.audit.scan import Audit, Place
+from parfocal.data.audit.wrong_labels import SuspectLabel
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.locator import locate_splits
 from parfocal.data.splits.splitter import SampleGroups
@@ -76,6 +80,9 @@ class CheckResult:
     """What groups them, beside near-duplicates."""
     left_out: list[str] = field(default_factory=list)
     """Validation and test images that training would not score, as they belong with images of an earlier split."""
+    suspect_labels: list[SuspectLabel] | None = None
+    """The most suspect first. None unless they were asked for."""
+    written: list[Path] = field(default_factory=list)
 
     @property
     def has_failed(self) -> bool:
@@ -84,8 +91,22 @@ class CheckResult:
         return bool(self.unreadable or self.shared or self.conflicts) or is_refused
 
 
-def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
-    """Decode every image of a data set, or of the data that a recipe names, and report what is wrong with it."""
+def check(
+    data: AnySource,
+    overrides: Overrides = (),
+    *,
+    labels: bool = False,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> CheckResult:
+    """Decode every image of a data set, or of the data that a recipe names, and report what is wrong with it.
+
+    With `labels`, pretrained networks also rank the labels that look wrong. `output` gets those as `.csv`, and with
+    thumbnails as `.html` beside it. A file that Parfocal did not write is replaced only with `overwrite`.
+    """
+    if output is not None and not labels:
+        raise BadInputError("-o writes the suspect labels, so it goes with --labels.")
+    files = None if output is None else ReviewFiles(output, overwrite)
     recipe = recipe_from(data, overrides, trust_code=True)  # none of its code is imported here
     named, refusal = _open(recipe)
     sets = list(named.values())
@@ -112,6 +133,9 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
         for number, (name, images) in enumerate(named.items())
     }
     unreadable = list(map(Unreadable, paths(list(found.unreadable)), found.unreadable.values()))
+    if labels and refusal:
+        raise BadInputError(f"The labels cannot be judged. {refusal}")
+    suspects = review_labels(recipe, sets, ties.groups, files) if labels else None
     return CheckResult(
         splits,
         unreadable,
@@ -127,6 +151,8 @@ def check(data: AnySource, overrides: Overrides = ()) -> CheckResult:
             for images, own in zip(sets[1:], repeats, strict=True)
             for at in np.flatnonzero(own).tolist()
         ],
+        suspect_labels=suspects,
+        written=files.paths if files else [],
     )
 
 

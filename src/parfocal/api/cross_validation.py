@@ -6,8 +6,8 @@ from typing import Any
 from parfocal.config.loader import load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.messages import log
+from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.launcher import run_job
-from parfocal.distributed.process_group import is_main_process
 from parfocal.inference.test_split import with_test_scores
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.training.job import TrainingJob

@@ -12,7 +12,8 @@ from parfocal.core.io.outputs import Output, set_aside
 from parfocal.core.messages import log
 from parfocal.core.metrics import Metric
 from parfocal.core.seeding import borrowed_globals
-from parfocal.distributed.process_group import alone, is_main_process
+from parfocal.core.system.processes import is_main_process
+from parfocal.distributed.process_group import alone
 from parfocal.models.weights.pretrained import is_hub_name
 from parfocal.reports.context import ReportContext, with_overrides
 from parfocal.reports.documents import Document, report_of_one, report_of_several

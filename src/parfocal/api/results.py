@@ -5,11 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import numpy.typing as npt
-
 from parfocal.core.metrics import Metrics
-from parfocal.inference.gallery import GallerySearch
 from parfocal.training.estimate.measurement import Estimate
 
 if TYPE_CHECKING:
@@ -71,26 +67,6 @@ class EvalResult:
     table: Sequence[Sequence[str]] = field(repr=False)
     remark: str = field(repr=False)
     """With `table`, the task's own part of the text for people."""
-
-
-@dataclass(frozen=True)
-class PredictResult:
-    predictions: list[Any]
-    """Each has `path`, and `label`, `score`, `top` and `labels`, or what the model's task predicts."""
-    skipped: list[str]
-    path: Path | None = None
-    """The CSV file, if one was asked for."""
-    gallery: GallerySearch | None = None
-
-
-@dataclass(frozen=True)
-class EmbedResult:
-    path: Path | None
-    samples: int
-    dimensions: int
-    skipped: list[str]
-    paths: list[str] = field(repr=False)
-    embeddings: npt.NDArray[np.float32] = field(repr=False)
 
 
 @dataclass(frozen=True)

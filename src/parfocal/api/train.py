@@ -16,9 +16,11 @@ from parfocal.config.recipe import Recipe
 from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
 from parfocal.core.stopwatch import began
+from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.launcher import run_job
-from parfocal.distributed.process_group import ProcessGroup, is_main_process
+from parfocal.distributed.process_group import ProcessGroup
 from parfocal.exports.preflight import PlannedExports
+from parfocal.inference.calibration import calibrate
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
 from parfocal.models.size import count_macs, count_parameters
@@ -120,9 +122,11 @@ def train(
 
 
 def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
-    """With what needs the finished model: the test scores, and the runs of the folds."""
+    """With what needs the finished model: its calibration, the test scores, and the runs of the folds."""
     evaluate, estimate = job.requested.evaluate, record.estimate
     if is_main_process():
+        if evaluate.calibrate is not False:
+            calibrate(record, job.folder, job.requested.execution)
         job.folder.amend(record := with_test_scores(record, job.folder, job.requested.execution))
     if evaluate.folds and not evaluate.fold and record.status == "finished":
         estimate = cross_validate(record, job.folder, trust_code=job.trust_code)

@@ -28,10 +28,18 @@ def audit(result: CheckResult) -> str:
         "Alike: bursts, frames or altered copies": list(map(_copies, similar)),
         "Not scored, as they belong with images of an earlier split": result.left_out,
     }
+    if result.suspect_labels is not None:
+        findings["Suspect labels"] = [
+            f"{one.path}: {one.label} may be {one.suggested} ({one.score:.2f})" for one in result.suspect_labels
+        ]
     parts = [_splits(result.splits), _classes(result.splits), "\n".join(_findings(findings))]
     if result.groups < result.splits["train"].samples:
         reasons = " and by ".join([*result.grouped_by, *["near-duplicates"] * bool(similar or result.duplicates)])
         parts.append(f"The training images form {result.groups:,} groups, which no split parts, by {reasons}.")
+    if result.written:
+        parts.append(f"Wrote {' and '.join(map(str, result.written))}.")
+    elif result.suspect_labels:
+        parts.append("To review them with thumbnails, add -o review.csv.")
     return "\n\n".join(filter(None, [*parts, result.refusal and f"Training would stop: {result.refusal}"]))
 
 

@@ -127,7 +127,8 @@ def predict(
     rest: Images,
     top: Annotated[int, typer.Option("--top", metavar="K", help="Show the K likeliest classes.")] = 1,
     gallery: Annotated[
-        Path | None, typer.Option("--gallery", metavar="FOLDER", help="Name the nearest of these known identities.")
+        Path | None,
+        typer.Option("--gallery", metavar="FOLDER|FILE.npz", help="Name the nearest of these known identities."),
     ] = None,
     threshold: Annotated[
         float | None,
@@ -136,6 +137,9 @@ def predict(
             metavar="SCORE",
             help="What a label must exceed. Default: 0.5 for a multi-label model, and one that suits the --gallery.",
         ),
+    ] = None,
+    explain: Annotated[
+        Path | None, typer.Option("--explain", metavar="FOLDER", help="Write a heat map of each image there.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE.csv", help="Default: print the predictions.")
@@ -155,6 +159,7 @@ def predict(
             top=top,
             gallery=gallery,
             threshold=threshold,
+            explain=explain,
             output=output,
             overwrite=overwrite,
             trust_code=trust_code,
@@ -170,16 +175,41 @@ def embed(
     model: Model,
     rest: Images,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write the arrays.")],
+    append: Annotated[bool, typer.Option("--append", help="Add to the file, in place of replacing it.")] = False,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write the embeddings of images."""
+    """Write the embeddings of images. The file serves as a gallery."""
     images, overrides = paths_and_overrides(rest)
     perform(
-        lambda: parfocal.embed(model, images, overrides, output=output, overwrite=overwrite, trust_code=trust_code),
+        lambda: parfocal.embed(
+            model, images, overrides, output=output, append=append, overwrite=overwrite, trust_code=trust_code
+        ),
         text.embeddings,
+        as_json,
+        debug,
+    )
+
+
+@app.command()
+def serve(
+    model: Model,
+    overrides: Overrides = None,
+    host: Annotated[
+        str,
+        typer.Option("--host", metavar="ADDRESS", help="Default: this machine only. 0.0.0.0 is for all others too."),
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", metavar="N", help="Default: 8000.")] = 8000,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Answer over HTTP, with a page to try the model on."""
+    perform(
+        lambda: parfocal.serve(model, overrides or (), host=host, port=port, trust_code=trust_code),
+        lambda _: "Stopped.",
         as_json,
         debug,
     )
@@ -307,11 +337,24 @@ def convert(
 def check(
     data: Annotated[str, typer.Argument(metavar="DATA", help="Images in any layout, or a recipe that names them.")],
     overrides: Overrides = None,
+    labels: Annotated[
+        bool, typer.Option("--labels", help="Also rank the labels that look wrong, with pretrained networks.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE.csv", help="For those labels, with thumbnails in FILE.html."),
+    ] = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Find unreadable, repeated and mislabelled images in a data set."""
-    perform(lambda: parfocal.check(data, overrides or ()), check_text.audit, as_json, debug)
+    """Find unreadable and repeated images in a data set, and with --labels wrong labels."""
+    perform(
+        lambda: parfocal.check(data, overrides or (), labels=labels, output=output, overwrite=overwrite),
+        check_text.audit,
+        as_json,
+        debug,
+    )
 
 
 @app.command()

@@ -1,10 +1,8 @@
 """From a function's result or error to standard output, standard error and the exit code."""
 
-import dataclasses
 import gc
 import io
 import json
-import math
 import os
 import signal
 import sys
@@ -13,9 +11,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
+from parfocal.core.io.plain import plain
 from parfocal.core.messages import printable
 from parfocal.core.stopwatch import waiting
 from parfocal.core.system.allocator import release_freed_memory, tune_allocator
@@ -40,7 +39,7 @@ def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, de
         _fail(message, getattr(error, "exit_code", 1), as_json, prefix="error: ")
     gc.collect()
     release_freed_memory()  # ending the process pages in more of PyTorch's libraries
-    _print_result(json.dumps(_plain(result)) if as_json else printable(show(result)))
+    _print_result(json.dumps(plain(result)) if as_json else printable(show(result)))
     if getattr(result, "has_failed", False):
         sys.exit(1)
 
@@ -95,16 +94,3 @@ def _print_result(text: str) -> None:
         print(text, flush=True)
     except BrokenPipeError:  # as in `parfocal predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-
-def _plain(value: Any) -> Any:
-    """A result as JSON values, without the arrays that its `repr` leaves out too."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value

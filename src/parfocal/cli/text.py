@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from parfocal.api.plan import PlanResult
     from parfocal.api.report import Headline, ReportResult
     from parfocal.exports.quantized import QuantizeResult
+    from parfocal.prediction.results import EmbedResult, PredictResult
 
 
 def training(result: results.TrainResult) -> str:
@@ -86,14 +87,16 @@ def evaluation(result: results.EvalResult) -> str:
     return "\n".join([*([columns(result.table), ""] if result.table else []), summary, result.remark]).rstrip()
 
 
-def predictions(result: results.PredictResult) -> str:
+def predictions(result: PredictResult) -> str:
     if result.path is not None:
-        return f"Wrote {len(result.predictions):,} predictions to {result.path}."
-    return "\n".join("\t".join(map(one_cell, [one.path, *one.cells()])) for one in result.predictions)
+        unknown = sum(one.unknown for one in result)
+        return f"Wrote {len(result):,} predictions to {result.path}." + f" Unknown images: {unknown:,}." * bool(unknown)
+    return "\n".join("\t".join(map(one_cell, [one.path, *one.cells(), *["unknown"] * one.unknown])) for one in result)
 
 
-def embeddings(result: results.EmbedResult) -> str:
-    return f"Wrote {result.samples:,} embeddings of {result.dimensions} values to {result.path}."
+def embeddings(result: EmbedResult) -> str:
+    total = f" It now holds {result.stored:,}." * (result.stored > result.samples)
+    return f"Wrote {result.samples:,} embeddings of {result.dimensions} values to {result.path}.{total}"
 
 
 def export(result: results.ExportResult) -> str:

@@ -138,6 +138,9 @@ class Evaluate(Section):
     """The top-k accuracies to report. Top-1 always is."""
     metric: Text = "top1"
     """The metric that picks the best weights: any that the task reports."""
+    calibrate: Auto | bool = "auto"
+    """After training, make a classifier's scores match its accuracy, and store what tells an unknown image. `auto` is
+    true for a new run."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cross-validate: train once more for each of so many grouped, stratified folds, without it, and score on it.
     That gives the estimate, and the run's own model learns from all images."""

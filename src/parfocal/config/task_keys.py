@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 ONE_VIEW = ("augment", "ema", "model.new_head")
 """Of a task that learns from one augmented view of each labelled image."""
-PER_IMAGE = ("data.group", "evaluate.fold", "evaluate.folds", "evaluate.samples")
+PER_IMAGE = ("data.group", "evaluate.fold", "evaluate.folds", "evaluate.samples", "evaluate.calibrate")
 """Of one that scores each image by itself."""
 MIXING = ("augment.mixup", "augment.cutmix", "augment.mix_probability", "augment.cutmix_share", "augment.mix_partner")
 SEARCHING = ("model.max_latency", "model.max_size", "train.budget")

@@ -246,6 +246,10 @@ class Task(ABC, Generic[Input, Output]):
         """After `prepare`, if that is cheap to repeat: its scores on images left out in turn, and each one's group."""
         return None
 
+    def head_features(self) -> tuple[Images, Tensor] | None:
+        """After `prepare`, and once: the training images that it fitted a head on, with their embeddings."""
+        return None
+
     def adjust(self, network: nn.Module, step: int) -> None:
         """Before each step: set what schedules decide about `network`, which is the trained one or a copy."""
         return

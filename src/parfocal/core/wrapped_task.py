@@ -57,6 +57,10 @@ class WrappedTask(Task[Input, Output]):
         is_alike = all(getattr(type(self), name) is getattr(WrappedTask, name) for name in ("evaluate", "prepare"))
         return self.inner.cross_validate(runner_for, held_out) if is_alike else None
 
+    def head_features(self) -> tuple[Images, Tensor] | None:
+        """A task that starts in its own way may have changed the network since."""
+        return self.inner.head_features() if type(self).prepare is WrappedTask.prepare else None
+
     def adjust(self, network: nn.Module, step: int) -> None:
         self.inner.adjust(network, step)
 

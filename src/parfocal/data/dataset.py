@@ -16,6 +16,8 @@ from parfocal.data.stores import Files, Packed, Store
 
 Indices = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
+Values = npt.NDArray[np.float32]
+"""What a network takes or gives, with a row for each image."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ from parfocal.core.io.files import writing
 from parfocal.core.messages import log, quiet
 from parfocal.core.system import processes
 from parfocal.core.system.exit_status import how_it_ended
-from parfocal.distributed.process_group import ProcessGroup, alone, joined, joined_under_torchrun, launched_by_torchrun
+from parfocal.core.system.processes import launched_by_torchrun
+from parfocal.distributed.process_group import ProcessGroup, alone, joined, joined_under_torchrun
 from parfocal.layout.devices import find_device
 
 T = TypeVar("T")

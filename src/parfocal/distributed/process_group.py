@@ -83,15 +83,6 @@ class ProcessGroup:
         return values.tolist()
 
 
-def launched_by_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
-def is_main_process() -> bool:
-    """Outside a job: whether this is not one of torchrun's other ranks."""
-    return not launched_by_torchrun() or os.environ["RANK"] == "0"
-
-
 @contextmanager
 def alone(device_name: str) -> Iterator[ProcessGroup]:
     device = find_device(device_name)

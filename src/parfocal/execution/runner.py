@@ -14,7 +14,8 @@ from parfocal.core.progress import Progress
 from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.decode.unreadable import check_unreadable
 from parfocal.data.loader import Loader
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.distributed.send_receive import receive, send

@@ -23,7 +23,8 @@ from parfocal.exports.writer import write_verified
 from parfocal.inference.source import ModelSource
 from parfocal.models.adapters import ADAPTERS
 from parfocal.models.building import timm_config
-from parfocal.models.metadata import RUN_WEIGHTS, ModelMetadata, write_weights
+from parfocal.models.metadata import RUN_WEIGHTS, ModelMetadata
+from parfocal.models.weights.stored import write_weights
 from parfocal.training.runs.stale_exports import CARD, CONFIG, ONNX, beside_export
 
 

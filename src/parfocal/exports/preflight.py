@@ -11,7 +11,8 @@ from parfocal.core.messages import log
 from parfocal.core.seeding import borrowed_globals
 from parfocal.exports.writer import check_opset, choose_opset, export_target, write_export
 from parfocal.inference.trained_model import load_trained
-from parfocal.models.metadata import RUN_WEIGHTS, write_weights
+from parfocal.models.metadata import RUN_WEIGHTS
+from parfocal.models.weights.stored import write_weights
 from parfocal.quantization.qdq import check_expressible
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.setup.assembly import Assembly

@@ -139,7 +139,9 @@ class QuantizationJob:
         verdict = self._attempt(path, [*always, *self._noisy_layers(always, ranking)])
         tolerated = accuracy_budget.tolerated_drop(verdict.fidelity, has_labels=bool(verdict.metrics))
         if (drop := self._drop(verdict)) > tolerated:
-            raise _refusal(f"The integer file falls {drop:.1%} short of the float one, and {tolerated:.1%} is allowed.", ranking)
+            raise _refusal(
+                f"The integer file falls {drop:.1%} short of the float one, and {tolerated:.1%} is allowed.", ranking
+            )
         return verdict
 
     @torch.no_grad()

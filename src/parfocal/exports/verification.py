@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.core.errors import RunFailedError, first_line
-from parfocal.data.transforms.preprocessing import Normalizer
+from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.models.metadata import ModelMetadata
 from parfocal.quantization.simulation import simulation_of
 

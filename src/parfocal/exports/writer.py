@@ -15,8 +15,9 @@ from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.io.outputs import Output
 from parfocal.exports.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.exports.verification import Model, verify_export
-from parfocal.inference.onnx_model import INPUT, OnnxModel
+from parfocal.inference.onnx_model import OnnxModel
 from parfocal.models.metadata import METADATA_KEY, ModelMetadata
+from parfocal.prediction.onnx_session import INPUT
 from parfocal.quantization.qdq import WIDE_OPSET, check_expressible, emitting
 from parfocal.training.runs.stale_exports import beside_export
 from parfocal.version import __version__

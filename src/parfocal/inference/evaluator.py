@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
+from torch import Tensor
 
 from parfocal.config.recipe import Recipe
 from parfocal.core.contracts import Runner, Scores
@@ -77,6 +78,10 @@ class Evaluator(ABC, Generic[R]):
 
     def scores(self, runner: Runner, sets: Mapping[str, Dataset]) -> dict[str, Scores]:
         return {name: self.score(runner, images, "evaluating") for name, images in sets.items()}
+
+    def temperature(self, outputs: Tensor, images: Dataset, record: RunRecord) -> float | None:
+        """What to divide the head by, if its outputs become scores. The `images` are held out, and may be none."""
+        return None
 
     def table(self, scores: Scores) -> Sequence[Sequence[str]]:
         """What `eval` prints above its summary, with a heading."""

@@ -1,4 +1,4 @@
-"""An exported file, run in ONNX Runtime."""
+"""An exported file in the place of a PyTorch network."""
 
 from pathlib import Path
 
@@ -6,36 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.system.processes import usable_cores
-from parfocal.models.metadata import METADATA_KEY, ModelMetadata
-
-INPUT = "images"
+from parfocal.prediction.onnx_session import OnnxSession
 
 
-class OnnxModel:
+class OnnxModel(OnnxSession):
     def __init__(self, path: Path, *, threads: int | None = None, optimized: Path | None = None) -> None:
-        """`optimized` gets the graph that really runs."""
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or min(usable_cores(), torch.get_num_threads())
-        options.optimized_model_filepath = str(optimized or "")
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the decoder needs the cores too
-        try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:
-            raise BadInputError(f"{path} is not a model that ONNX Runtime can load: {first_line(error)}") from error
-        text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        if text is None:
-            raise BadInputError(f"{path} was not exported by Parfocal: it does not hold its classes and preprocessing.")
-        self.metadata = ModelMetadata.from_json(text, path)
-        if (settings := self.metadata.quantization) and settings.signed_storage and settings.may_saturate:
-            options.add_session_config_entry("session.x64quantprecision", "1")  # such a file is for other hardware
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        super().__init__(path, threads=threads or min(usable_cores(), torch.get_num_threads()), optimized=optimized)
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._session.run(list(self.metadata.outputs), {INPUT: np.ascontiguousarray(images.cpu().numpy())})
-        return tuple(map(torch.from_numpy, outputs))
+        return tuple(map(torch.from_numpy, self.run(np.ascontiguousarray(images.cpu().numpy()))))

@@ -110,9 +110,9 @@ def find_model(
     preprocessing = Preprocessing.from_recipe(settings.data)
     if preprocessing.as_recipe_keys() | {"crop_fraction": settings.data.crop_fraction} == own:
         preprocessing = metadata.preprocessing
-    source = ModelSource(
-        name, file, metadata.model_copy(update={"preprocessing": preprocessing}), settings, other_names, run, keys
-    )
+    # Other pixels give other embeddings, so what was familiar no longer tells.
+    changes = {} if preprocessing == metadata.preprocessing else {"preprocessing": preprocessing, "familiar": None}
+    source = ModelSource(name, file, metadata.model_copy(update=changes), settings, other_names, run, keys)
     if source.is_onnx and preprocessing.shape != metadata.preprocessing.shape:
         raise BadInputError(
             f"{name} takes only images of {metadata.preprocessing.shape}. Export the run at the new size."

@@ -13,10 +13,11 @@ from parfocal.core.seeding import borrowed_globals
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.building import build_network, output_width
 from parfocal.models.heads import head_modules
-from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
+from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import is_safetensors
 from parfocal.models.weights.pretrained import hub_class_names, named_weights
 from parfocal.models.weights.state_dict import load_weights
+from parfocal.models.weights.stored import read_metadata, run_weights
 from parfocal.quantization.simulation import simulate
 from parfocal.tasks import BACKBONE_TASK, DEFAULT_TASK, task_spec
 

@@ -1,6 +1,6 @@
 """A classifier's head, and the embeddings that go into it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,13 @@ def head_modules(network: nn.Module, classes: int) -> dict[str, nn.Module]:
 
 def is_linear(module: Any) -> bool:
     return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1))
+
+
+@torch.no_grad()
+def scale_head(heads: Iterable[nn.Module], factor: float) -> None:
+    for head in heads:
+        for parameter in head.parameters():
+            parameter.mul_(factor)
 
 
 def append_module(backbone: nn.Module, name: str, module: nn.Module, **methods: Any) -> None:

@@ -1,23 +1,27 @@
-"""What a trained network needs beside its weights. `model.safetensors` and every export carry it."""
+"""What a trained network needs beside its weights. `model.safetensors` and every export carry it.
+
+Reading it imports no PyTorch, which would take an ONNX file's prediction many times longer.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError, field_serializer
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor, nn
-from torch.nn import functional
 
-from parfocal.config.loader import is_run
 from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, first_line
-from parfocal.core.io.files import read_versioned_json, replacing
+from parfocal.core.io.files import read_versioned_json
 from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.models.heads import Backbone
-from parfocal.tasks import DEFAULT_TASK, task_spec
+from parfocal.models.familiar import Familiar
+from parfocal.tasks import DEFAULT_TASK, metadata_class
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from parfocal.prediction.predictions import Predictor
 
 METADATA_KEY = "parfocal"
 METADATA_VERSION = 3
@@ -54,6 +58,10 @@ class ModelMetadata(BaseModel):
     network_args: dict[str, JsonValue]
     recognition: Recognition | None = None
     quantization: Quantization | None = None
+    familiar: Familiar | None = None
+    """What tells an unknown image. Without it none is called so."""
+    temperature: float | None = None
+    """What calibration has divided the head by."""
 
     @field_serializer("version")
     def _written_version(self, version: int) -> int:
@@ -75,7 +83,13 @@ class ModelMetadata(BaseModel):
 
     def deployed(self, network: nn.Module) -> nn.Module:
         """From images to `outputs`. It has the network as its module `network`."""
+        from parfocal.models.heads import Backbone
+
         return Backbone(network)
+
+    def predictor(self, top: int, threshold: float | None) -> Predictor | None:
+        """None for a model that only embeds."""
+        return None
 
     def with_scores(self, details: Mapping[str, Any]) -> Self:
         """With what validation has found of these weights."""
@@ -91,7 +105,9 @@ class ModelMetadata(BaseModel):
 
     def agreement(self, actual: Tensor, expected: Tensor) -> Tensor:
         """For each image, up to 1: how well two networks' `comparable` outputs agree."""
-        return functional.cosine_similarity(actual, expected)
+        from torch.nn.functional import cosine_similarity
+
+        return cosine_similarity(actual, expected)
 
     def for_timm(self, network: nn.Module) -> Self:
         """Fold into the network whatever `deployed` does to its output that timm would not."""
@@ -105,36 +121,10 @@ class ModelMetadata(BaseModel):
         return self.model_copy(update={"quantization": settings, "version": max(oldest, 1 if settings is None else 2)})
 
     @staticmethod
-    def from_json(text: str, origin: object) -> "ModelMetadata":
+    def from_json(text: str, origin: object) -> ModelMetadata:
         """As its task's class."""
         stored = read_versioned_json(text, f"The metadata in {origin}", METADATA_VERSION)
         try:
-            return task_spec(str(stored.get("task", DEFAULT_TASK))).metadata.model_validate(stored)
+            return metadata_class(str(stored.get("task", DEFAULT_TASK))).model_validate(stored)
         except ValidationError as error:
             raise BadInputError(f"The metadata in {origin} is damaged: {first_line(error)}") from error
-
-
-def run_weights(folder: Path) -> Path:
-    """The network to deploy of a run folder."""
-    if (folder / RUN_WEIGHTS).is_file():
-        return folder / RUN_WEIGHTS
-    if is_run(folder):
-        raise BadInputError(f"The run {folder} has no model yet. Go on with: parfocal train {folder} --resume")
-    raise BadInputError(f"{folder} is not a run folder: it has no {RUN_WEIGHTS}.")
-
-
-def read_metadata(path: Path) -> ModelMetadata | None:
-    """The metadata in a safetensors file, if Parfocal wrote it."""
-    try:
-        with safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(METADATA_KEY)
-    except (SafetensorError, OSError) as error:
-        raise BadInputError(f"{path} is damaged, or not a safetensors file: {first_line(error)}") from error
-    return None if text is None else ModelMetadata.from_json(text, path)
-
-
-def write_weights(path: Path, weights: Mapping[str, Tensor], metadata: ModelMetadata) -> None:
-    # Cloned, because safetensors refuses tied weights. Written by us, so that the file obeys the umask.
-    tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
-    with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata={METADATA_KEY: metadata.model_dump_json()}))

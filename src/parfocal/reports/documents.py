@@ -18,6 +18,7 @@ from parfocal.reports.sections.curves import curves_of_one, curves_of_several
 from parfocal.reports.sections.overview import choice, facts, overview, subtitle
 from parfocal.reports.sections.quantization import findings_of, quantized_files
 from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
+from parfocal.reports.sections.suspects import suspects_of_run
 from parfocal.reports.task_report import Makers, report_of
 
 
@@ -31,6 +32,8 @@ class Document:
 def report_of_one(context: ReportContext) -> Document:
     run = context.run
     makers: Makers = {"Curves": partial(curves_of_one, run)} | report_of(run).sections(context)
+    if run.record.suspects is not None:
+        makers["Suspect labels"] = partial(suspects_of_run, context)
     if run.recipe.quantization is not None or findings_of(run):
         makers["Quantization"] = partial(quantized_files, run)
     if run.record.search is not None:

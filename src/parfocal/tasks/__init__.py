@@ -2,20 +2,18 @@
 
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import BadInputError, first_line, suggestion
 
 if TYPE_CHECKING:
+    from parfocal.models.metadata import ModelMetadata
     from parfocal.tasks.spec import TaskSpec
 
-BUILT_IN = {
-    "classify": "parfocal.tasks.classify:TASK",
-    "regress": "parfocal.tasks.regress:TASK",
-    "recognize": "parfocal.tasks.recognize:TASK",
-    "dino": "parfocal.tasks.dino:TASK",
-}
+BUILT_IN = ("classify", "regress", "recognize", "dino")
+"""Each is a package here, with `spec.TASK` and `model.METADATA`."""
 DEFAULT_TASK = "classify"
 BACKBONE_TASK = "dino"
 """That of a hub model without a head."""
@@ -25,7 +23,7 @@ _GROUP = "parfocal.tasks"
 @cache
 def registered() -> dict[str, EntryPoint]:
     """Ours, and those that installed packages list in the same form, as entry points."""
-    ours = {name: EntryPoint(name, place, _GROUP) for name, place in BUILT_IN.items()}
+    ours = {name: EntryPoint(name, f"{__name__}.{name}.spec:TASK", _GROUP) for name in BUILT_IN}
     return ours | {entry.name: entry for entry in entry_points(group=_GROUP)} | ours
 
 
@@ -37,6 +35,11 @@ def usable_tasks() -> list[str]:
             task_spec(name)
             names.append(name)
     return names
+
+
+def metadata_class(name: str) -> "type[ModelMetadata]":
+    """Ours come without the rest of their task, and so without PyTorch."""
+    return import_module(f"{__name__}.{name}.model").METADATA if name in BUILT_IN else task_spec(name).metadata
 
 
 @cache

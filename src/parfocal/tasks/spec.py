@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from parfocal.core.metrics import Metrics
     from parfocal.data.splits.task_data import TaskData
     from parfocal.inference.evaluator import Evaluator
-    from parfocal.inference.predictions import Predictor
     from parfocal.models.metadata import ModelMetadata
     from parfocal.reports.task_report import TaskReport
     from parfocal.training.setup.request import BuildRequest, BuiltTask
@@ -28,11 +27,9 @@ class TaskSpec:
     build: Callable[[BuildRequest[Any]], BuiltTask]
     """From a recipe to the network and the `Task` that trains it."""
     metadata: type[ModelMetadata]
-    """What its trained model needs beside the weights, and what that model gives."""
+    """What its trained model needs beside the weights, what that model gives, and its predictor."""
     metrics: Metrics
     evaluator: type[Evaluator[Any]]
     report: type[TaskReport]
-    predictor: type[Predictor] | None = None
-    """None for a model that only embeds."""
     claim: Callable[[Recipe], str | None] | None = None
     """For a recipe that names no task: why its data is for this one, if it is."""

@@ -18,7 +18,9 @@ from parfocal.core.messages import log, quiet
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
+from parfocal.models.familiar import MOST_IMAGES
 from parfocal.models.memory_format import to_channels_last
+from parfocal.prediction.heat_maps import REPORTED_IMAGES, REPORTED_LEVELS, passes
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 
 _WARM_UP = 2
@@ -54,7 +56,11 @@ def steps_within(deadline: float, assembly: Assembly, mesh: Mesh, eval_loader: E
     per_image = (time.time() - start) / len(some)
     validated = sum(map(len, splits.val.values()))
     evaluation = per_image * validated * len(assembly.task.candidates)
-    alone = per_image * group.size * (len(splits.test or ()) + recipe.log.report * min(validated, _REPORTED))
+    reported = min(validated, _REPORTED) + REPORTED_IMAGES * passes(REPORTED_LEVELS) * bool(validated)
+    calibrated = (min(validated, MOST_IMAGES) + min(len(splits.train), MOST_IMAGES)) * (
+        recipe.evaluate.calibrate is True
+    )
+    alone = per_image * group.size * (len(splits.test or ()) + calibrated + recipe.log.report * reported)
     end = deadline - alone - evaluation * bool(recipe.evaluate.at_start) - _SECONDS_TO_END
     least = (_WARM_UP + 2 * _FEWEST_TIMED) * 3 * per_image * recipe.train.batch + evaluation
     if group.from_main(lambda: end - time.time() < least):

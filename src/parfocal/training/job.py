@@ -3,29 +3,22 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
-
 from parfocal.config.recipe import Recipe
-from parfocal.config.sections.augment import Augment
 from parfocal.core.errors import RunFailedError, some_of
 from parfocal.core.io.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.loader import Loader
-from parfocal.data.splits.assignment import HELD_OUT
-from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
-from parfocal.execution.runner import BatchRunner, EvalLoader
+from parfocal.execution.runner import EvalLoader
 from parfocal.layout.devices import device_name
-from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.size import count_parameters
 from parfocal.training.budget import steps_within
 from parfocal.training.checkpoints.writer import clear_after
-from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.host_checks import check_same_job, check_shared_folder
 from parfocal.training.loop import run_loop
 from parfocal.training.resume import StoredRun, assemble_continuation, check_restart, find_stored_run
@@ -35,7 +28,7 @@ from parfocal.training.runs.inventory import write_inventory
 from parfocal.training.runs.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.assembly import Assembly, assemble
-from parfocal.training.setup.qat import calibrated_state
+from parfocal.training.start import Start, prepare
 from parfocal.training.trackers.metrics_log import MetricsLog
 from parfocal.training.trackers.services import Trackers, check_trackers
 
@@ -84,7 +77,9 @@ class TrainingJob:
             eval_loader = EvalLoader(
                 preprocessing, preprocessing, loader, layout.micro_batch, max_unreadable=data.max_unreadable
             )
-            was_prepared, head = _prepare(assembly, eval_loader, process_group) if stored is None else (False, None)
+            start = Start() if stored else prepare(assembly, eval_loader, process_group)
+            if stored is None:
+                record.head, record.suspects = start.head_details, start.suspects
             mesh = Mesh(process_group, layout)
             if stored is None and self.deadline is not None:
                 assembly = assembly.with_steps(steps_within(self.deadline - exporting, assembly, mesh, eval_loader))
@@ -94,13 +89,13 @@ class TrainingJob:
                 log.info(f"{steps:,} steps of {layout.batch_size} on {device_name(process_group.device)}: {layout}.")
             metrics_log = self._metrics_log(stack, assembly.recipe, record, stored) if process_group.is_main else None
             executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, assembly.recipe.seed)
-            run = Run(assembly, executor, eval_loader, self.folder, record, metrics_log, head)
+            run = Run(assembly, executor, eval_loader, self.folder, record, metrics_log, start)
             try:
                 if stored is not None:
                     run.restore(stored.checkpoint)
                 elif assembly.recipe.evaluate.at_start:
                     run.evaluate()
-                if was_prepared:
+                if start.was_prepared:
                     run.save()
                 run_loop(run)
             except Exception as error:
@@ -174,45 +169,6 @@ class TrainingJob:
             environment=describe_environment(process_group) if process_group.is_main else {},
             requested=self.requested.as_tree(),
         )
-
-
-def _prepare(
-    assembly: Assembly, eval_loader: EvalLoader, process_group: ProcessGroup
-) -> tuple[bool, Measurement | None]:
-    """The task's work before step 0, on the whole network in fp32, with the images shared among all processes.
-
-    Returns whether there was any, and what cross-validating it gave.
-    """
-    unaugmented = Augmentation(
-        Augment(crop="center", flip=0), eval_loader.preprocessing, assembly.recipe.data.scaled_decode
-    )
-    eval_loader = replace(eval_loader, transform=unaugmented)
-
-    def runner_for(network: nn.Module) -> BatchRunner:
-        choose_memory_format(network, fast=assembly.recipe.execution.uses("channels_last"))
-        return BatchRunner.of_whole(network, eval_loader, process_group)
-
-    head = None
-    if worked := assembly.task.prepare(runner_for):
-        head = _cross_validated(assembly, runner_for)
-        for weight in assembly.task.network.cpu().parameters():
-            weight.data = weight.data.contiguous()
-    if assembly.needs_calibration:
-        assembly.task.network.load_state_dict(
-            process_group.from_main(lambda: calibrated_state(assembly, process_group.device))
-        )
-    return worked or assembly.needs_calibration, head
-
-
-def _cross_validated(assembly: Assembly, runner_for: Callable[[nn.Module], BatchRunner]) -> Measurement | None:
-    """Not where the user's own validation images say what new data is, or the features know the labels already."""
-    recipe, splits = assembly.recipe, assembly.splits
-    is_fresh = splits.assignment is not None and splits.assignment.is_fresh and not splits.leak(HELD_OUT)
-    if not (is_fresh and isinstance(recipe.data.val, float)) or recipe.evaluate.folds or recipe.quantization:
-        return None
-    found = assembly.task.cross_validate(runner_for, splits.val.get("val"))
-    head = found and Measurement.of(found[0], assembly.task.metric, assembly.metric, found[1].numpy())
-    return head.with_more_errors(assembly.search.luck) if head and assembly.search else head
 
 
 def _introduce(assembly: Assembly, stored: StoredRun | None) -> None:

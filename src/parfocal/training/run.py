@@ -17,17 +17,18 @@ from parfocal.data.splits.assignment import VAL
 from parfocal.execution import state
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
-from parfocal.models.metadata import write_weights
+from parfocal.models.weights.stored import write_weights
 from parfocal.training.best_model import Selection, candidate
 from parfocal.training.checkpoints.centers import load_centers
 from parfocal.training.checkpoints.reader import Checkpoint
 from parfocal.training.checkpoints.writer import CheckpointWriter
 from parfocal.training.estimate.evidence import Evidence
-from parfocal.training.estimate.measurement import Estimate, Measurement
+from parfocal.training.estimate.measurement import Estimate
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord, Status
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.assembly import Assembly
+from parfocal.training.start import Start
 from parfocal.training.throughput import Throughput
 from parfocal.training.trackers.metrics_log import MetricsLog
 from parfocal.training.triggers import Triggers
@@ -46,7 +47,7 @@ class Run:
         folder: RunFolder,
         record: RunRecord,
         metrics_log: MetricsLog | None,
-        head: Measurement | None = None,
+        start: Start,
     ) -> None:
         self._assembly, self._executor, self._eval_loader, self._folder = assembly, executor, eval_loader, folder
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
@@ -55,7 +56,11 @@ class Run:
         self._replaced: set[str] = set()
         self._ends_as_before = False
         self.saved_at: int | None = None
-        self._selection, self._throughput = Selection(evidence=Evidence(head=head)), Throughput(self.process_group)
+        self._selection, self._throughput = (
+            Selection(evidence=Evidence(head=start.head)),
+            Throughput(self.process_group),
+        )
+        self._familiar_at_start = start.familiar
         self._centers = executor.centers.table if executor.centers else None
         self._checkpoints = CheckpointWriter(folder, self.process_group, assembly.recipe.checkpoint.keep)
 
@@ -78,9 +83,12 @@ class Run:
                 )
         self._ends_as_before = self.step == self.record.steps and (self.has_given_up or self.step >= self.triggers.stop)
         if self.process_group.is_main and self._selection.best is not None:
-            if self._selection.best != self.record.model and not self._ends_as_before:
+            is_same = self._selection.best == self.record.model and self._folder.weights.exists()
+            # A checkpoint's weights are not yet calibrated, so they differ from those that were exported.
+            if not self._ends_as_before and (not is_same or self._recipe.evaluate.calibrate is True):
                 retire_exports(self._folder)
-            copy_file(checkpoint.weights, self._folder.weights)
+            if not (self._ends_as_before and is_same and self._recipe.evaluate.calibrate is True):
+                copy_file(checkpoint.weights, self._folder.weights)
         self._write_record("running")
 
     def batches(self, steps: range) -> Generator[Batch]:
@@ -142,7 +150,9 @@ class Run:
                 if self.process_group.is_main:
                     if not self._ends_as_before:
                         retire_exports(self._folder)
-                    write_weights(self._folder.weights, weights, self._assembly.metadata.with_scores(best.model_dump()))
+                    metadata = self._assembly.metadata.with_scores(best.model_dump())
+                    familiar = None if self.step else self._familiar_at_start
+                    write_weights(self._folder.weights, weights, metadata.model_copy(update={"familiar": familiar}))
                 self._write_record("running")
 
     def save(self) -> None:

@@ -21,7 +21,7 @@ from parfocal.data.decode import pixel_limit
 from parfocal.data.decode.decoder import USUAL_TONES, Tones, decode, detached, open_image
 from parfocal.data.decode.depth import from_values
 from parfocal.data.decode.tones import Look, tones_for
-from parfocal.models.metadata import read_metadata
+from parfocal.models.weights.stored import read_metadata
 from parfocal.training.setup.assembly import assemble, assemble_resolved
 
 VALUES = np.random.RandomState(0).randint(0, 4096, (16, 32, 3)).astype(np.uint16)

@@ -12,8 +12,9 @@ from torchvision.transforms import functional
 from parfocal.config.sections.augment import Jitter
 from parfocal.data.decode.decoder import decode
 from parfocal.data.decode.jpeg import decode_jpeg
-from parfocal.data.decode.pixels import Decoded, as_image, as_pixels, decode_pixels, resized
+from parfocal.data.decode.pixels import Decoded, as_image, as_pixels, decode_pixels
 from parfocal.data.transforms import distortions
+from parfocal.data.transforms.crops import resized
 
 
 def picture(channels=3, size=(83, 61)):

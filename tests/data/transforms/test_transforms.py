@@ -14,7 +14,8 @@ from parfocal.core.seeding import seed_globals
 from parfocal.data.decode.decoder import decode
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.crops import random_box
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.training.setup.assembly import assemble
 from parfocal.training.setup.defaults import resolve_inputs
 

@@ -103,7 +103,7 @@ def test_position_embeddings_and_channels_are_adapted_as_timm_does():
 
 
 def test_a_run_gives_its_network_its_preprocessing_and_its_head_only_for_its_own_classes(run, photos):
-    same = started_from(run.run, {}, photos)
+    same = started_from(run.run, {"evaluate.calibrate": False}, photos)
     assert (same.recipe.model.name, same.recipe.data.size, same.recipe.data.crop_fraction) == (
         "cnn_mini",
         (16, 16),

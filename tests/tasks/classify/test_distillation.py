@@ -11,7 +11,8 @@ from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.tasks.classify.distillation import Teacher, divergence
 
 from support import TINY_CNN, TINY_VIT, assert_identical, last_state, logged, write_photos

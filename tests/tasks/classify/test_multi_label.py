@@ -22,7 +22,7 @@ from parfocal.tasks.classify.mixup import Mixer
 from parfocal.tasks.classify.multi_label import average_precision
 from parfocal.training.setup.assembly import assemble
 
-from support import TINY_CNN, assert_identical, last_state
+from support import OTHER_TASK, TINY_CNN, assert_identical, last_state
 
 CHANNELS = ("red", "green", "blue")
 CLASSES = sorted(CHANNELS)
@@ -172,4 +172,4 @@ def test_pipeline_stages_compute_the_plain_loop(lights):
 )
 def test_what_needs_one_label_says_so(lights, overrides, message):
     with pytest.raises(BadInputError, match=message):
-        parfocal.train(lights, TINY_CNN | overrides, dry_run=True)
+        parfocal.train(lights, TINY_CNN | OTHER_TASK | overrides, dry_run=True)

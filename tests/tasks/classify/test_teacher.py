@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.models.metadata import read_metadata, write_weights
+from parfocal.models.weights.stored import read_metadata, write_weights
 
 from support import TINY_CNN
 

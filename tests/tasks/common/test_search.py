@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
-from parfocal.tasks.common.search import comparison, portfolio
-from parfocal.tasks.common.search.portfolio import Backbone
+from parfocal.models import portfolio
+from parfocal.models.portfolio import Backbone
+from parfocal.tasks.common.search import comparison
 from parfocal.training import budget
 
 from support import assert_identical, last_state, write_photos
@@ -81,7 +82,7 @@ def test_a_heavy_network_that_is_better_stays_frozen_and_sees_each_image_once(ph
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         result, recipe = trained(photos)
     assert (recipe.model.name, result.steps, result.metrics["top1"]) == ("test_vit", 0, 1)
-    assert sum(seen) == 36 + 15
+    assert sum(seen) == 36 + 2 * 15 + 2  # calibrating sees the validation images again, and checks the head on noise
     assert any(
         "test_vit" in line and "100.0%  chosen, and left frozen" in line for line in "\n".join(messages).split("\n")
     )

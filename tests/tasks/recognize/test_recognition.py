@@ -19,10 +19,10 @@ from parfocal.tasks.recognize.data.orientations import in_orientations
 from parfocal.tasks.recognize.initialization import fitted_embedding
 from parfocal.training.checkpoints import centers
 
-from support import TINY_FACES, TINY_VIT, assert_identical, last_state, logged, write_people
+from support import OTHER_TASK, TINY_FACES, TINY_VIT, assert_identical, last_state, logged, write_people
 from support.ranks import Align, on_ranks, train_on
 
-TIMM_BACKBONE = TINY_VIT | {"task": "recognize", "recognize.embedding_size": 12, "model.args.depth": 2}
+TIMM_BACKBONE = TINY_VIT | OTHER_TASK | {"task": "recognize", "recognize.embedding_size": 12, "model.args.depth": 2}
 SAMPLED = {"recognize.classes": 101, "recognize.sample_ratio": 0.1, "data.synthetic.classes": 101}
 
 

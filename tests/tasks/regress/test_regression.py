@@ -87,7 +87,7 @@ def test_the_lowest_error_picks_the_weights_and_a_resume_is_exact(parts, command
 
     parfocal.predict("whole", parts / "test0.png", output="out.csv")
     value = parfocal.predict("whole", parts / "test0.png").predictions[0].value
-    assert Path("out.csv").read_text().splitlines() == ["path,value", f'"{parts}/test0.png",{value}']
+    assert Path("out.csv").read_text().splitlines() == ["path,value,unknown", f'"{parts}/test0.png",{value},"false"']
     assert command("predict", "whole", parts / "test0.png")[1] == f"{parts}/test0.png\t{value:.6g}\n"
     assert "of the median" in command("eval", "whole")[1]
 

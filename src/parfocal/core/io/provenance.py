@@ -53,7 +53,7 @@ _FORMATS = {
     ".onnx": _Format(rb"(?s)\A\x08.\x12\x08parfocal", _ONNX_ENTRY, is_model=True),
     ".pt2": _Format(rb"/extra/parfocal", is_zip=True, is_model=True),
     ".npz": _Format(rb"(?s)\APK.{28}paths\.npy.*embeddings\.npy", is_zip=True),
-    ".csv": _Format(rb'\Apath,(label,score|labels)(,top_\d+,score_\d+)*\r\n"'),
+    ".csv": _Format(rb'\Apath,(label,score|labels)(,top_\d+,score_\d+)*(,[\w,]+)?\r\n"'),
     ".safetensors": _Format(rb'(?s)\A.{8}\{"__metadata__":\{"parfocal":'),
     ".md": _Format(rb"<!-- Written by parfocal export -->"),
     ".html": _PAGE,
@@ -110,6 +110,16 @@ def read_seal(path: Path) -> Seal | None:
         digest.update(view[place + _DIGITS :])
     own, *others = re.findall(f".{{{_DIGITS}}}", found[1].decode())
     return Seal(digest.hexdigest().startswith(own), "".join(others[:1]), others[1:])
+
+
+def weights_behind(model: Path) -> str:
+    """The checksum of the weights that an export, or the weights of a model folder, came from. Or its own."""
+    is_export = model.suffix.lower() == ".onnx"
+    found = read_seal(model if is_export else model.with_suffix(".onnx"))
+    if found and is_export:
+        return found.source
+    own = checksum(model)
+    return found.source if found and own in found.companions else own
 
 
 def keep_receipt(path: Path) -> None:

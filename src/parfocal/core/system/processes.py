@@ -28,6 +28,15 @@ def usable_cores() -> int:
         return cores
 
 
+def launched_by_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def is_main_process() -> bool:
+    """Outside a job: whether this is not one of torchrun's other ranks."""
+    return not launched_by_torchrun() or os.environ["RANK"] == "0"
+
+
 def die_with_parent(parent: int | None = None) -> None:
     """Have Linux end this process when its parent ends, even by SIGKILL. `parent` is who that was at the start."""
     if sys.platform == "linux":

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 from PIL import Image
-from torch.nn import functional
 
 from parfocal.data.decode.decoder import USUAL_TONES, Tones, decode, is_jpeg
 from parfocal.data.decode.jpeg import decode_jpeg
@@ -51,18 +49,6 @@ def decode_pixels(
         if (pixels := decode_jpeg(file.read(), image.size, channels, shrink, rows if tag < 3 else None)) is not None:
             return _upright(pixels, tag)
     return as_pixels(decode(image, channels, shrink, tones))
-
-
-def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
-    """At `size` (height, width). PyTorch's filters are Pillow's, to within rounding, and several times faster."""
-    if pixels.shape[:2] == size:
-        return pixels
-    if interpolation not in ("bilinear", "bicubic"):
-        return as_pixels(as_image(pixels).resize(size[::-1], Image.Resampling[interpolation.upper()]))
-    # Copied with its new axis, whose stride decides whether the result has its channels last too.
-    batch = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
-    planes: Pixels = functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
-    return planes.transpose(1, 2, 0)
 
 
 def _upright(pixels: Pixels, tag: int) -> Pixels:

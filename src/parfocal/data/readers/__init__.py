@@ -9,7 +9,7 @@ from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.in_memory import is_in_memory
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.decoder import IMAGE_SUFFIXES
-from parfocal.data.readers import cifar, folders, idx, objects, recordio, shards
+from parfocal.data.readers import cifar, folders, idx, recordio, shards
 from parfocal.data.readers.archives import on_disk
 from parfocal.data.readers.discovery import find_splits
 from parfocal.data.readers.tables.grids import GRID_SUFFIXES
@@ -38,7 +38,9 @@ def open_dataset(path: Path, data: Data | None = None, **how: Any) -> Dataset:
     """One split, in whichever layout it has. `how` has the fields of `Wanted`."""
     data, wanted = data or Data(), Wanted(**how)
     if is_in_memory(path):
-        return objects.open_kept(str(path), needs_labels=wanted.needs_labels)
+        from parfocal.data.readers.objects import open_kept  # the other layouts need no PyTorch
+
+        return open_kept(str(path), needs_labels=wanted.needs_labels)
     named, path = path, on_disk(path)
     if not path.exists() and not shards.is_shard_pattern(path):
         raise BadInputError(f"{named} does not exist.{similar_path(path)}")

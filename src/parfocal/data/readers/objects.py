@@ -18,12 +18,11 @@ from parfocal.core.in_memory import is_outline, keep, kept, name_for
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import borrowed_globals
 from parfocal.data.dataset import Dataset
-from parfocal.data.decode.decoder import decode, detached
-from parfocal.data.decode.depth import from_values
+from parfocal.data.decode.decoder import decode
+from parfocal.data.decode.in_memory import image_and_label, picture_of
 
 _SAMPLED = 8
 """Images that show whether a set can be read, and what its transforms do."""
-_ROUNDING = 1e-3
 _SEQUENCE = ("__len__", "__getitem__")
 
 
@@ -39,7 +38,7 @@ class _Items:
         return f"{type(self.items).__name__}[{index}]"
 
     def open(self, index: int) -> Image.Image:
-        return _as_picture(_parts(self.items[int(index)])[0])
+        return picture_of(image_and_label(self.items[int(index)])[0])
 
     def identity(self) -> bytes:
         return self.sample_digest + (b"" if self.contents is None else self.contents.tobytes())
@@ -68,7 +67,7 @@ def dataset_of(items: Any, *, with_labels: bool = True) -> Dataset:
         raise BadInputError(f"The {kind} is empty.")
     with borrowed_globals(0):  # its own transforms may draw
         try:
-            pictures = [_sampled(_parts(items[index])[0]) for index in range(0, count, -(-count // _SAMPLED))]
+            pictures = [_sampled(image_and_label(items[index])[0]) for index in range(0, count, -(-count // _SAMPLED))]
             names = _class_names(items) if with_labels else [""] * count
         except Exception as error:
             raise BadInputError(f"The {kind} cannot be read: {first_line(error)}") from error
@@ -108,12 +107,6 @@ def _content(items: Any, index: int) -> bytes:
     return _Items(items).open(index).tobytes()
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping):
-        return item["image" if "image" in item else "img"], item.get("label")
-    return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
-
-
 def _class_names(items: Any) -> list[str]:
     """Of each item. torchvision's `targets` save reading every image."""
     if isinstance(items, torch.utils.data.Subset):
@@ -125,7 +118,7 @@ def _class_names(items: Any) -> list[str]:
         labels = []
         with Progress("reading labels", len(items)) as progress:
             for index in range(len(items)):
-                labels.append(_parts(items[index])[1])
+                labels.append(image_and_label(items[index])[1])
                 progress.advance()
     feature = getattr(items, "features", None)
     feature = feature.get("label") if isinstance(feature, Mapping) else None
@@ -148,25 +141,5 @@ def _name_of(label: Any, classes: Sequence[object] | None) -> str:
 
 def _sampled(image: Any) -> bytes:
     """Stored runs know a set by these bytes, so they are the same whatever the tones."""
-    picture = _as_picture(image)
+    picture = picture_of(image)
     return (decode(picture, 1 if image.mode == "L" else 3) if isinstance(image, Image.Image) else picture).tobytes()
-
-
-def _as_picture(image: Any) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return detached(image, 1 if image.mode == "L" else 3)  # the caller closes it
-    if isinstance(image, torch.Tensor):
-        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-        image = image.transpose(1, 2, 0) if image.ndim == 3 and len(image) in (1, 3, 4) else image
-    if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or np.atleast_3d(image).shape[2] not in (1, 3, 4):
-        found = f"has the shape {image.shape}" if isinstance(image, np.ndarray) else f"is a {type(image).__name__}"
-        raise ValueError(f"an image {found}. Give a Pillow image, a CHW tensor or an HWC array.")
-    if image.dtype == np.uint16:
-        return from_values(image)
-    if image.dtype != np.uint8:
-        if image.dtype.kind != "f" or not -_ROUNDING < image.min() <= image.max() < 1 + _ROUNDING:
-            raise ValueError(
-                "pixels should be uint8, uint16, or floats from 0 to 1. Leave out Normalize: Parfocal does that."
-            )
-        image = np.rint(image.clip(0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image)

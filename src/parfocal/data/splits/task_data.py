@@ -1,12 +1,14 @@
 """How a task's images are read and split. The base class serves any task that scores each image by itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from parfocal.config.recipe import Recipe
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.audit.wrong_labels import Suspect, suspect_classes
+from parfocal.data.dataset import Dataset, Indices, Values
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Lineage
 from parfocal.data.splits.reader import Reader
 from parfocal.data.splits.sets import Divider, Splits, divided
@@ -48,6 +50,10 @@ class TaskData(Generic[R]):
     def strata(self, images: Dataset, groups: Indices) -> Dataset:
         """With the classes that each split gets its share of."""
         return images
+
+    def suspects(self, sets: Sequence[Dataset], features: Values, groups: Indices) -> list[Suspect]:
+        """The labels that the other images speak against, the most suspect first. The sets count as one."""
+        return suspect_classes(sets, features, groups)
 
     def own_validation(self, train: Path, val: Path | None) -> str | dict[str, str] | None:
         """What `data.val=auto` becomes, from the splits that were found. None holds some out."""

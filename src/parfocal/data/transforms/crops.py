@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.nn import functional
 
 from parfocal.data.decode.decoder import is_jpeg
 from parfocal.data.decode.orientation import upright_jpeg_size
-from parfocal.data.decode.pixels import Pixels, decode_pixels, resized
+from parfocal.data.decode.pixels import Pixels, as_image, as_pixels, decode_pixels
 from parfocal.data.transforms.preprocessing import Preprocessing
 
 Box = tuple[int, int, int, int]
@@ -139,3 +141,15 @@ class ShiftedCrop:
         whole = self.preprocessing.resized_size(pixels.shape[1], pixels.shape[0])
         box = (random.randint(0, whole[0] - width), random.randint(0, whole[1] - height), width, height)
         return resized(_cut_out(pixels, whole, box), (height, width), self.preprocessing.interpolation)
+
+
+def resized(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
+    """At `size` (height, width). PyTorch's filters are Pillow's, to within rounding, and several times faster."""
+    if pixels.shape[:2] == size:
+        return pixels
+    if interpolation not in ("bilinear", "bicubic"):
+        return as_pixels(as_image(pixels).resize(size[::-1], Image.Resampling[interpolation.upper()]))
+    # Copied with its new axis, whose stride decides whether the result has its channels last too.
+    batch = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
+    planes: Pixels = functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
+    return planes.transpose(1, 2, 0)

@@ -3,10 +3,10 @@
 import math
 from typing import Literal, Self
 
-import torch
+import numpy as np
+import numpy.typing as npt
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
-from torch import Tensor
 
 from parfocal.config.sections.augment import Augment
 from parfocal.config.sections.data import Data, Interpolation
@@ -113,22 +113,13 @@ class Preprocessing(BaseModel):
     def ordered(self, pixels: Pixels) -> Pixels:
         return pixels[..., ::-1] if self.channel_order == "bgr" else pixels
 
-
-class Normalizer:
-    """uint8 batches to normalised floats, on the device where they lie."""
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing = preprocessing
-        self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if images.device not in self._constants:
-            with torch.inference_mode(False):
-                both = torch.tensor([self._preprocessing.mean, self._preprocessing.std], dtype=torch.float32) * 255
-                mean, std = both.view(2, -1, 1, 1).to(images.device)
-            self._constants[images.device] = mean, std
-        mean, std = self._constants[images.device]
-        return images.float().sub_(mean).div_(std)
+    def normalized(self, batch: Pixels) -> npt.NDArray[np.float32]:
+        """What `Normalizer` gives, without PyTorch: from (images, height, width, channels) to channels first."""
+        mean, std = np.array([self.mean, self.std], np.float32)[..., None, None] * np.float32(255)
+        values = np.ascontiguousarray(batch.transpose(0, 3, 1, 2), np.float32)
+        values -= mean
+        values /= std
+        return values
 
 
 def _per_channel(values: tuple[float, ...], channels: int, key: str) -> tuple[float, ...]:

@@ -38,3 +38,14 @@ def reduced_sides(img_size: int | Sequence[int], stride: int) -> tuple[int, int]
     """(height, width) after padded convolutions with this stride in all."""
     height, width = (img_size, img_size) if isinstance(img_size, int) else img_size
     return -(-height // stride), -(-width // stride)
+
+
+class UnitEmbeddings(nn.Module):
+    """A recognition network as it is deployed: images to (embeddings of length 1,)."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (unit_length(self.network(images).float()),)

@@ -17,8 +17,9 @@ from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.in_memory import is_in_memory, kept
 from parfocal.models.building import timm_config
-from parfocal.models.metadata import ModelMetadata, read_metadata, run_weights
+from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import INDEX, download_from_hub, download_url, is_safetensors, read_checkpoint
+from parfocal.models.weights.stored import read_metadata, run_weights
 from parfocal.models.weights.torchvision_layout import are_torchvisions, torchvision_settings
 from parfocal.models.weights.transformers_layout import preprocessing_keys, timm_counterpart
 

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from parfocal.core.contracts import Runner, Scores
 from parfocal.core.metrics import Metrics
 from parfocal.data.dataset import Dataset
 from parfocal.inference.evaluator import Evaluator
+from parfocal.tasks.classify.calibration import matching_temperature, pooled_temperature
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.data import named_as
 from parfocal.tasks.classify.metrics import METRICS, ClassifierScoring, trivial_top_k
 from parfocal.tasks.classify.multi_label import MultiLabelScoring
+from parfocal.training.runs.record import RunRecord
 
 _MOST_CLASSES_SHOWN = 30
 
@@ -32,6 +37,15 @@ class ClassifyEvaluator(Evaluator[ClassifyRecipe]):
             return MultiLabelScoring(metadata.classes)(runner, images, title)
         scoring = ClassifierScoring(metadata.classes, self.recipe.evaluate.top_k, metadata.activation)
         return scoring(runner, images, title)
+
+    def temperature(self, outputs: Tensor, images: Dataset, record: RunRecord) -> float | None:
+        assert record.model is not None
+        truth, activation = (
+            torch.from_numpy(images.all_labels().flags(len(images.classes))),
+            self.source.metadata.activation,
+        )
+        own = matching_temperature(outputs, truth, activation, record.estimate) if len(images) else None
+        return pooled_temperature(own, len(images), record.head.get("temperature"), is_tuned=record.model.step > 0)
 
     def table(self, scores: Scores) -> Sequence[Sequence[str]]:
         classes, title = list(scores.details["per_class"].items()), "class"

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+import numpy as np
 
 from parfocal.core.errors import BadInputError
-from parfocal.inference.prediction_table import Rows
-from parfocal.inference.predictions import Prediction, Predictor, label_table
+from parfocal.core.io.csv_table import Rows
+from parfocal.data.dataset import Values
+from parfocal.prediction.predictions import Prediction, Predictor, label_table
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,34 @@ class ClassifyPredictor(Predictor):
         elif not 0 <= (self.threshold or 0) <= 1:
             raise BadInputError(f"--threshold is a score from 0 to 1 for a multi-label model, not {self.threshold}.")
 
-    def predictions(self, outputs: Tensor, paths: Sequence[str]) -> list[Prediction]:
+    def predictions(self, outputs: Values, paths: Sequence[str]) -> list[Prediction]:
         classes, threshold = self.metadata.classes, self.threshold
         threshold = 0.5 if threshold is None and self.metadata.multi_label else threshold
-        scores = outputs.softmax(1) if self.metadata.activation == "softmax" else outputs.sigmoid()
-        counts = (scores.double() > (math.inf if threshold is None else threshold)).sum(1).clamp_min(self.top).tolist()
+        scores = scores_of(outputs, self.metadata.activation)
+        counts = (scores > np.float64(math.inf if threshold is None else threshold)).sum(1).clip(self.top).tolist()
         # Ranked by the logits, since scores can saturate; and stably, so that ties go as in evaluation.
-        labels = outputs.argsort(dim=1, descending=True, stable=True)[:, : max(counts)]
-        predictions = []
-        for path, count, own, values in zip(
-            paths, counts, labels.tolist(), scores.gather(1, labels).tolist(), strict=True
-        ):
+        labels = np.argsort(-outputs, axis=1, kind="stable")[:, : max(counts)]
+        best, predictions = np.take_along_axis(scores, labels, 1).tolist(), []
+        for path, count, own, values in zip(paths, counts, labels.tolist(), best, strict=True):
             top = {classes[label]: score for label, score in zip(own[:count], values, strict=False)}
             predictions.append(Prediction.of(path, top, threshold, most=1 if threshold is None else None))
         return predictions
 
     def table(self, predictions: Sequence[Prediction]) -> Rows:
         return label_table(predictions, self.top, multi_label=self.metadata.multi_label)
+
+    def loss_of_evidence(self, changed: Values, outputs: Values) -> Values:
+        """How far the log-odds of the likeliest class fall. Its score would saturate."""
+        both, label = np.vstack([outputs, changed]), outputs.argmax()
+        odds = both[:, label]
+        if self.metadata.activation == "softmax":
+            odds = odds - np.logaddexp.reduce(np.delete(both, label, 1), 1)
+        return np.asarray(odds[0] - odds[1:])
+
+
+@np.errstate(invalid="ignore")
+def scores_of(logits: Values, activation: str) -> Values:
+    if activation == "sigmoid":
+        return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    return np.asarray(powers / powers.sum(1, keepdims=True))

@@ -10,7 +10,7 @@ from torch import nn
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset, Floats
-from parfocal.models.heads import WithEmbeddings, head_modules
+from parfocal.models.heads import WithEmbeddings, head_modules, scale_head
 from parfocal.models.memory_format import to_channels_last
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Flags, Sample
@@ -33,6 +33,9 @@ def load_start(request: BuildRequest[ClassifyRecipe], network: nn.Module, train:
     kept, why = request.load_into(network, heads, keep_head=keep_head), ""
     if asked is False and not kept:
         raise BadInputError(f"model.new_head is false, but {request.origin} has no head for {len(classes)} classes.")
+    is_calibrated_anew = request.recipe.evaluate.calibrate is True and request.recipe.quantization is None
+    if kept and is_calibrated_anew and pretrained.metadata and pretrained.metadata.temperature:
+        scale_head(heads.values(), pretrained.metadata.temperature)  # or the first steps would go to undoing it
     if kept and is_unnamed and heads and request.process_group is not None:
         kept = request.process_group.from_main(lambda: _head_fits(network, train, request))
         why = ", which fits the training images" if kept else ": its own does not fit the training images"

@@ -1,6 +1,7 @@
 """The classification task."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -11,10 +12,12 @@ from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.sampling import stratified_sample
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.freeze import batch_norms
 from parfocal.models.heads import Embeddings
 from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
+from parfocal.tasks.classify.calibration import matching_temperature
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.losses import ClassificationLoss
 from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names, trivial_top_k
@@ -52,6 +55,7 @@ class Classification(Task):
         norm_batch: int = decided(recipe.train.norm_batch)
         self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch, norm_batch, preprocessing.size)
         self._for_folds: Embedded | None = None
+        self._fitted_on: tuple[Images, Tensor] | None = None
         self._known = known
 
         self.network = network
@@ -101,6 +105,8 @@ class Classification(Task):
             )
         weight, bias = self._fit(embedded, runner, with_bias=has_bias(self.network, classes))
         self._for_folds = embedded if len(self._train) <= MOST_FOR_FOLDS else None
+        assert embedded.indices is not None
+        self._fitted_on = self._sample().subset(embedded.indices), embedded.features
         rebase_norms(self.network, runner.gather(moments))
         set_head(self.network, weight, bias)
         return True
@@ -120,15 +126,24 @@ class Classification(Task):
         )[0]
         if not embedded.truth[indices].any():
             return None
-        return self._scoring().of_logits(logits, embedded.truth[indices], indices), torch.from_numpy(embedded.groups)
+        truth = embedded.truth[indices]
+        scores = self._scoring().of_logits(logits, truth, indices)
+        details = {"temperature": matching_temperature(logits, truth, activation_of(self._recipe))}
+        return replace(scores, details=details), torch.from_numpy(embedded.groups)
+
+    def head_features(self) -> tuple[Images, Tensor] | None:
+        found, self._fitted_on = self._fitted_on, None
+        return found
 
     def fitted_head(self, runner: Runner, title: str, *, with_bias: bool = True) -> tuple[Tensor, Tensor]:
         """The weight and bias that turn the runner's outputs into this task's classes."""
         return self._fit(self._embedded(runner, title), runner, with_bias=with_bias)
 
     def _embedded(self, runner: Runner, title: str, known: KnownFeatures | None = None) -> Embedded:
-        sample = stratified_sample(self._train, self._recipe.classify.fit_head_samples, self._recipe.seed)
-        return Embedded.of(runner, sample, title, known)
+        return Embedded.of(runner, self._sample(), title, known)
+
+    def _sample(self) -> Dataset:
+        return stratified_sample(self._train, self._recipe.classify.fit_head_samples, self._recipe.seed)
 
     def _fit(self, embedded: Embedded, runner: Runner, *, with_bias: bool) -> tuple[Tensor, Tensor]:
         # One process's answer for all, as hosts may round differently.

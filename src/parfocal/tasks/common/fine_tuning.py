@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from parfocal.config.sections.fields import autos
+from parfocal.models.portfolio import backbone_named
 from parfocal.optim.optimizers import USUAL_RATE, usual_rate
-from parfocal.tasks.common.search.portfolio import backbone_named
 from parfocal.training.setup.defaults import batch_keys
 from parfocal.training.setup.request import BuildRequest, R
 

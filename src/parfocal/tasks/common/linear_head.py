@@ -39,13 +39,15 @@ class Embedded:
     labels: Indices
     """To stratify by."""
     groups: Indices
+    indices: Indices | None = None
+    """Of the images that could be read."""
 
     @classmethod
     def of(cls, runner: Runner, images: Dataset, title: str, known: KnownFeatures | None = None) -> Self:
         indices, features = completed_features(runner, images, title, known)
         images = images.subset(indices.numpy())
         truth = torch.from_numpy(images.all_labels().flags(len(images.classes)))
-        return cls(features, truth, images.labels, images.group_numbers())
+        return cls(features, truth, images.labels, images.group_numbers(), indices.numpy())
 
     def joined(self, other: Self) -> Self:
         """With images of other groups."""

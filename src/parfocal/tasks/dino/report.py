@@ -10,7 +10,8 @@ from torch.nn import functional
 from parfocal.config.sections.fields import decided
 from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.dataset import Dataset
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History

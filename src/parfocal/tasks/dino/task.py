@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from parfocal.config.durations import Clock
 from parfocal.core.contracts import Batch, EmaModel, Images, Loss, Pass, Runner, Scores, Task
 from parfocal.core.patterns import is_inside
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.freeze import batch_norms
 from parfocal.tasks.dino.collapse import CollapseWatch, collapse_metrics, teacher_sums
 from parfocal.tasks.dino.config import DinoRecipe

@@ -1,27 +1,16 @@
 """A recognition model: any backbone, ending in an embedding."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from torch import Tensor, nn
-
-from parfocal.models.building import output_width
-from parfocal.models.heads import append_module
-from parfocal.models.layers.embedding import embedding_layer, unit_length
 from parfocal.models.metadata import ModelMetadata, Recognition
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 EMBEDDING_LAYER = "embedding"
-
-
-class UnitEmbeddings(nn.Module):
-    """A recognition network as it is deployed: images to (embeddings of length 1,)."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, images: Tensor) -> tuple[Tensor]:
-        return (unit_length(self.network(images).float()),)
 
 
 class RecognizerMetadata(ModelMetadata):
@@ -29,11 +18,17 @@ class RecognizerMetadata(ModelMetadata):
     recognition: Recognition
 
     def complete(self, network: nn.Module) -> None:
+        from parfocal.models.building import output_width
+        from parfocal.models.heads import append_module
+        from parfocal.models.layers.embedding import embedding_layer
+
         if self.recognition.embedding_layer:
             width = output_width(network, self.network, self.preprocessing.shape)
             append_module(network, EMBEDDING_LAYER, embedding_layer(width, self.recognition.embedding_size))
 
     def deployed(self, network: nn.Module) -> nn.Module:
+        from parfocal.models.layers.embedding import UnitEmbeddings
+
         return UnitEmbeddings(network)
 
     def with_scores(self, details: Mapping[str, Any]) -> Self:
@@ -41,7 +36,12 @@ class RecognizerMetadata(ModelMetadata):
         return self.model_copy(update={"recognition": recognition})
 
     def comparable(self, outputs: Tensor) -> Tensor:
+        from parfocal.models.layers.embedding import unit_length
+
         return unit_length(outputs)
 
     def obstacle_for_timm(self) -> str | None:
         return "the network ends in an added embedding layer" if self.recognition.embedding_layer else None
+
+
+METADATA = RecognizerMetadata

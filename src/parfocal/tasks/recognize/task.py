@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from parfocal.config.sections.fields import decided
 from parfocal.core.contracts import TRAINED, Batch, ClassCenters, Images, Loss, Runner, Scores, Task
 from parfocal.data.dataset import Dataset
-from parfocal.data.transforms.preprocessing import Normalizer, Preprocessing
+from parfocal.data.transforms.normalizer import Normalizer
+from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.inference.features import all_features
 from parfocal.models.heads import without_module
 from parfocal.models.layers.embedding import unit_length

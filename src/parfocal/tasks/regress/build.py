@@ -20,9 +20,10 @@ from parfocal.tasks.common.search.probes import ValueProbe
 from parfocal.tasks.regress.config import RegressRecipe
 from parfocal.tasks.regress.invariance import Invariance, scaled_values
 from parfocal.tasks.regress.metrics import SELECTION_METRICS
-from parfocal.tasks.regress.model import RegressorMetadata, Target, rescale_head
+from parfocal.tasks.regress.model import RegressorMetadata, Target
 from parfocal.tasks.regress.reader import ValuedImages, valued
 from parfocal.tasks.regress.task import Regression
+from parfocal.tasks.regress.units import rescale_head
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 

@@ -1,11 +1,14 @@
 """A regression's splits: stratified by value, and grouped as a classifier's are."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from parfocal.core.errors import some_of
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.audit.out_of_group import out_of_group
+from parfocal.data.audit.wrong_labels import Suspect, ranked
+from parfocal.data.dataset import Dataset, Indices, Values
 from parfocal.data.splits.reader import Reader
 from parfocal.data.splits.task_data import TaskData
 from parfocal.tasks.regress.config import RegressRecipe
@@ -14,6 +17,8 @@ from parfocal.tasks.regress.reader import ValuedImages, ValueReader, valued
 
 _MOST_STRATA = 10
 _GROUPS_PER_STRATUM = 10
+_FAR_OFF = 4.5
+"""Median errors, which for normal ones is three standard deviations."""
 
 
 class RegressData(TaskData[RegressRecipe]):
@@ -34,6 +39,16 @@ class RegressData(TaskData[RegressRecipe]):
         used, labels = np.unique((images.ranks() * count).astype(np.int64), return_inverse=True)
         names = [f"values from the {rank * 100 // count}th percentile on" for rank in used.tolist()]
         return replace(images, labels=labels, classes=tuple(names))
+
+    def suspects(self, sets: Sequence[Dataset], features: Values, groups: Indices) -> list[Suspect]:
+        values = np.ma.masked_invalid(np.concatenate([valued(images).values for images in sets]))
+        means, spreads = values.mean(0).filled(0), values.std(0).filled(1).clip(1e-300)
+        scaled = (values - means) / spreads
+        predicted = out_of_group(features, scaled.filled(0), groups, np.ones(len(values)))
+        errors = np.abs(predicted - scaled).filled(np.nan)
+        off = np.nan_to_num(errors / np.nanmedian(errors, 0).clip(1e-12)).max(1)
+        suggested = ["; ".join(f"{value:.4g}" for value in own) for own in predicted * spreads + means]
+        return ranked(off / (off + _FAR_OFF), off > _FAR_OFF, suggested)
 
     def labels_text(self, train: Dataset) -> str:
         images, text = valued(train), METRICS["mae"].text

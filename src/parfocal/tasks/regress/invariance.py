@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from parfocal.data.dataset import Dataset, Floats
-from parfocal.tasks.regress.model import Target, medians_and_spreads
+from parfocal.tasks.regress.model import Target
 from parfocal.tasks.regress.reader import valued
+from parfocal.tasks.regress.units import medians_and_spreads
 from parfocal.training.setup.crop_and_flip import Verdict
 from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Sample
 

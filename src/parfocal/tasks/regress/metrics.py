@@ -13,7 +13,8 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.metrics import Metric
 from parfocal.tasks.regress.config import Regress
 from parfocal.tasks.regress.losses import masked_loss
-from parfocal.tasks.regress.model import Target, medians_and_spreads
+from parfocal.tasks.regress.model import Target
+from parfocal.tasks.regress.units import medians_and_spreads
 
 _OWN = {
     "mae": Metric("Mean absolute error", "target", higher_is_better=False, best=0.0),

@@ -1,17 +1,19 @@
 """A trained regression model. Its network works in units of each target's spread, and users never see those."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict
-from torch import Tensor, nn
 
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Floats
-from parfocal.models.heads import WithEmbeddings, head_modules, is_linear
 from parfocal.models.metadata import ModelMetadata
+from parfocal.tasks.regress.predict import RegressPredictor
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _AGREEMENT = 0.1
 """Two values agree if they are within this share of the target's spread."""
@@ -35,25 +37,6 @@ class Target(BaseModel):
         return cls(name=name, unit=unit, median=float(np.median(values)), spread=float(spread))
 
 
-def medians_and_spreads(targets: Sequence[Target]) -> tuple[Tensor, Tensor]:
-    both = torch.tensor([(target.median, target.spread) for target in targets], dtype=torch.float64, device="cpu")
-    return both[:, 0], both[:, 1]
-
-
-class _InUnits(WithEmbeddings):
-    offset: Tensor
-    scale: Tensor
-
-    def __init__(self, network: nn.Module, offset: Tensor, scale: Tensor) -> None:
-        super().__init__(network, len(offset))
-        self.register_buffer("offset", offset.float(), persistent=False)
-        self.register_buffer("scale", scale.float(), persistent=False)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        values, embeddings = super().forward(images)
-        return values.float() * self.scale + self.offset, embeddings
-
-
 class RegressorMetadata(ModelMetadata):
     version: int = 3
     task: str = "regress"
@@ -71,38 +54,37 @@ class RegressorMetadata(ModelMetadata):
 
     def offset_and_scale(self) -> tuple[Tensor, Tensor]:
         """What turns the network's output into values."""
+        from parfocal.tasks.regress.units import medians_and_spreads
+
         medians, spreads = medians_and_spreads(self.targets)
-        return (medians, spreads) if self.is_scaled else (torch.zeros_like(medians), torch.ones_like(spreads))
+        return (medians, spreads) if self.is_scaled else (medians * 0, spreads * 0 + 1)
 
     def deployed(self, network: nn.Module) -> nn.Module:
-        return _InUnits(network, *self.offset_and_scale())
+        from parfocal.tasks.regress.units import InUnits
+
+        return InUnits(network, *self.offset_and_scale())
+
+    def predictor(self, top: int, threshold: float | None) -> RegressPredictor:
+        return RegressPredictor(self, top, threshold, tuple(target.spread for target in self.targets))
 
     def undeployed(self, outputs: Tensor) -> Tensor:
         offset, scale = self.offset_and_scale()
         return (outputs.cpu().double() - offset) / scale
 
     def comparable(self, outputs: Tensor) -> Tensor:
-        medians, spreads = (part.to(outputs) for part in medians_and_spreads(self.targets))
+        medians, spreads = outputs.new_tensor([(target.median, target.spread) for target in self.targets]).T
         return outputs if self.is_scaled else (outputs - medians) / spreads
 
     def agreement(self, actual: Tensor, expected: Tensor) -> Tensor:
         return ((actual - expected).abs() <= _AGREEMENT).all(1)
 
     def for_timm(self, network: nn.Module) -> Self:
+        from parfocal.tasks.regress.units import rescale_head
+
         plain = self.model_copy(update={"is_scaled": False})
         if not rescale_head(network, self, plain):
             raise BadInputError(f"{self.network} has no linear head to take the targets' units. Export an .onnx file.")
         return plain
 
 
-@torch.no_grad()
-def rescale_head(network: nn.Module, before: RegressorMetadata, after: RegressorMetadata) -> bool:
-    """So that it gives the same values under other metadata. Only a linear head with a bias can."""
-    (offset, scale), (new_offset, new_scale) = before.offset_and_scale(), after.offset_and_scale()
-    heads: list[Any] = list(head_modules(network, len(offset)).values())
-    if not heads or not all(is_linear(head) and head.bias is not None for head in heads):
-        return torch.equal(offset, new_offset) and torch.equal(scale, new_scale)
-    for head in heads:
-        head.weight.copy_((head.weight.flatten(1) * (scale / new_scale)[:, None]).view(head.weight.shape))
-        head.bias.copy_(head.bias * (scale / new_scale) + (offset - new_offset) / new_scale)
-    return True
+METADATA = RegressorMetadata

@@ -15,6 +15,7 @@ from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart
 from parfocal.reports.html.markup import grid, joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
+from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.reports.task_report import Makers, TaskReport
 from parfocal.tasks.regress.metrics import METRICS, target_table
 from parfocal.tasks.regress.model import RegressorMetadata, Target
@@ -83,7 +84,8 @@ def _scatter(context: ReportContext) -> Markup:
 def _worst_cases(context: ReportContext) -> Markup:
     found, text, figures = context.once(_predict), METRICS["mae"].text, []
     errors = np.nan_to_num(np.abs(found.values - found.images.values) / [target.spread for target in found.targets])
-    for index in np.argsort(-errors.max(1), kind="stable")[:_WORST].tolist():
+    shown = np.argsort(-errors.max(1), kind="stable")[:_WORST].tolist()
+    for index in shown:
         worst = int(errors[index].argmax())
         name = f"{found.targets[worst].name}: " * (len(found.targets) > 1)
         caption = (
@@ -92,4 +94,6 @@ def _worst_cases(context: ReportContext) -> Markup:
         )
         figures.append(captioned(found.images, [index], context.source.metadata.preprocessing, caption))
     reading = note(f"The {len(figures)} largest errors. Wrong values tend to turn up here.")
-    return joined(found.provenance, reading, tag("div", figures, class_="pictures"))
+    return joined(
+        found.provenance, reading, tag("div", figures, class_="pictures"), heat_maps(context, found.images, shown)
+    )

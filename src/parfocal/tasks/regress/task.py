@@ -10,7 +10,7 @@ from parfocal.core.contracts import TRAINED, Batch, Images, Loss, Runner, Scores
 from parfocal.data.dataset import Indices
 from parfocal.data.splits.hold_out import folds
 from parfocal.data.splits.sampling import stratified_sample
-from parfocal.data.transforms.preprocessing import Normalizer
+from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.inference.features import completed_features, indexed_features
 from parfocal.models.freeze import batch_norms
 from parfocal.models.heads import Embeddings
@@ -43,6 +43,7 @@ class Regression(Task):
         self._offset, self._scale = metadata.offset_and_scale()
         self._scoring = RegressionScoring(metadata.targets, recipe.regress)
         self._for_folds: tuple[Tensor, ValuedImages] | None = None
+        self._fitted_on: tuple[Images, Tensor] | None = None
         self._known = known
 
         self.network, self.metric = network, recipe.evaluate.metric
@@ -81,6 +82,7 @@ class Regression(Task):
         weight, bias = runner.gather(ridge.fit())[0]
         rebase_norms(self.network, runner.gather(moments))
         set_head(self.network, weight, bias)
+        self._fitted_on = images, features
         self._for_folds = (features, images) if len(self._train) <= MOST_FOR_FOLDS else None
         return True
 
@@ -102,6 +104,10 @@ class Regression(Task):
             return None
         values, truth = (part[indices] * self._scale + self._offset for part in (outputs, scaled))
         return self._scoring(values, truth, indices), torch.from_numpy(groups)
+
+    def head_features(self) -> tuple[Images, Tensor] | None:
+        found, self._fitted_on = self._fitted_on, None
+        return found
 
     def _scaled(self, images: ValuedImages) -> Tensor:
         return (torch.from_numpy(images.values) - self._offset) / self._scale

@@ -12,6 +12,7 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_text, read_versioned_json, write_json
 from parfocal.core.metrics import Metric, Metrics
 from parfocal.core.system.processes import usable_cores
+from parfocal.data.audit.wrong_labels import Suspect
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import TEST, TRAIN, VAL
 from parfocal.data.splits.sets import Splits
@@ -67,6 +68,10 @@ class RunRecord(BaseModel):
     """Why there is none."""
     test: TestScores | None = None
     search: SearchRecord | None = None
+    head: dict[str, float] = Field(default_factory=dict)
+    """What cross-validating the fitted head found, beside its scores."""
+    suspects: list[Suspect] | None = None
+    """Among the training images, by the features that the head was fitted on."""
     metrics: dict[str, Metric] = Field(default_factory=dict)
     """What the trained task says of its metrics, beyond its `TaskSpec`."""
     classes: tuple[str, ...]

@@ -41,7 +41,8 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) 
     resolved, pretrained = resolve_network(recipe, trust_code=trust_code, download=download)
     length = {} if recipe.train.epochs or recipe.train.steps is not None else {"epochs": recipe.DEFAULT_EPOCHS}
     train = batch_keys(recipe.train, recipe.train.batch) | length | {"budget": None}
-    return resolved.changed(data=locate_splits(recipe.with_task_autos()), train=train), pretrained
+    evaluate = autos(recipe.evaluate, calibrate=True) if reads(recipe.task, "evaluate.calibrate") else {}
+    return resolved.changed(data=locate_splits(recipe.with_task_autos()), train=train, evaluate=evaluate), pretrained
 
 
 def resolve_network(recipe: R, *, trust_code: bool, download: bool) -> tuple[R, Pretrained | None]:

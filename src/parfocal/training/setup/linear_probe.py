@@ -16,7 +16,7 @@ from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.dataset import Dataset, Floats, Indices
 from parfocal.data.loader import Loader
 from parfocal.data.splits.sampling import rank_within_class
-from parfocal.data.transforms.preprocessing import Normalizer
+from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.training.setup.request import BuildRequest
 
 Flags = npt.NDArray[np.bool_]

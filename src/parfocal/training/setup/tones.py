@@ -21,7 +21,7 @@ def with_tones(request: BuildRequest[R]) -> BuildRequest[R]:
     if request.asked is None or not autos(request.asked.data, **asdict(USUAL_TONES)):
         return request
     splits, group = request.open_splits(), request.process_group
-    sample = partial(_looks, splits.train)
+    sample = partial(looks_of, splits.train)
     looks = sample() if group is None else group.from_main(sample)
     chosen = autos(request.asked.data, **asdict(tones_for(looks, request.preprocessing.tones)))
     recipe = request.recipe.changed(data=chosen)
@@ -31,7 +31,7 @@ def with_tones(request: BuildRequest[R]) -> BuildRequest[R]:
     return replace(request, recipe=recipe, preprocessing=preprocessing, splits=splits)
 
 
-def _looks(images: Dataset) -> list[Look]:
+def looks_of(images: Dataset) -> list[Look]:
     """Of an ordinary image only the header is read."""
     looks: list[Look] = []
     with borrowed_globals(0):  # a user's own Dataset may draw

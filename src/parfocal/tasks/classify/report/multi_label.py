@@ -13,6 +13,7 @@ from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.markup import joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
+from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.tasks.classify.report.calibration import calibration_charts
 from parfocal.tasks.classify.report.single_label import MOST_MISTAKES, NO_OUTPUTS
 
@@ -60,8 +61,8 @@ def mistakes(context: ReportContext) -> Markup:
     wrong = np.flatnonzero(((found.scores > 0.5) != found.truth).any(1))
     if not len(wrong):
         return joined(found.provenance, note("The model gets all of them right."))
-    figures = []
-    for index in wrong[np.argsort(-errors[wrong].max(1), kind="stable")][:MOST_MISTAKES].tolist():
+    figures, shown = [], wrong[np.argsort(-errors[wrong].max(1), kind="stable")][:MOST_MISTAKES].tolist()
+    for index in shown:
         worst = int(errors[index].argmax())
         labels = [classes[label] for label in np.flatnonzero(found.truth[index]).tolist()]
         verdict = (
@@ -70,7 +71,9 @@ def mistakes(context: ReportContext) -> Markup:
         caption = tag("span", verdict, class_="bad"), tag("span", f"labelled {some_of(labels, 3) or 'nothing'}")
         figures.append(captioned(found.images, [index], context.source.metadata.preprocessing, caption))
     reading = note(f"Of {len(wrong):,} images with a missed or false label, the {len(figures)} with the worst one.")
-    return joined(found.provenance, reading, tag("div", figures, class_="pictures"))
+    return joined(
+        found.provenance, reading, tag("div", figures, class_="pictures"), heat_maps(context, found.images, shown)
+    )
 
 
 def _label(context: ReportContext) -> _Labelling:

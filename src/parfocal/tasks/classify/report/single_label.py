@@ -13,6 +13,7 @@ from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, joined, long_table, note, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.metrics import range_text
+from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.tasks.classify.report.calibration import calibration_charts
 from parfocal.tasks.classify.report.confusion import confusion_matrix
 
@@ -69,6 +70,7 @@ def mistakes(context: ReportContext) -> Markup:
     wrong, classes = np.flatnonzero(found.predicted != found.labels), found.images.classes
     if not len(wrong):
         return joined(found.provenance, note("The model gets all of them right."))
+    worst = wrong[np.lexsort((-found.margins[wrong], -found.scores[wrong]))][:MOST_MISTAKES]
     figures = [
         captioned(
             found.images,
@@ -77,12 +79,13 @@ def mistakes(context: ReportContext) -> Markup:
             tag("span", f"{found.scores[place]:.1%} {classes[found.predicted[place]]}", class_="bad"),
             tag("span", f"labelled {classes[found.labels[place]]}"),
         )
-        for place in wrong[np.lexsort((-found.margins[wrong], -found.scores[wrong]))][:MOST_MISTAKES]
+        for place in worst
     ]
     return joined(
         found.provenance,
         note(f"The {len(figures)} most confident of {len(wrong):,} mistakes. Wrong labels tend to turn up here."),
         tag("div", figures, class_="pictures"),
+        heat_maps(context, found.images, found.indices[worst].tolist()),
     )
 
 

@@ -9,8 +9,8 @@ from parfocal.config.sections.data import SYNTHETIC
 from parfocal.config.sections.fields import autos
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.freeze import BACKBONE
+from parfocal.models.portfolio import Backbone
 from parfocal.models.weights.pretrained import data_defaults
-from parfocal.tasks.common.search.portfolio import Backbone
 from parfocal.training.setup.defaults import resolve_network
 from parfocal.training.setup.request import BuildRequest, R
 

@@ -12,8 +12,8 @@ from parfocal.core.messages import columns, log
 from parfocal.core.seeding import borrowed_globals, numpy_random
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.sets import Splits
+from parfocal.models import portfolio
 from parfocal.models.building import build_network
-from parfocal.tasks.common.search import portfolio
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, leaves_the_choice, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
 from parfocal.tasks.common.search.probes import Probe

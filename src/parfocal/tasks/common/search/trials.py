@@ -17,9 +17,10 @@ from parfocal.data.dataset import Floats
 from parfocal.data.splits.sampling import rank_within_class
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.augmentation import Augmentation
+from parfocal.models import portfolio
 from parfocal.models.building import build_network
 from parfocal.models.metadata import ModelMetadata
-from parfocal.tasks.common.search import comparison, portfolio
+from parfocal.tasks.common.search import comparison
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
 from parfocal.tasks.common.search.probes import Probe

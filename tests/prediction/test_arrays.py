@@ -7,7 +7,7 @@ from PIL import Image
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.inference.arrays import as_batch
+from parfocal.prediction.arrays import as_batch
 
 
 def test_an_array_gives_what_its_file_gives(run):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.inference.gallery_threshold import SearchTrials
+from parfocal.prediction.gallery_threshold import SearchTrials
 
 
 def photos_of(identities, each, generator, likeness):
@@ -21,7 +21,9 @@ def photos_of(identities, each, generator, likeness):
 
 
 def trials_of(gallery):
-    return SearchTrials.of(gallery.flatten(0, 1), torch.arange(len(gallery)).repeat_interleave(gallery.shape[1]))
+    rows = gallery.flatten(0, 1).numpy()
+    chunks = [(start, rows[start : start + 700]) for start in range(0, len(rows), 700)]
+    return SearchTrials.of(lambda: chunks, np.arange(len(gallery)).repeat(gallery.shape[1]))
 
 
 @pytest.mark.parametrize("likeness", [0, 2])

@@ -1,9 +1,10 @@
-"""Predictions as a CSV file in which a spreadsheet finds no formula."""
+"""A CSV file in which a spreadsheet finds no formula."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from parfocal.core.messages import printable
 
@@ -20,7 +21,11 @@ def as_text_cell(text: str) -> str:
 
 def write_table(path: Path, rows: Rows) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerow(as_text_cell(str(title)) for title in next(rows))
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-            [as_text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-        )
+        write_rows(file, rows)
+
+
+def write_rows(file: TextIO, rows: Rows) -> None:
+    csv.writer(file).writerow(as_text_cell(str(title)) for title in next(rows))
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [as_text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )

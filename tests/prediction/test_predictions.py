@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import parfocal
+from parfocal.config.sections.data import Data
 from parfocal.distributed.process_group import alone
-from parfocal.inference import gallery
-from parfocal.inference.runner import model_runner, unlabelled_images
+from parfocal.inference.runner import model_runner
 from parfocal.inference.source import find_model
+from parfocal.prediction.images import unlabelled_images
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, write_photos
 
@@ -66,7 +67,7 @@ def test_no_batch_that_is_kept_holds_shared_memory(run, photos):
         runner = model_runner(
             find_model(run.run, ["data.workers=1", "execution.micro_batch=4"]), "logits", process_group
         )
-        batches = [batch for _, batch in runner.outputs(unlabelled_images([photos / "val"]), "reading")]
+        batches = [batch for _, batch in runner.outputs(unlabelled_images([photos / "val"], Data()), "reading")]
     assert [batch.indices.is_shared() or batch.labels.is_shared() for batch in batches] == [False] * 4
 
 
@@ -74,10 +75,10 @@ def test_results_keep_their_order_in_parts_and_past_any_number_of_unreadable_ima
     shutil.copytree(photos / "val", "d")
     whole = parfocal.predict(run.run, "d", gallery=photos / "train").predictions
     embeddings = parfocal.embed(run.run, "d").embeddings
-    monkeypatch.setattr(gallery, "_IMAGES_AT_ONCE", 8)
+    monkeypatch.setattr("parfocal.prediction.model._QUERIES_AT_ONCE", 8)
     for path in list(Path("d").glob("*/*")):
         path.with_suffix(".png").touch()
-    parts = parfocal.predict(run.run, "d", gallery=photos / "train").predictions
+    parts = parfocal.predict(run.run, "d", ["execution.micro_batch=4"], gallery=photos / "train").predictions
     assert [(one.path, one.top) for one in parts] == [(one.path, pytest.approx(one.top, abs=1e-5)) for one in whole]
     shared = parfocal.embed(run.run, "d", ["execution.processes=3", "execution.micro_batch=2"])
     assert (shared.paths, len(shared.skipped)) == ([one.path for one in whole], 15)

@@ -3,18 +3,21 @@
 Without the other images of its identity, an image is a stranger. With them, it is a new photo of someone enrolled.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import numpy.typing as npt
-import torch
-from torch import Tensor
+
+from parfocal.data.dataset import Indices, Values
 
 Cosines = npt.NDArray[np.float64]
 
 COSINES_AT_ONCE = 1 << 22
-_MOST_PROBES = 2000
+Chunks = Callable[[], Iterable[tuple[int, Values]]]
+"""Gives one pass over a gallery's embeddings, of length 1: some at a time, with the row of the first."""
+_MOST_PROBES, _FEWEST_PROBES, _MOST_COSINES = 2000, 400, 2e8
 _STRANGERS_TURNED_AWAY = 0.96
 """Of the 5 % that may be named, some is left for the estimate's own error."""
 _OWN_QUANTILE = 0.05
@@ -35,21 +38,25 @@ class SearchTrials:
     """Whether that beats every other identity."""
 
     @classmethod
-    def of(cls, embeddings: Tensor, labels: Tensor) -> Self:
-        """From embeddings of length 1. The work grows linearly with their number."""
-        count = len(embeddings)
-        probes = torch.from_numpy(np.linspace(0, count - 1, min(count, _MOST_PROBES)).round()).long()
-        spread = 1 - float(embeddings.mean(0, dtype=torch.float64).square().sum())
-        others, owns = [], []
-        for rows in probes.split(max(1, COSINES_AT_ONCE // count)):
-            cosines, is_own = embeddings[rows] @ embeddings.T, labels[rows, None] == labels
-            cosines.scatter_(1, rows[:, None], -torch.inf)
-            cosines.masked_fill_(cosines > 1 - _COPY * spread - _ROUNDING, -torch.inf)
-            others.append(cosines.masked_fill(is_own, -torch.inf).amax(1))
-            owns.append(cosines.masked_fill(~is_own, -torch.inf).amax(1))
-        other, own = (torch.cat(parts).double().numpy() for parts in (others, owns))
+    def of(cls, chunks: Chunks, labels: Indices) -> Self:
+        """The work grows linearly with the gallery."""
+        count = len(labels)
+        wanted = min(count, _MOST_PROBES, max(_FEWEST_PROBES, int(_MOST_COSINES / count)))
+        rows, parts, sums = np.linspace(0, count - 1, wanted).round().astype(int), [], []
+        for start, some in chunks():
+            parts.append(some[rows[(start <= rows) & (rows < start + len(some))] - start])
+            sums.append(some.sum(0, np.float64))
+        probes, spread = np.concatenate(parts), 1 - np.square(np.sum(sums, 0) / count).sum()
+        other, own = np.full((2, wanted), -np.inf)
+        for start, some in chunks():
+            columns = np.arange(start, start + len(some))
+            for part in np.array_split(np.arange(wanted), -(-wanted * len(some) // COSINES_AT_ONCE)):
+                cosines, is_own = probes[part] @ some.T, labels[rows[part], None] == labels[columns]
+                is_new = (cosines <= 1 - _COPY * spread - _ROUNDING) & (rows[part, None] != columns)
+                for nearest, chosen in ((other, ~is_own), (own, is_own)):
+                    nearest[part] = np.maximum(nearest[part], cosines.max(1, where=chosen & is_new, initial=-np.inf))
         has_own = np.isfinite(own)
-        return cls(len(labels.unique()), other[np.isfinite(other)], own[has_own], (own > other)[has_own])
+        return cls(len(np.unique(labels)), other[np.isfinite(other)], own[has_own], (own > other)[has_own])
 
     def threshold(self, for_pairs: float | None) -> float | None:
         """`for_pairs` is the model's threshold for one comparison. None if there is nothing to go by."""

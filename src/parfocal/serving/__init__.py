@@ -1,0 +1,1 @@
+"""`parfocal serve`: a loaded model behind HTTP."""

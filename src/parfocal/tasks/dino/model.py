@@ -1,0 +1,5 @@
+"""A trained backbone needs nothing of its own."""
+
+from parfocal.models.metadata import ModelMetadata
+
+METADATA = ModelMetadata

@@ -1,0 +1,21 @@
+"""The parts of the task."""
+
+from parfocal.tasks.recognize.build import build_recognition
+from parfocal.tasks.recognize.config import RecognizeRecipe
+from parfocal.tasks.recognize.data.splits import RecognizeData
+from parfocal.tasks.recognize.evaluate import RecognizeEvaluator
+from parfocal.tasks.recognize.metrics import METRICS
+from parfocal.tasks.recognize.model import RecognizerMetadata
+from parfocal.tasks.recognize.report import RecognizeReport
+from parfocal.tasks.spec import TaskSpec
+
+TASK = TaskSpec(
+    title="recognition model",
+    recipe=RecognizeRecipe,
+    data=RecognizeData,
+    build=build_recognition,
+    metadata=RecognizerMetadata,
+    metrics=METRICS,
+    evaluator=RecognizeEvaluator,
+    report=RecognizeReport,
+)

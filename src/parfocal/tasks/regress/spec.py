@@ -1,0 +1,23 @@
+"""The parts of the task."""
+
+from parfocal.tasks.regress.build import build_regression
+from parfocal.tasks.regress.config import RegressRecipe
+from parfocal.tasks.regress.data import RegressData
+from parfocal.tasks.regress.detection import claim
+from parfocal.tasks.regress.evaluate import RegressEvaluator
+from parfocal.tasks.regress.metrics import METRICS
+from parfocal.tasks.regress.model import RegressorMetadata
+from parfocal.tasks.regress.report import RegressReport
+from parfocal.tasks.spec import TaskSpec
+
+TASK = TaskSpec(
+    title="regression model",
+    recipe=RegressRecipe,
+    data=RegressData,
+    build=build_regression,
+    metadata=RegressorMetadata,
+    metrics=METRICS,
+    evaluator=RegressEvaluator,
+    report=RegressReport,
+    claim=claim,
+)
