@@ -58,7 +58,7 @@ def trained(recipe, output=None, **environment):
         command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "log.report=false", "-o", output]
         run = measured(command, **environment)
         entries = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
-    times = (seconds for seconds, line in run.said if " weights on " in line)
+    times = (seconds for seconds, line in run.said if line.startswith("Step "))
     return replace(
         run, value=[entry | {"time": next(times)} if entry["kind"] == "eval" else entry for entry in entries]
     )
