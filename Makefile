@@ -52,6 +52,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/grouping.py
 	$(BIN)/python benchmarks/estimates.py $(PHOTOS)
 	$(BIN)/python benchmarks/quantization.py $(BENCH_RUN)
+	$(BIN)/python benchmarks/loaded_model.py $(BENCH_RUN) $(firstword $(wildcard $(PHOTOS)/val/*/*))
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

@@ -15,9 +15,11 @@ from onnx import numpy_helper
 
 import parfocal
 from parfocal import BadInputError, RunFailedError
+from parfocal.exports import accuracy_budget
 from parfocal.inference.source import find_model
 from parfocal.models.weights.stored import read_metadata, write_weights
 from parfocal.quantization import qdq
+from parfocal.quantization.fidelity import Fidelity
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_VIT, as_arguments, child_environment, write_people
 
@@ -166,12 +168,17 @@ def test_by_default_as_few_layers_stay_in_float_as_keep_the_noise_low_or_no_file
     fewer = {"quantization.keep_float": list(result.sensitivity)[: len(result.float_layers) - 1]}
     noisy = parfocal.quantize(run.run, coarse | fewer | {"quantization.max_drop": 0.99}, output="q.onnx")
     assert result.sqnr > max(20, noisy.sqnr)
-    monkeypatch.setattr("parfocal.exports.accuracy_budget.LEAST_SQNR", -50)
-    with pytest.raises(RunFailedError, match=r"short of the float one.*quantization-aware"):
-        parfocal.quantize(
-            run.run, QUICK | {"quantization.weight_bits": 2, "quantization.activation_bits": 2}, output="no.onnx"
-        )
+    for name, value, cause in [("tolerated_drop", lambda *_, **__: -1, "falls"), ("LEAST_SQNR", 199, "reaches")]:
+        monkeypatch.setattr(accuracy_budget, name, value)
+        with pytest.raises(RunFailedError, match=f"{cause}.*quantization-aware"):
+            parfocal.quantize(run.run, QUICK, output="no.onnx")
     assert not Path("no.onnx").exists()
+
+
+def test_the_default_budget_allows_for_the_luck_of_few_images():
+    few, many = (Fidelity(None, count, agreeing=0.96 * count) for count in (100, 10_000))
+    tolerated = [accuracy_budget.tolerated_drop(one, has_labels=True) for one in (few, many)]
+    assert tolerated == pytest.approx([0.05, 0.014])
 
 
 def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities():

@@ -13,8 +13,10 @@ from parfocal.config.draft import Overrides
 from parfocal.config.durations import in_seconds
 from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
 from parfocal.config.recipe import Recipe
-from parfocal.core.errors import DivergedError
+from parfocal.config.task_keys import reads
+from parfocal.core.errors import DivergedError, first_line
 from parfocal.core.io.files import user_path
+from parfocal.core.messages import log
 from parfocal.core.stopwatch import began
 from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.launcher import run_job
@@ -125,8 +127,11 @@ def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
     """With what needs the finished model: its calibration, the test scores, and the runs of the folds."""
     evaluate, estimate = job.requested.evaluate, record.estimate
     if is_main_process():
-        if evaluate.calibrate is not False:
-            calibrate(record, job.folder, job.requested.execution)
+        try:
+            if evaluate.calibrate is not False and reads(record.task, "evaluate.calibrate"):
+                calibrate(record, job.folder, job.requested.execution)
+        except Exception as error:  # such as a model that does not fit on one device
+            log.warning(f"The run is unharmed, but its model is not calibrated: {first_line(error)}")
         job.folder.amend(record := with_test_scores(record, job.folder, job.requested.execution))
     if evaluate.folds and not evaluate.fold and record.status == "finished":
         estimate = cross_validate(record, job.folder, trust_code=job.trust_code)

@@ -29,6 +29,11 @@ def unit_rows(values: Values) -> Values:
     return np.asarray(values / np.sqrt(np.einsum("ij,ij->i", values, values)).clip(1e-12)[:, None])
 
 
+def stored_bytes(width: int) -> int:
+    """The most that it adds to a file, for embeddings of this width."""
+    return min(_MOST_DIRECTIONS, width // _PER_DIRECTION) * (8 * width // 3 + 8)
+
+
 class Familiar(BaseModel):
     model_config = ConfigDict(frozen=True)
 

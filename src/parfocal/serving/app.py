@@ -38,7 +38,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 def application(model: Model, hosts: Sequence[str]) -> Starlette:
     """`hosts` are the names that it answers to, so that no web page reaches it under a name of that page's own."""
-    at_work, can_predict = anyio.CapacityLimiter(min(_MOST_AT_WORK, usable_cores())), bool(model.metadata.head_names)
+    at_work = anyio.CapacityLimiter(min(_MOST_AT_WORK, usable_cores()))
 
     def predict(image: bytes, request: Request) -> Any:
         top = request.query_params.get("top", "1")
@@ -64,8 +64,7 @@ def application(model: Model, hosts: Sequence[str]) -> Starlette:
         return endpoint
 
     async def health(_: Request) -> Response:
-        about = {"task": model.metadata.task, "classes": len(model.metadata.classes), "predicts": can_predict}
-        return JSONResponse({"status": "ok"} | about)
+        return JSONResponse({"status": "ok", "task": model.metadata.task, "classes": len(model.metadata.classes)})
 
     routes = [
         Route("/predict", on_image(predict), methods=["POST"]),

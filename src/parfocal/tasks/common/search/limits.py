@@ -14,6 +14,8 @@ from parfocal.config.sections.fields import in_bytes
 from parfocal.core.io.files import writing
 from parfocal.core.seeding import borrowed_globals
 from parfocal.exports.writer import DEFAULT_OPSET, write_export
+from parfocal.models.familiar import stored_bytes
+from parfocal.models.heads import head_modules, is_linear
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.size import count_parameters
 
@@ -27,7 +29,10 @@ def exceeded_limit(limits: Model, network: nn.Module, metadata: ModelMetadata) -
         return _too_large(size)
     with writing("a trial export"), tempfile.TemporaryDirectory() as scratch, borrowed_globals(0):
         exported = write_export(metadata.deployed(network).eval(), metadata, Path(scratch, "m.onnx"), DEFAULT_OPSET)
-        if most_bytes and (size := sum(file.stat().st_size for file in Path(scratch).iterdir())) > most_bytes:
+        heads = head_modules(network, len(metadata.head_names)).values()
+        width = max((head.get_parameter("weight")[0].numel() for head in heads if is_linear(head)), default=0)
+        size = sum(file.stat().st_size for file in Path(scratch).iterdir()) + stored_bytes(width)
+        if most_bytes and size > most_bytes:
             return _too_large(size)
         if limits.max_latency:
             image = torch.randn(1, *metadata.preprocessing.shape)
