@@ -75,7 +75,8 @@ def enlarge(folder, entries):
     with np.load(Path(folder, "one.npz")) as one:
         shape = entries, one["embeddings"].shape[1]
         many = {
-            "paths": [f"{row // 10}/{row}.jpg" for row in range(entries)],
+            **dict.fromkeys(["paths", "files"], np.array([f"{row // 10}/{row}.jpg" for row in range(entries)])),
+            "identities": (np.arange(entries) // 10).astype("U7"),
             "embeddings": np.random.default_rng(0).standard_normal(shape, np.float32),
         }
         np.savez(Path(folder, "many.npz"), **(dict(one) | many))

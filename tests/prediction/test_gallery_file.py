@@ -55,8 +55,35 @@ def test_a_file_of_another_model_or_a_damaged_one_is_refused_and_stays(run, phot
     with pytest.raises(BadInputError, match="another model's"):
         parfocal.embed(run.run, photos / "train", output="g.npz", append=True)
     assert Path("g.npz").read_bytes() == before
+    parfocal.embed(run.run, photos / "val", ["data.channel_order=bgr"], output="bgr.npz")
     Path("cut.npz").write_bytes(before[:900])
     np.savez("old.npz", paths=["a"], embeddings=np.ones((1, 8)))
-    for name, cause in {"g.npz": "another model's", "cut.npz": "damaged", "old.npz": "which model"}.items():
+    for name, cause in {
+        "g.npz": "another model's",
+        "bgr.npz": "preprocessing",
+        "cut.npz": "damaged",
+        "old.npz": "which model",
+    }.items():
         with pytest.raises(BadInputError, match=cause):
             parfocal.predict(run.run, photos / "val", gallery=name)
+
+
+@pytest.mark.parametrize(
+    ("steps", "identities"),
+    [
+        ([["known"], ["carol.jpg"], ["known/ann", "new/bob"]], ["cy", "carol", "ann", "bob"]),
+        ([["known"], ["{here}/known/cy"], ["new"]], ["ann", "cy", "bob"]),
+        ([["known/ann", "new/bob"]], ["ann", "bob"]),
+        ([["known", "new"]], ["ann", "cy", "bob"]),
+        ([["known/ann/1.jpg", "known/cy/1.jpg"], ["carol.jpg"]], ["ann", "cy", "carol"]),
+        ([["flat"], ["carol.jpg"]], ["dee", "carol"]),
+    ],
+)
+def test_identities_stay_what_they_were_however_more_images_are_named(exported, photos, steps, identities):
+    for name in ("known/ann/1.jpg", "known/cy/1.jpg", "new/bob/1.jpg", "carol.jpg", "flat/dee.jpg"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(photos / "val/red/0.jpg", name)
+    for places in steps:
+        parfocal.embed(exported.path, [one.format(here=Path.cwd()) for one in places], output="g.npz", append=True)
+    with np.load("g.npz") as arrays:
+        assert arrays["identities"].tolist() == identities

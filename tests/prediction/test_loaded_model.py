@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +12,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import parfocal
 from parfocal import BadInputError
 
-from support import child_environment
+from support import TINY_CNN, child_environment
 
 
 @pytest.fixture(params=["run", "export"])
@@ -64,3 +66,15 @@ def test_an_export_predicts_without_pytorch(exported, photos):
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=child_environment(), capture_output=True)
     assert [one["label"] for one in json.loads(done.stdout)["predictions"]] == ["red"] * 5, done.stderr
     assert len(list(Path("heat").iterdir())) == 5
+
+
+def test_a_users_dataset_is_read_by_one_thread_also_while_calibrating(photos):
+    readers = set()
+
+    def noted(picture):
+        readers.add(threading.get_ident())
+        return picture
+
+    images = ImageFolder(photos / "train", noted)
+    parfocal.predict(parfocal.train(images, TINY_CNN | {"train.steps": 1, "evaluate.calibrate": True}).run, images)
+    assert readers == {threading.get_ident()}

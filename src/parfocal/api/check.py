@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from parfocal.api.label_review import ReviewFiles, review_labels
+from parfocal.api.label_review import ReviewFiles, check_reviewable, review_labels
 from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.config.draft import Overrides
 from parfocal.config.recipe import Recipe
@@ -110,6 +110,8 @@ def check(
     recipe = recipe_from(data, overrides, trust_code=True)  # none of its code is imported here
     named, refusal = _open(recipe)
     sets = list(named.values())
+    if labels:
+        check_reviewable(recipe, sets, refusal)
     found = Audit(sets)
     ties = SampleGroups.among(sets, recipe.data.group, most_decoded=math.inf, audit=found)
     repeats = ties.repeats(sets, has_test="test" in named)
@@ -133,8 +135,6 @@ def check(
         for number, (name, images) in enumerate(named.items())
     }
     unreadable = list(map(Unreadable, paths(list(found.unreadable)), found.unreadable.values()))
-    if labels and refusal:
-        raise BadInputError(f"The labels cannot be judged. {refusal}")
     suspects = review_labels(recipe, sets, ties.groups, files) if labels else None
     return CheckResult(
         splits,

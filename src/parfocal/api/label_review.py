@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -44,15 +45,22 @@ class ReviewFiles:
         self.page.check()
 
 
-def review_labels(
-    recipe: Recipe, sets: Sequence[Dataset], groups: Indices, files: ReviewFiles | None
-) -> list[SuspectLabel]:
-    """`groups` has a number for each image of all the sets."""
-    if not can_be_judged(sets):
+def check_reviewable(recipe: Recipe, sets: Sequence[Dataset], refusal: str | None) -> None:
+    if refusal:
+        raise BadInputError(f"The labels cannot be judged. {refusal}")
+    if not can_be_judged([images for images in sets if task_data(recipe).shares_labels(images, sets[0])]):
         raise BadInputError(
             f"The labels of {sets[0].origin} cannot be judged: that needs two classes or more, at most {MOST_IMAGES:,} "
             f"images, and at most {MOST_CELLS:,} images times classes."
         )
+
+
+def review_labels(
+    recipe: Recipe, sets: Sequence[Dataset], groups: Indices, files: ReviewFiles | None
+) -> list[SuspectLabel]:
+    """`groups` has a number for each image of all the sets."""
+    are_judged = [task_data(recipe).shares_labels(images, sets[0]) for images in sets]
+    groups, sets = groups[np.repeat(are_judged, list(map(len, sets)))], list(compress(sets, are_judged))
     tones, found, missing = asdict(tones_for(looks_of(sets[0]))), [], []
     tones = recipe.data.model_dump(include=set(tones)) | autos(recipe.data, **tones)
     for backbone in (one for one in portfolio.PORTFOLIO if not one.needs_budget):

@@ -112,14 +112,14 @@ def quantization(result: QuantizeResult) -> str:
     rows.append(("size", *map(_size, result.size.values())))
     rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
     speed, error = result.latency["float"] / result.latency["quantized"], result.simulation["max_abs_error"]
-    pace = f"{speed:.2f} times as fast as" if speed >= 1 else f"SLOWER, by {1 / speed:.2f} times, than"
+    pace = f"{speed:.2f} times as fast as" if speed > 1 else f"SLOWER, by {1 / speed:.2f} times, than"
     sensitive = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in result.sensitivity.items()]
     return "\n".join(
         [
+            f"On this machine the file is {pace} float.",
             columns([("in ONNX Runtime", "float", result.profile), *rows]),
             "",
             f"On {result.samples:,} images its agreement with float is {result.agreement:.2%} ({result.sqnr:.1f} dB).",
-            f"On this machine the file is {pace} float.",
             "It matches the simulation "
             + (f"within {error:.1e} ({result.simulation['sqnr']:.0f} dB)." if error else "exactly."),
             f"Integer operators: {_counted(result.integer_operators)}.",

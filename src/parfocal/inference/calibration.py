@@ -43,11 +43,14 @@ def calibrate(record: RunRecord, folder: RunFolder, execution: Execution) -> Non
     familiar = metadata.familiar
     if familiar is None:
         images, _, known = _outputs(model, stratified_sample(splits.train, MOST_IMAGES, seed))
-        familiar = Familiar.of(known.numpy(), images.group_numbers(), embeddings.numpy())
+        familiar = Familiar.of(known.numpy(), images.group_numbers())
     weights, temperature = load_file(folder.weights), evaluator.temperature(outputs, held_out, record)
     # The ranges of a quantized head belong to its weights as they are.
     folded = _folded(network, metadata, temperature) if temperature and metadata.quantization is None else {}
-    changes = {"familiar": familiar, "temperature": temperature if folded else 1.0}
+    changes = {
+        "familiar": familiar and familiar.allowing(embeddings.numpy()),
+        "temperature": temperature if folded else 1.0,
+    }
     with folder.locked():
         write_weights(folder.weights, weights | folded, metadata.model_copy(update=changes))
 

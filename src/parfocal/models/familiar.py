@@ -43,8 +43,8 @@ class Familiar(BaseModel):
     """An image is unknown if its embedding, at length 1, has less than this length along them."""
 
     @classmethod
-    def of(cls, embeddings: Values, groups: Indices, held_out: Values | None = None) -> Self | None:
-        """None for too few images. `held_out` are needed where the network has trained on the others."""
+    def of(cls, embeddings: Values, groups: Indices) -> Self | None:
+        """None for too few images."""
         some = np.linspace(0, len(groups) - 1, min(len(groups), 2 * MOST_IMAGES)).astype(int)
         units, group = unit_rows(embeddings[some]), np.unique(groups[some], return_inverse=True)[1]
         if group.max(initial=0) < _FEWEST_GROUPS - 1:
@@ -54,12 +54,15 @@ class Familiar(BaseModel):
         folds = [group % _FOLDS == fold for fold in range(_FOLDS)]
         unseen = np.concatenate([_lengths(units[held], _directions(units[~held], count)) for held in folds])
         directions, threshold = _directions(units, count), float(np.quantile(unseen, _FLAGGED, method="lower"))
-        if held_out is not None and len(held_out):
-            # Training draws its own images together, so new ones lie further out.
-            new = _lengths(unit_rows(held_out), directions)
-            threshold = min(threshold, float(np.quantile(new, _FLAGGED, method="higher")))
         encoded = (base64.b64encode(one.astype("<f2").tobytes()).decode() for one in directions)
         return cls(directions=tuple(encoded), threshold=threshold - _ROUNDING)
+
+    def allowing(self, held_out: Values) -> Self:
+        """New images lie further out where training has drawn its own together, or another camera took them."""
+        if not len(held_out):
+            return self
+        least = np.quantile(_lengths(unit_rows(held_out), self._decoded), _FLAGGED, method="higher") - _ROUNDING
+        return self.model_copy(update={"threshold": min(self.threshold, float(least))})
 
     def are_unknown(self, embeddings: Values) -> list[bool]:
         return [length < self.threshold for length in _lengths(unit_rows(embeddings), self._decoded).tolist()]

@@ -16,7 +16,7 @@ from parfocal.core.io.files import user_path
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.decoder import has_image_suffix, open_image
 from parfocal.data.decode.in_memory import image_and_label, picture_of
-from parfocal.data.stores import Files
+from parfocal.data.stores import Files, Packed
 from parfocal.prediction.arrays import as_batch, is_pixels
 
 Pictures = Any
@@ -36,13 +36,8 @@ class InMemory:
     def __len__(self) -> int:
         return len(self.items)
 
-    @property
-    def is_plain(self) -> bool:
-        """A user's own `Dataset` may not bear being read from several threads."""
-        return isinstance(self.items, list | tuple) or is_pixels(self.items)
-
     def name(self, index: int) -> str:
-        is_path = self.is_plain and _is_path(self.items[index])
+        is_path = isinstance(self.items, list | tuple | np.ndarray) and _is_path(self.items[index])
         return os.fspath(self.items[index]) if is_path else f"{type(self.items).__name__}[{index}]"
 
     def open(self, index: int) -> Image.Image:
@@ -50,6 +45,14 @@ class InMemory:
         if isinstance(image, bytes | bytearray):
             return open_image(io.BytesIO(image))
         return open_image(str(user_path(image))) if _is_path(image) else picture_of(image)
+
+
+def bears_threads(images: Images) -> bool:
+    """Not so a user's own `Dataset`, or a Pillow image that may still be reading its file."""
+    if isinstance(images, Dataset):
+        return isinstance(images.store, Files | Packed)
+    items = images.items if isinstance(images, InMemory) else None
+    return is_pixels(items) or (isinstance(items, list) and not any(isinstance(one, Image.Image) for one in items))
 
 
 def items_of(images: Pictures, channels: int) -> Any:

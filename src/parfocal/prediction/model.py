@@ -1,5 +1,6 @@
 """A model that stays in memory: what `parfocal.load` gives, and what `predict` and `embed` are built on."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +13,18 @@ from typing import Any, Self
 import numpy as np
 
 from parfocal.config.sections.data import Data
-from parfocal.core.errors import BadInputError, similar_path
+from parfocal.core.errors import BadInputError, similar_path, some_of
 from parfocal.core.io.csv_table import Rows, write_table
 from parfocal.core.io.files import user_path
 from parfocal.core.io.outputs import Output
 from parfocal.core.io.provenance import weights_behind
+from parfocal.core.messages import log
 from parfocal.data.dataset import Column, Indices, Values
 from parfocal.data.texts import Texts
 from parfocal.models.familiar import unit_rows
 from parfocal.models.metadata import ModelMetadata
 from parfocal.prediction.gallery import ROWS_AT_ONCE, Gallery, gallery_table, identity_of, turn_of_embeddings
-from parfocal.prediction.gallery_file import GalleryFile, write_embeddings
+from parfocal.prediction.gallery_file import Entries, GalleryFile, write_embeddings
 from parfocal.prediction.heat_map_files import HeatMapFiles
 from parfocal.prediction.heat_maps import Explainer
 from parfocal.prediction.images import Images, InMemory, Pictures, images_of, items_of, places_in
@@ -66,7 +68,8 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """The same for a run and its exports."""
-        return "{}-{}x{}".format(weights_behind(self.file), *self.metadata.preprocessing.size)
+        steps = hashlib.sha256(self.metadata.preprocessing.model_dump_json().encode()).hexdigest()[:8]
+        return f"{weights_behind(self.file)}-{steps}"
 
     def predict(
         self,
@@ -127,8 +130,11 @@ class Model:
             0,
         )
         if target is not None and not self.stream.processes.rank:
+            entries = Entries.of(paths, places_in(items), self.identity_depth, earlier)
             with target.staged() as trial:
-                stored = write_embeddings(trial, paths, embeddings, self.fingerprint, earlier, places_in(items))
+                stored = write_embeddings(trial, entries, embeddings, self.fingerprint, earlier)
+            if earlier:
+                log.info(f"Added as {some_of(list(dict.fromkeys(entries.identities)))}.")
         return EmbedResult(
             target.path if target else None, len(paths), embeddings.shape[1], skipped, paths, embeddings, stored
         )
@@ -185,7 +191,7 @@ class Model:
         if path.suffix.lower() == ".npz" and path.is_file():
             key = path.resolve(), path.stat().st_mtime_ns, path.stat().st_size
             if (gallery := self._last_gallery.get(key)) is None:
-                gallery = GalleryFile.open(path, self.fingerprint, self.name).gallery(self.identity_depth)
+                gallery = GalleryFile.open(path, self.fingerprint, self.name).gallery()
                 self._last_gallery.clear()
                 self._last_gallery[key] = gallery
             return gallery

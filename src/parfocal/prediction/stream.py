@@ -16,7 +16,7 @@ from parfocal.core.progress import Progress
 from parfocal.core.system.processes import usable_cores
 from parfocal.data.dataset import Indices, Values
 from parfocal.data.transforms.preprocessing import Pixels, Preprocessing
-from parfocal.prediction.images import Images
+from parfocal.prediction.images import Images, bears_threads
 
 T = TypeVar("T")
 Network = Callable[[Pixels], Sequence[Values]]
@@ -70,7 +70,7 @@ class Stream:
         with ExitStack() as stack:
             is_watched = len(parts) > 1 and threading.current_thread() is threading.main_thread()
             progress = stack.enter_context(Progress(title, len(own))) if is_watched else None
-            is_pooled = self.decoders > 0 and len(own) > 1 and getattr(images, "is_plain", True)
+            is_pooled = self.decoders > 0 and len(own) > 1 and bears_threads(images)
             mapped = stack.enter_context(ThreadPoolExecutor(self.decoders)).map if is_pooled else map
             started = (mapped(partial(self._decoded, images, unreadable), part) for part in parts)
             ahead = next(started, iter(()))

@@ -41,6 +41,8 @@ def application(model: Model, hosts: Sequence[str]) -> Starlette:
     at_work = anyio.CapacityLimiter(min(_MOST_AT_WORK, usable_cores()))
 
     def predict(image: bytes, request: Request) -> Any:
+        if model.metadata.predictor(1, None) is None:
+            raise BadInputError("This model has no classes to predict. POST /embed gives an image's embedding.")
         top = request.query_params.get("top", "1")
         if not (top.isdecimal() and len(top) < 10):
             raise BadInputError("top should be a whole number.")

@@ -14,7 +14,7 @@ from parfocal.data.audit import out_of_group
 from parfocal.models import portfolio
 from parfocal.models.portfolio import Backbone
 
-from support import TINY_CNN
+from support import TINY_CNN, write_people
 
 
 @pytest.mark.parametrize("width", [5, 60])
@@ -77,3 +77,11 @@ def test_the_report_shows_the_suspects_and_heat_maps_of_its_mistakes(spoilt, run
     section = page.partition('id="suspect-labels"')[2].partition("</section>")[0]
     assert (section.count("<img"), "blue/=red.jpg" in section, "may be red" in section) == (1, True, True)
     assert page.count('alt="its heat map"') == 1
+
+
+def test_other_peoples_identities_are_not_taken_for_the_training_ones(spoilt):
+    write_people(Path("d/val"), "abcde")
+    for name in ("red", "green", "blue"):
+        shutil.rmtree(Path("d/val", name))
+    suspects = parfocal.check("d", ["task=recognize"], labels=True).suspect_labels
+    assert [Path(one.path).name for one in suspects] == ["=red.jpg"]

@@ -9,7 +9,7 @@ from parfocal.core.io.csv_table import Rows
 from parfocal.data.audit.out_of_group import out_of_group
 from parfocal.data.dataset import Dataset, Floats, Indices, Values
 
-MOST_IMAGES, MOST_CELLS = 200_000, 50_000_000
+MOST_IMAGES, MOST_CELLS = 50_000, 50_000_000
 """Cells are images times classes. All of them are held in memory."""
 _SHARPNESS = np.geomspace(1, 64, 13)
 _WRONG_AT_FIRST_SIGHT = 0.05

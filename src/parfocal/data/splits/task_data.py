@@ -51,6 +51,10 @@ class TaskData(Generic[R]):
         """With the classes that each split gets its share of."""
         return images
 
+    def shares_labels(self, images: Dataset, train: Dataset) -> bool:
+        """Whether a label means the same in both. Other people's identities do not."""
+        return images.classes == train.classes
+
     def suspects(self, sets: Sequence[Dataset], features: Values, groups: Indices) -> list[Suspect]:
         """The labels that the other images speak against, the most suspect first. The sets count as one."""
         return suspect_classes(sets, features, groups)

@@ -40,6 +40,9 @@ class RegressData(TaskData[RegressRecipe]):
         names = [f"values from the {rank * 100 // count}th percentile on" for rank in used.tolist()]
         return replace(images, labels=labels, classes=tuple(names))
 
+    def shares_labels(self, images: Dataset, train: Dataset) -> bool:
+        return True
+
     def suspects(self, sets: Sequence[Dataset], features: Values, groups: Indices) -> list[Suspect]:
         values = np.ma.masked_invalid(np.concatenate([valued(images).values for images in sets]))
         means, spreads = values.mean(0).filled(0), values.std(0).filled(1).clip(1e-300)
