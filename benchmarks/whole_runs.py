@@ -66,7 +66,7 @@ def write_pictures(images, folder):
 
 
 def fine_tune(photos, options):
-    """Once each, from the command's start: each score of Parfocal's ResNet-18, and timm's two epochs."""
+    """Once each, from the command's start: timm's two epochs of ResNet-18, Parfocal's, and its own choice."""
     trainer = {"pretrained": True, "opt": "adamw", "lr": 1e-3}
     theirs = called("peers.timm_epochs", "resnet18", photos, 224, 32, 2, False, {}, trainer)
     print("\n| Side | Top-1 | Seconds | Sooner than timm |\n|---|---|---|---|")
@@ -77,6 +77,12 @@ def fine_tune(photos, options):
         top1, seconds = entry["metrics"]["top1"], entry["time"]
         print(f"| Parfocal, step {entry['step']} | {top1:.1%} | {seconds:.0f} | {theirs.seconds / seconds:.1f} × |")
     print(f"The whole run took {run.seconds:.0f} s and {run.memory:.2f} GB; timm's took {theirs.memory:.2f} GB.")
+    for name, train in ("no settings", {}), ("a tenth of timm's time", {"budget": f"{theirs.seconds / 10:.0f} s"}):
+        run = trained({"data": {"train": photos}, "train": train})
+        top1 = max(entry["metrics"]["top1"] for entry in run.value if entry["kind"] == "eval")
+        print(
+            f"| Parfocal, {name} | {top1:.1%} | {run.seconds:.0f} | {theirs.seconds / run.seconds:.1f} × |", flush=True
+        )
 
 
 def main():

@@ -79,10 +79,10 @@ def test_the_script_in_the_docs_reproduces_predict(settings, run, exported, phot
     printed = subprocess.run([sys.executable, "-c", script, model, *images], capture_output=True, text=True, check=True)
     rows = [line.split("\t") for line in printed.stdout.splitlines()]
     expected = [
-        (one.path, one.label, pytest.approx(one.score, abs=2e-5))
+        (one.path, one.label, pytest.approx(one.score, abs=2e-5), ["unknown"] * one.unknown)
         for one in parfocal.predict(folder, images).predictions
     ]
-    assert [(path, label, float(score)) for path, label, score in rows] == expected
+    assert [(path, label, float(score), flag) for path, label, score, *flag in rows] == expected
 
 
 def test_pt2_runs_in_plain_pytorch(run):

@@ -111,6 +111,8 @@ def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, na
         ({"weight_bits": 3, "activation_bits": 5, "granularity": "tensor"}, 11, np.int8, 3),
         ({"weight_bits": 16, "activation_bits": 16}, None, np.int16, 32767),
         ({"profile": "power-of-two", "weight_bits": 4, "signed_storage": True}, 20, np.int8, 8),
+        ({"signed_storage": True}, 18, np.int8, 127),
+        ({"profile": "power-of-two", "signed_storage": True}, 18, np.int8, 128),
     ],
 )
 def test_bits_and_storage(run, settings, opset, dtype, most, command):

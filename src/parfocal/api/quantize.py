@@ -23,12 +23,14 @@ def quantize(
     *,
     output: str | os.PathLike[str] | None = None,
     opset: int | None = None,
+    with_preprocessing: bool = False,
     overwrite: bool = False,
     trust_code: bool = False,
 ) -> QuantizeResult:
     """Calibrate a model on `data.train`, write it as QDQ ONNX, and measure the file on `data.val` beside a float one.
 
     The default `output` is `model.int8.onnx` in the run. A run that was trained with quantization is only measured.
+    `with_preprocessing` makes the file take one image's raw pixels, of any size, and give scores.
     A file that Parfocal did not write, or that was changed since, is replaced only with `overwrite`.
     """
     source = find_model(run, named(overrides), trust_code=trust_code, also_used=["quantization", "export.opset"])
@@ -44,7 +46,8 @@ def quantize(
     if source.settings.execution.processes > 1:
         log.warning("execution.processes has no effect on `quantize`, which runs in one.")
     with alone(source.settings.execution.device) as process_group:
-        result = QuantizationJob(with_located_data(source), settings, opset, process_group.device).write(target)
+        job = QuantizationJob(with_located_data(source), settings, opset, process_group.device)
+        result = job.write(target, with_preprocessing=with_preprocessing)
     if source.run is not None and path.parent.samefile(source.run.path):
         report_if_wanted(source.run.path, source.settings.execution.device, trust_code=trust_code)
     return result

@@ -28,6 +28,9 @@ RunOutput = Annotated[
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")]
 Opset = Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")]
+WithPreprocessing = Annotated[
+    bool, typer.Option("--with-preprocessing", help="The file takes raw pixels of any size, and gives scores.")
+]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Also replace files that Parfocal did not write, or that were changed.")
 ]

@@ -20,6 +20,7 @@ from parfocal.cli.arguments import (
     RunOutput,
     Source,
     TrustCode,
+    WithPreprocessing,
     paths_and_overrides,
 )
 from parfocal.cli.output import perform
@@ -226,6 +227,7 @@ def export(
         ),
     ] = None,
     opset: Opset = None,
+    with_preprocessing: WithPreprocessing = False,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -234,7 +236,13 @@ def export(
     """Write a model as a verified ONNX file, a .pt2 file or a model folder."""
     perform(
         lambda: parfocal.export(
-            run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
+            run,
+            overrides or (),
+            output=output,
+            overwrite=overwrite,
+            opset=opset,
+            with_preprocessing=with_preprocessing,
+            trust_code=trust_code,
         ),
         text.export,
         as_json,
@@ -250,6 +258,7 @@ def quantize(
         Path | None, typer.Option("-o", "--output", metavar="FILE.onnx", help="Default: RUN/model.int8.onnx.")
     ] = None,
     opset: Opset = None,
+    with_preprocessing: WithPreprocessing = False,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -258,7 +267,13 @@ def quantize(
     """Write a model as a calibrated integer ONNX file, and measure it."""
     perform(
         lambda: parfocal.quantize(
-            run, overrides or (), output=output, overwrite=overwrite, opset=opset, trust_code=trust_code
+            run,
+            overrides or (),
+            output=output,
+            overwrite=overwrite,
+            opset=opset,
+            with_preprocessing=with_preprocessing,
+            trust_code=trust_code,
         ),
         text.quantization,
         as_json,

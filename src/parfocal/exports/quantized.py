@@ -18,6 +18,7 @@ from parfocal.core.metrics import metric_named
 from parfocal.exports import accuracy_budget
 from parfocal.exports.comparison import FloatComparison, Verdict, calibration_pool
 from parfocal.exports.onnx_profile import latencies, operators, size_on_disk
+from parfocal.exports.with_preprocessing import add_preprocessing
 from parfocal.exports.writer import CaptureError, write_verified
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.source import ModelSource
@@ -73,13 +74,15 @@ class QuantizationJob:
         self._comparison = FloatComparison(source, held_out or self._images.held_out)
         self._deployed: Any = source.load_network()
 
-    def write(self, target: Output) -> QuantizeResult:
+    def write(self, target: Output, *, with_preprocessing: bool) -> QuantizeResult:
         with tempfile.TemporaryDirectory() as scratch, target.staged() as trial:
             self._write_float(in_float := Path(scratch, "float.onnx"))
             self._float_metrics = self._comparison.set_float(in_float)
             steps = self._calibrate()
             ranking = self._rank_layers()
             verdict = self._within_budget(trial, list(ranking))
+            if with_preprocessing:
+                add_preprocessing(trial, self._source.metadata)
             kinds = ("float", "quantized")
             result = QuantizeResult(
                 target.path,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx
 import torch
+from onnxscript import ir
 from torch import nn
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
@@ -57,7 +58,7 @@ def write_verified(network: nn.Module, metadata: ModelMetadata, path: Path, opse
 
 def write_export(network: nn.Module, metadata: ModelMetadata, path: Path, opset: int) -> Model:
     """Write the file, and load it again."""
-    with _exporter_quiet():
+    with exporter_quiet():
         with emitting(network, metadata.preprocessing.shape) if metadata.quantization else nullcontext():
             program = _capture(network, metadata)
         return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, metadata, path, opset)
@@ -108,6 +109,8 @@ def _write_onnx(program: torch.export.ExportedProgram, metadata: ModelMetadata, 
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
+    if metadata.quantization is not None and metadata.quantization.signed_storage:
+        _unshare_constants(model.graph)
     model.producer_name, model.producer_version = "parfocal", __version__
     model.metadata_props[METADATA_KEY] = metadata.model_dump_json()
     exported.save(path)
@@ -123,6 +126,18 @@ def _write_onnx(program: torch.export.ExportedProgram, metadata: ModelMetadata, 
         ) from error
 
 
+def _unshare_constants(graph: ir.Graph) -> None:
+    """To avoid overflow ONNX Runtime rewrites each weight's integers and zero point, and fails on a shared one."""
+    for number, node in enumerate(node for node in graph if node.op_type == "DequantizeLinear"):
+        if node.inputs[0] is not None and node.inputs[0].is_initializer():
+            for place, value in enumerate(node.inputs):
+                if value is not None and len(value.uses()) > 1 and value.const_value is not None:
+                    name = f"{value.name}_{number}"
+                    own = ir.val(name, const_value=ir.tensor(value.const_value.numpy(), name=name))
+                    graph.register_initializer(own)
+                    node.replace_input_with(place, own)
+
+
 def _write_pt2(program: torch.export.ExportedProgram, metadata: ModelMetadata, path: Path, _: int) -> Model:
     program.example_inputs = None  # they would be pickled
     for node in program.graph.nodes:
@@ -132,7 +147,7 @@ def _write_pt2(program: torch.export.ExportedProgram, metadata: ModelMetadata, p
 
 
 @contextmanager
-def _exporter_quiet() -> Iterator[None]:
+def exporter_quiet() -> Iterator[None]:
     """The exporters warn of their own internals, and log a traceback for a failure that we report."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]

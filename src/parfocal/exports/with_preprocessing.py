@@ -1,0 +1,103 @@
+"""An ONNX file that takes one image's raw pixels and gives scores."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import compose, helper, numpy_helper
+from PIL import Image
+
+from parfocal.core.errors import RunFailedError
+from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.exports.older_opsets import lower_opset
+from parfocal.exports.preprocessing_module import PreprocessingModule
+from parfocal.exports.verification import TOLERANCE
+from parfocal.exports.writer import DEFAULT_OPSET, exporter_quiet
+from parfocal.models.metadata import ModelMetadata
+from parfocal.prediction.onnx_session import BATCHED, INPUT, RAW_INPUT, OnnxSession
+
+_VERIFIED_SIZES = (301, 200), (97, 211), (5, 1)
+_MEAN_LEVELS = 0.5
+"""By which the pixels may differ from Pillow's, which rounds in fixed point."""
+
+
+def add_preprocessing(path: Path, metadata: ModelMetadata) -> None:
+    """To a verified file, in place, and verify it again."""
+    model = onnx.load(path, load_external_data=False)
+    front = _front(metadata.preprocessing, next(one.version for one in model.opset_import if not one.domain))
+    _begin_with(model.graph, front.graph)
+    _end_with_scores(model.graph, metadata)
+    onnx.save(model, path)
+    _verify(path, front, metadata)
+
+
+def _front(steps: Preprocessing, opset: int) -> onnx.ModelProto:
+    free = torch.export.Dim.DYNAMIC
+    with exporter_quiet():
+        exported = torch.onnx.export(
+            PreprocessingModule(steps).eval(),
+            (torch.zeros(1009, 1013, 3, dtype=torch.uint8),),
+            dynamic_shapes=({0: free, 1: free},),
+            opset_version=max(opset, DEFAULT_OPSET),
+            dynamo=True,
+            verbose=False,
+        )
+    assert exported is not None
+    for node in exported.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    front: onnx.ModelProto = compose.add_prefix(exported.model_proto, "preprocessing/")
+    _rename(front.graph, {front.graph.input[0].name: RAW_INPUT, front.graph.output[0].name: INPUT})
+    if opset < DEFAULT_OPSET:
+        lower_opset(front, opset)
+    return front
+
+
+def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    for node in graph.node:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = names.get(value.name, value.name)
+
+
+def _begin_with(graph: onnx.GraphProto, front: onnx.GraphProto) -> None:
+    for place, node in enumerate(front.node):
+        graph.node.insert(place, node)
+    graph.initializer.extend(front.initializer)
+    graph.value_info.append(graph.input.pop())
+    graph.input.append(helper.make_tensor_value_info(RAW_INPUT, onnx.TensorProto.UINT8, ["height", "width", 3]))
+
+
+def _end_with_scores(graph: onnx.GraphProto, metadata: ModelMetadata) -> None:
+    _rename(graph, {name: BATCHED + name for name in metadata.outputs})
+    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), flat := f"{BATCHED}flat"))
+    for name in metadata.outputs:
+        graph.value_info.append(batched := graph.output.pop(0))
+        source, width = batched.name, batched.type.tensor_type.shape.dim[1].dim_value
+        if name == "logits":
+            graph.node.append(helper.make_node(metadata.activation.title(), [source], [f"{BATCHED}scores"]))
+            source, name = f"{BATCHED}scores", "scores"
+        graph.node.append(helper.make_node("Reshape", [source, flat], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [width]))
+
+
+def _verify(path: Path, front: onnx.ModelProto, metadata: ModelMetadata) -> None:
+    """In two halves, as an integer network would make much of one pixel that is rounded the other way."""
+    steps, network, random = metadata.preprocessing, OnnxSession(path), np.random.default_rng(0)
+    prepare = onnxruntime.InferenceSession(front.SerializeToString(), providers=["CPUExecutionProvider"])
+    whole = network.as_saved()
+    for size in _VERIFIED_SIZES:
+        picture = Image.fromarray(random.integers(256, size=(9, 9, 3), dtype=np.uint8)).resize(size)
+        (images,) = prepare.run(None, pixels := {RAW_INPUT: np.asarray(picture)})
+        levels = np.abs(images - steps.normalized(steps(picture)[0][None])).mean() * 255 * max(steps.std)
+        expected = [torch.from_numpy(output[0]) for output in network.run(images)]
+        if metadata.outputs[0] == "logits":
+            expected[0] = expected[0].softmax(0) if metadata.activation == "softmax" else expected[0].sigmoid()
+        outputs = zip(whole.run(None, pixels), expected, strict=True)
+        if not (levels <= _MEAN_LEVELS and all(np.allclose(*pair, TOLERANCE, TOLERANCE) for pair in outputs)):
+            raise RunFailedError(
+                f"The export failed its verification: with the preprocessing inside, it differs from `predict` on "
+                f"an image of {size[0]}×{size[1]}. No file was written."
+            )
