@@ -56,14 +56,16 @@ def test_the_file_alone_evaluates_predicts_and_embeds_as_the_run_does(run, expor
         None,
         TINY_VIT | {"data.size": [16, 24], "data.channel_order": "bgr", "classify.loss": "sigmoid"},
         TINY_CNN | {"data.channels": 1, "data.resize": "squash", "data.interpolation": "lanczos"},
+        TINY_CNN | {"evaluate.calibrate": True},
     ],
-    ids=["cnn", "vit-oblong-bgr-sigmoid", "grey-squashed"],
+    ids=["cnn", "vit-oblong-bgr-sigmoid", "grey-squashed", "unknown"],
 )
 def test_the_script_in_the_docs_reproduces_predict(settings, run, exported, photos):
     folder = run.run if settings is None else parfocal.train(photos, settings | {"train.steps": 3}).run
     model = exported.path if settings is None else parfocal.export(folder).path
     (script,) = re.findall(r"```python\n(# classify.py.*?)```", (PROJECT / "docs/export.md").read_text(), re.DOTALL)
     assert set(re.findall(r"^(?:import|from) (\w+)", script, re.MULTILINE)) == {
+        "base64",
         "json",
         "sys",
         "numpy",
@@ -83,6 +85,8 @@ def test_the_script_in_the_docs_reproduces_predict(settings, run, exported, phot
         for one in parfocal.predict(folder, images).predictions
     ]
     assert [(path, label, float(score), flag) for path, label, score, *flag in rows] == expected
+    if settings and settings.get("evaluate.calibrate"):
+        assert {len(row) for row in rows} == {3, 4}
 
 
 def test_pt2_runs_in_plain_pytorch(run):
