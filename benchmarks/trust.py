@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import parfocal
-from parfocal.data.audit.out_of_group import side_by_side
 from parfocal.data.audit.wrong_labels import suspect_classes
 from parfocal.data.dataset import Dataset
 from parfocal.data.stores import Files
+from parfocal.inference.portfolio_features import portfolio_features
 from parfocal.models.portfolio import PORTFOLIO
 from parfocal.tasks.classify.report.calibration import Reliability
 
@@ -61,16 +61,13 @@ def labels(sets, _):
     from cleanlab.classification import CleanLearning
     from sklearn.linear_model import LogisticRegression
 
-    squashed = {"data.resize": "squash", "data.crop_fraction": 1}
-    models = [
-        parfocal.load(one.weights, squashed | {"data.size": one.size}) for one in PORTFOLIO if not one.needs_budget
-    ]
     print("\n| Set | Changes among as many top suspects | cleanlab, C = 1 | cleanlab, C = 30 |")
     for own in sets:
         paths = sorted(own.glob("train/*/*"))
-        features = side_by_side([model.embed(paths).embeddings for model in models])
         classes, truth = np.unique([path.parent.name for path in paths], return_inverse=True)
         rows, count, shares = np.arange(len(paths)), round(CHANGED * len(paths)), []
+        images = Dataset("", Files(Path(), map(str, paths)), rows, truth, tuple(classes))
+        features = portfolio_features([images], {}, "auto").values
         for random in map(np.random.RandomState, range(100, 100 + DRAWS)):
             changed, given = random.choice(rows, count, replace=False), truth.copy()
             given[changed] = (given[changed] + random.randint(1, len(classes), count)) % len(classes)

@@ -8,15 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from parfocal.api.predict import load
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import autos
 from parfocal.core.errors import BadInputError
 from parfocal.core.io.csv_table import write_table
 from parfocal.core.io.files import user_path
 from parfocal.core.io.outputs import Output
-from parfocal.core.messages import log
-from parfocal.data.audit.out_of_group import side_by_side
 from parfocal.data.audit.wrong_labels import (
     MOST_CELLS,
     MOST_IMAGES,
@@ -28,7 +25,7 @@ from parfocal.data.audit.wrong_labels import (
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decode.tones import tones_for
 from parfocal.data.splits.task_data import task_data
-from parfocal.models import portfolio
+from parfocal.inference.portfolio_features import portfolio_features
 from parfocal.reports.sections.suspects import review_page
 from parfocal.training.setup.tones import looks_of
 
@@ -61,33 +58,14 @@ def review_labels(
     """`groups` has a number for each image of all the sets."""
     are_judged = [task_data(recipe).shares_labels(images, sets[0]) for images in sets]
     groups, sets = groups[np.repeat(are_judged, list(map(len, sets)))], list(compress(sets, are_judged))
-    tones, found, missing = asdict(tones_for(looks_of(sets[0]))), [], []
+    tones = asdict(tones_for(looks_of(sets[0])))
     tones = recipe.data.model_dump(include=set(tones)) | autos(recipe.data, **tones)
-    for backbone in (one for one in portfolio.PORTFOLIO if not one.needs_budget):
-        seeing = {"size": backbone.size, "resize": "squash", "crop_fraction": 1.0} | tones
-        try:
-            model = load(backbone.weights, {"data": seeing, "execution.device": recipe.execution.device})
-        except BadInputError as error:
-            missing.append(error)
-            continue
-        place = model.metadata.outputs.index("embeddings")
-        found.append(
-            [model.stream.embeddings(images, place, f"reading with {backbone.network}", {}) for images in sets]
-        )
-    if missing and not found:
-        raise missing[0]
-    for cause in missing:
-        log.warning(f"The labels are judged with fewer networks. {cause}")
-    starts = np.cumsum([0, *map(len, sets)])
-    readable = [
-        (images.subset(indices), start + indices)
-        for images, start, (indices, _) in zip(sets, starts, found[0], strict=False)
-    ]
-    sets, rows = [images for images, _ in readable], np.concatenate([rows for _, rows in readable])
-    features = side_by_side([np.concatenate([values for _, values in own if len(values)]) for own in found])
-    suspects = task_data(recipe).suspects(sets, features, groups[rows])
+    features, starts = portfolio_features(sets, tones, recipe.execution.device), np.cumsum([0, *map(len, sets[:-1])])
+    rows = np.concatenate([start + indices for start, indices in zip(starts, features.readable, strict=True)])
+    sets = [images.subset(indices) for images, indices in zip(sets, features.readable, strict=True)]
+    suspects = task_data(recipe).suspects(sets, features.values, groups[rows])
     if files is not None:
         with files.table.staged() as trial:
             write_table(trial, suspect_table(labelled(sets, suspects)))
-        files.page.write_text(review_page(sets, suspects, model.metadata.preprocessing))
+        files.page.write_text(review_page(sets, suspects, features.preprocessing))
     return labelled(sets, suspects)

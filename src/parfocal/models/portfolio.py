@@ -23,6 +23,8 @@ class Backbone:
     """Where its weights do not survive the rate of other networks of its size."""
     needs_budget: bool = False
     frozen: tuple[str, ...] = ()
+    middle_stage: int | None = None
+    """The feature map that still knows textures and where they are, which the embedding has let go."""
 
     def first_sizes(self, image_side: float) -> list[int]:
         """The first of these that is allowed is tried."""
@@ -44,7 +46,7 @@ def _timm(name: str) -> tuple[str, str]:
 
 
 PORTFOLIO = (
-    Backbone(*_timm("mobilenetv3_large_100.ra_in1k"), 160, (128, 96), (224, 320), frozen=_STATISTICS),
+    Backbone(*_timm("mobilenetv3_large_100.ra_in1k"), 160, (128, 96), (224, 320), frozen=_STATISTICS, middle_stage=3),
     Backbone(*_timm("vit_small_patch14_dinov2.lvd142m"), 168, (112,), (224, 336), 14, is_heavy=True, rate=2e-5),
     Backbone(
         *_timm("vit_base_patch14_dinov2.lvd142m"), 168, (), (224, 336), 14, is_heavy=True, rate=1e-5, needs_budget=True

@@ -7,10 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import parfocal
 from parfocal import BadInputError
 from parfocal.data.audit import out_of_group
+from parfocal.data.readers import open_dataset
+from parfocal.inference.portfolio_features import portfolio_features
+from parfocal.inference.source import find_model
 from parfocal.models import portfolio
 from parfocal.models.portfolio import Backbone
 
@@ -85,3 +89,17 @@ def test_other_peoples_identities_are_not_taken_for_the_training_ones(spoilt):
         shutil.rmtree(Path("d/val", name))
     suspects = parfocal.check("d", ["task=recognize"], labels=True).suspect_labels
     assert [Path(one.path).name for one in suspects] == ["=red.jpg"]
+
+
+def test_a_middle_feature_map_joins_the_embedding(photos, monkeypatch):
+    settings = {"model.name": "mobilenetv3_small_050", "model.args": {}, "data.size": 48, "train.steps": 0}
+    run = parfocal.train(photos, TINY_CNN | settings).run
+    monkeypatch.setattr(portfolio, "PORTFOLIO", [Backbone("tiny", str(run), 48, middle_stage=3)])
+    images = open_dataset(photos / "val")
+    found = portfolio_features([images], {}, "cpu")
+    network = find_model(run).load_network().network
+    pixels = np.stack([found.preprocessing(images.open(index))[0] for index in range(len(images))])
+    with torch.no_grad():  # at a 16th of 48 pixels, the map is the grid
+        maps = network.blocks[:4](network.bn1(network.conv_stem(torch.tensor(found.preprocessing.normalized(pixels)))))
+    expected = out_of_group.side_by_side([maps.flatten(1).numpy()]) / 2**0.5
+    np.testing.assert_allclose(found.values[:, network.head_hidden_size :], expected, atol=1e-4)
