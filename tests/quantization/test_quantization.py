@@ -152,7 +152,7 @@ def test_a_budget_moves_the_most_sensitive_layers_to_float_or_fails(photos, comm
     ).run
     shutil.copytree(photos / "val/red", "unlabelled")
     coarse = {"quantization.weight_bits": 2, "data.val": "unlabelled"} | QUICK
-    loose = parfocal.quantize(run, coarse, output="loose.onnx")
+    loose = parfocal.quantize(run, coarse | {"quantization.max_drop": 0.99}, output="loose.onnx")
     assert (loose.float, loose.quantized, loose.samples) == ({}, {}, 5)
     budget = (1 - loose.agreement) * 0.7
     tight = parfocal.quantize(run, coarse | {"quantization.max_drop": budget}, output="tight.onnx")
@@ -204,7 +204,7 @@ def test_a_recognition_model_keeps_its_metrics_threshold_and_held_out_identities
 @pytest.mark.slow
 def test_each_family_convolves_on_integers(photos, name, settings):
     """Untrained, they amplify any noise, so their fidelity says nothing. `quantize` itself checks the file."""
-    result = parfocal.quantize(lifelike_run(photos, name, **settings), QUICK)
+    result = parfocal.quantize(lifelike_run(photos, name, **settings), QUICK | {"quantization.max_drop": 0.99})
     assert result.float_layers == []
     assert not {"Conv", "FusedConv", "Gemm", "MatMul"} & set(result.float_operators)
 
