@@ -64,7 +64,7 @@ def test_every_layout_is_aligned(processes, network):
 @pytest.mark.slow
 def test_groups_that_span_ranks_cuts_inside_blocks_and_frozen_stages():
     # Smooth, as on some processors rounding would tip a ReLU or a maximum here, and fp64 would have to decide.
-    smooth = RESNET.get("model.args", {}) | {"act_layer": "silu", "replace_stem_pool": True}
+    smooth = RESNET["model.args"] | {"act_layer": "silu", "replace_stem_pool": True}
     spanning = RESNET | {"train.norm_batch": 24, "model.args": smooth}
     assert_aligned(
         2,
