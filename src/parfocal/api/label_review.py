@@ -42,10 +42,14 @@ class ReviewFiles:
         self.page.check()
 
 
+def _are_judged(recipe: Recipe, sets: Sequence[Dataset]) -> list[bool]:
+    return [task_data(recipe).shares_labels(images, sets[0]) for images in sets]
+
+
 def check_reviewable(recipe: Recipe, sets: Sequence[Dataset], refusal: str | None) -> None:
     if refusal:
         raise BadInputError(f"The labels cannot be judged. {refusal}")
-    if not can_be_judged([images for images in sets if task_data(recipe).shares_labels(images, sets[0])]):
+    if not can_be_judged(list(compress(sets, _are_judged(recipe, sets)))):
         raise BadInputError(
             f"The labels of {sets[0].origin} cannot be judged: that needs two classes or more, at most {MOST_IMAGES:,} "
             f"images, and at most {MOST_CELLS:,} images times classes."
@@ -56,7 +60,7 @@ def review_labels(
     recipe: Recipe, sets: Sequence[Dataset], groups: Indices, files: ReviewFiles | None
 ) -> list[SuspectLabel]:
     """`groups` has a number for each image of all the sets."""
-    are_judged = [task_data(recipe).shares_labels(images, sets[0]) for images in sets]
+    are_judged = _are_judged(recipe, sets)
     groups, sets = groups[np.repeat(are_judged, list(map(len, sets)))], list(compress(sets, are_judged))
     tones = asdict(tones_for(looks_of(sets[0])))
     tones = recipe.data.model_dump(include=set(tones)) | autos(recipe.data, **tones)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
 
 _LUMA = torch.tensor([19595, 38470, 7471]).view(3, 1, 1) / 65536
@@ -54,8 +55,7 @@ class PreprocessingModule(nn.Module):
         pixels = _to_bytes(self._weights(image.shape[0], to_height, steps.size[0]) @ pixels)
         if steps.channel_order == "bgr":
             pixels = pixels.flip(0)
-        mean, std = (torch.tensor(values).view(-1, 1, 1) * 255 for values in (steps.mean, steps.std))
-        return ((pixels - mean) / std)[None]
+        return Normalizer(steps)(pixels[None])
 
     def _weights(self, side: int, resized: Tensor, kept: int) -> Tensor:
         """(kept, side): the share of each pixel in each of the resized ones that the centre crop keeps."""

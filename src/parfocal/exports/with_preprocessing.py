@@ -14,7 +14,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.exports.older_opsets import lower_opset
 from parfocal.exports.preprocessing_module import PreprocessingModule
 from parfocal.exports.verification import TOLERANCE
-from parfocal.exports.writer import DEFAULT_OPSET, exporter_quiet
+from parfocal.exports.writer import DEFAULT_OPSET, to_onnx
 from parfocal.models.metadata import ModelMetadata
 from parfocal.prediction.onnx_session import BATCHED, INPUT, RAW_INPUT, OnnxSession
 
@@ -34,19 +34,8 @@ def add_preprocessing(path: Path, metadata: ModelMetadata) -> None:
 
 
 def _front(steps: Preprocessing, opset: int) -> onnx.ModelProto:
-    free = torch.export.Dim.DYNAMIC
-    with exporter_quiet():
-        exported = torch.onnx.export(
-            PreprocessingModule(steps).eval(),
-            (torch.zeros(1009, 1013, 3, dtype=torch.uint8),),
-            dynamic_shapes=({0: free, 1: free},),
-            opset_version=max(opset, DEFAULT_OPSET),
-            dynamo=True,
-            verbose=False,
-        )
-    assert exported is not None
-    for node in exported.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    example, free = torch.zeros(1009, 1013, 3, dtype=torch.uint8), torch.export.Dim.DYNAMIC
+    exported = to_onnx(PreprocessingModule(steps).eval(), opset, args=(example,), dynamic_shapes=({0: free, 1: free},))
     front: onnx.ModelProto = compose.add_prefix(exported.model_proto, "preprocessing/")
     _rename(front.graph, {front.graph.input[0].name: RAW_INPUT, front.graph.output[0].name: INPUT})
     if opset < DEFAULT_OPSET:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -58,7 +59,7 @@ def write_verified(network: nn.Module, metadata: ModelMetadata, path: Path, opse
 
 def write_export(network: nn.Module, metadata: ModelMetadata, path: Path, opset: int) -> Model:
     """Write the file, and load it again."""
-    with exporter_quiet():
+    with _exporter_quiet():
         with emitting(network, metadata.preprocessing.shape) if metadata.quantization else nullcontext():
             program = _capture(network, metadata)
         return (_write_onnx if path.suffix.lower() == ".onnx" else _write_pt2)(program, metadata, path, opset)
@@ -86,29 +87,29 @@ def _failing_module(error: Exception, network: nn.Module) -> str:
     return "" if module is None else f", in {names[id(module)] or 'its own forward'} ({type(module).__name__})"
 
 
+def to_onnx(model: nn.Module | torch.export.ExportedProgram, opset: int, **how: Any) -> torch.onnx.ONNXProgram:
+    """At no older opset than the exporter's own. `how` has further arguments of `torch.onnx.export`."""
+    with _exporter_quiet():
+        exported = torch.onnx.export(model, opset_version=max(opset, DEFAULT_OPSET), dynamo=True, verbose=False, **how)
+    assert exported is not None
+    for node in exported.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    return exported
+
+
 def _write_onnx(program: torch.export.ExportedProgram, metadata: ModelMetadata, path: Path, opset: int) -> Model:
     try:
-        exported = torch.onnx.export(
-            program,
-            input_names=[INPUT],
-            output_names=metadata.outputs,
-            opset_version=max(opset, DEFAULT_OPSET),
-            dynamo=True,
-            verbose=False,
-        )
+        exported = to_onnx(program, opset, input_names=[INPUT], output_names=metadata.outputs)
     except Exception as error:
         raise RunFailedError(
             f"{metadata.network} cannot be written as ONNX: {first_line(error.__cause__ or error)}"
         ) from error
-    assert exported is not None
     model = exported.model
     if (reached := model.opset_imports[""]) < opset:  # the exporter keeps its own when it cannot convert
         raise BadInputError(f"This network cannot be written at opset {opset}. Use --opset {reached}.")
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.shape is not None:
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
     if metadata.quantization is not None and metadata.quantization.signed_storage:
         _unshare_constants(model.graph)
     model.producer_name, model.producer_version = "parfocal", __version__
@@ -147,7 +148,7 @@ def _write_pt2(program: torch.export.ExportedProgram, metadata: ModelMetadata, p
 
 
 @contextmanager
-def exporter_quiet() -> Iterator[None]:
+def _exporter_quiet() -> Iterator[None]:
     """The exporters warn of their own internals, and log a traceback for a failure that we report."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
