@@ -114,7 +114,8 @@ def _checked(work: Work, image: bytes, request: Request) -> Any:
         with open_image(io.BytesIO(image)) as header:
             pixels = header.width * header.height
     except Exception as error:  # Pillow's readers raise many kinds
-        raise BadInputError(f"The upload cannot be read: {first_line(error)} Send the bytes of an image.") from error
+        cause = first_line(error).rstrip(".")
+        raise BadInputError(f"The upload cannot be read: {cause}. Send the bytes of an image.") from error
     if pixels > MOST_PIXELS:
         raise HTTPException(413, f"The image has {pixels:,} pixels, and the limit is {MOST_PIXELS:,}.")
     return work(image, request)
