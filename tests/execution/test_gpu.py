@@ -5,6 +5,7 @@ import torch
 
 import parfocal
 from parfocal.distributed.process_group import alone
+from parfocal.kernels.synced_norm import _Portable
 
 from support import TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
 
@@ -42,6 +43,21 @@ def test_layouts_on_two_gpus(network, layout):
     assert parfocal.align(
         "synthetic", network | ON_GPU | layout | {"execution.processes": 2, "execution.precision": "fp32"}
     ).aligned
+
+
+def test_the_portable_kernels_of_a_synchronised_norm_are_cudas():
+    features, gradient = torch.randn(2, 6, 5, 4, 3, device="cuda")
+    weight, bias, *running = torch.rand(4, 5, device="cuda")
+
+    def results(kernels):
+        own = torch.stack([torch.stack(kernels.batch_norm_stats(half, 1e-5)) for half in features.chunk(2)], 1)
+        moved, counts = [one.clone() for one in running], torch.full((2,), 36.0, device="cuda")
+        statistics = kernels.batch_norm_gather_stats_with_counts(features, *own, *moved, 0.1, 1e-5, counts)
+        sums = kernels.batch_norm_backward_reduce(gradient, features, *statistics, weight, True, True, True)
+        back = kernels.batch_norm_backward_elemt(gradient, features, *statistics, weight, *sums[:2], counts.int())
+        return kernels.batch_norm_elemt(features, weight, bias, *statistics, 1e-5), moved, sums, back
+
+    torch.testing.assert_close(results(_Portable), results(torch), rtol=1e-4, atol=1e-4)
 
 
 @NETWORKS

@@ -22,7 +22,7 @@ from parfocal.models.layers.noise import sample_keys
 from parfocal.models.profile import profile_network
 from parfocal.training.setup.assembly import assemble
 
-from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, assert_identical
+from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, assert_identical, worst_error
 
 
 @pytest.mark.parametrize(
@@ -134,10 +134,10 @@ def test_the_automatic_micro_batch_follows_the_memory_and_respects_norm_batch():
 
 def test_the_loss_scale_grows_and_backs_off_as_set():
     settings = LossScale(initial=8, maximum=48, growth=4, growth_interval=2, backoff=0.25, backoff_after=2)
-    scaler, scales = LossScaler.for_precision("fp16", settings), []
+    scaler, scales = LossScaler("fp16", settings, torch.device("cpu")), []
     for overflowed in (0, 0, 1, 0, 1, 1, 0, 0, 0, 0):
-        scaler.record(overflowed=bool(overflowed))
-        scales.append(scaler.scale)
+        scaler.record(torch.tensor(not overflowed))
+        scales.append(float(scaler.scale))
     assert scales == [8, 32, 32, 32, 32, 8, 8, 32, 32, 48]
 
 
@@ -145,10 +145,60 @@ def test_an_overflow_moves_nothing_but_the_scale():
     bench = Bench(TINY_CNN | {"ema": 0.5, "execution.precision": "fp16", "execution.loss_scale.initial": 64})
     bench.change(0)
     before = {name: tensor.clone() for name, tensor in state_tensors(bench.executor).items()}
-    bench.executor.scaler.scale = 2.0**40
+    bench.executor.scaler.scale = torch.tensor(2.0**24)
     bench.change(1)
     assert_identical(state_tensors(bench.executor), before)
-    assert (bench.executor.scaler.scale, bench.executor.read().skipped) == (2.0**39, 1)
+    assert (float(bench.executor.scaler.scale), bench.executor.read().skipped) == (2.0**23, 1)
+
+
+def test_an_accelerator_follows_overflows_without_being_read():
+    settings = TINY_CNN | {"execution": {"precision": "fp16", "loss_scale": {"initial": 2**20, "growth_interval": 2}}}
+    unread, read = Bench(settings), Bench(settings)
+    unread.executor.reads_each_step = False
+    for bench in (unread, read):
+        for step in range(12):
+            bench.executor.step(bench.batch(step))
+    assert unread.executor.scaler.state() == read.executor.scaler.state()
+    assert 0 < unread.executor.read().skipped == read.executor.read().skipped < 12
+    assert_identical(unread.weights(), read.weights())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_class_centres_follow_a_precision_that_cannot_overflow(precision, monkeypatch):
+    monkeypatch.setattr("parfocal.kernels.cpu_half.is_slow", lambda *_: False)
+    settings = TINY_FACES | {"recognize.classes": 99, "execution.precision": precision}
+    softmaxes = []
+    for bench in (Bench(settings), Bench(settings | {"execution.precision": "fp32"})):
+        centers, batch = bench.executor.centers, bench.batch(0)
+        centers.begin(batch)
+        embeddings = torch.randn(len(batch), centers.table.tensors["weight"].shape[1], generator=torch.Generator())
+        losses, _ = centers.score(embeddings.requires_grad_(), batch.labels)
+        gradient = torch.cat([part for _, _, part in centers.gradients()])
+        softmaxes.append(
+            {"loss": losses.detach(), "rows": gradient, "inputs": torch.autograd.grad(losses.sum(), embeddings)[0]}
+        )
+    error = worst_error(*softmaxes)
+    assert 1e-4 < error < 4e-2 if precision == "bf16" else error == 0
+
+
+@pytest.mark.parametrize("depths", [[1, 1, 1, 1], [3, 3, 3, 3]])
+def test_a_step_adds_few_operators_to_the_networks_own_however_deep_it_is(depths):
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            self.count += not func.is_view and any(getattr(leaf, "is_meta", 0) for leaf in tree_leaves(result))
+            return result
+
+    model = {"model.name": "resnet10t", "model.args": {"layers": depths, "channels": [8] * 4}, "train.batch_size": 128}
+    bench = Bench(TINY_CNN | model | {"train.norm_batch": "auto"}, ProcessGroup(torch.device("meta")))
+    batch, plain = bench.batch(0), timm.create_model("resnet10t", **model["model.args"]).to("meta")
+    with Counting() as ours:
+        bench.executor.backward(batch)
+    with Counting() as theirs:
+        plain(torch.empty(128, 3, 16, 16, device="meta")).sum().backward()
+    assert ours.count <= theirs.count + 30
 
 
 def test_half_precision_stores_and_computes_where_it_is_told_to():

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from parfocal import BadInputError
 from parfocal.models.layers.dropout import RandomLayers
-from parfocal.models.layers.noise import keyed_uniform, sample_keys
+from parfocal.models.layers.noise import as_uniform, keyed_numbers, sample_keys
 from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_RESNET, TINY_VIT, VIT_DROPOUT, VIT_SHAPE, Bench, worst_error
@@ -67,7 +67,9 @@ def test_groups_match_stock_batch_norm_on_each_group():
     assert worst_error(bench.change(), expected) < 3e-5
 
 
-@pytest.mark.parametrize(("batch_size", "norm_batch"), [(64, 32), (48, 24), (544, 32), (37, 37), (4, 4), (14, 14)])
+@pytest.mark.parametrize(
+    ("batch_size", "norm_batch"), [(64, 64), (256, 256), (384, 192), (1024, 256), (257, 257), (4, 4)]
+)
 def test_the_automatic_norm_batch(batch_size, norm_batch):
     assert Bench(TINY_CNN | {"train.batch_size": batch_size}).assembly.recipe.train.norm_batch == norm_batch
 
@@ -77,10 +79,70 @@ def test_a_micro_batch_that_would_split_a_group_is_refused_with_what_would_work(
         change(TINY_CNN | ONE_BIG_STEP | {"train.norm_batch": 16}, 8)
 
 
-def keyed(network, inputs, positions=None, view=0):
-    layers = RandomLayers(network, profile_network(network, inputs[:2]).random_layers)
-    with layers.keyed(sample_keys(0, positions or range(len(inputs)), range(view, view + 1))):
-        return network(inputs)
+def test_a_group_that_would_not_fit_is_recomputed_unless_that_is_refused(monkeypatch):
+    assert not Bench(TINY_RESNET).executor.mesh.layout.recomputed
+    monkeypatch.setattr("parfocal.layout.arrangement._CPU_GROUP_BYTES", 1000)
+    assert Bench(TINY_RESNET).executor.mesh.layout.recomputed
+    assert not Bench(TINY_RESNET | {"execution.recompute": False}).executor.mesh.layout.recomputed
+
+
+@pytest.mark.parametrize(("keys", "group"), [({}, 32), ({"train.norm_batch": 64}, 64), ({"augment.mix_group": 4}, 4)])
+def test_mixing_pairs_few_samples_so_that_a_replica_need_not_load_the_whole_batch(keys, group):
+    assert Bench(TINY_CNN | MIXED | {"train.batch_size": 128} | keys).assembly.task.sample_group == group
+
+
+def test_a_mixing_group_must_divide_the_batch():
+    with pytest.raises(BadInputError, match=r"augment.mix_group \(5\) must divide"):
+        Bench(TINY_CNN | MIXED | {"augment.mix_group": 5})
+
+
+def keyed(network, inputs, positions=None, view=0, masks="table", call=lambda network: network):
+    layers = RandomLayers(network, profile_network(network, inputs[:2]).random_layers, masks)
+    keys = sample_keys(0, positions or range(len(inputs)), range(view, view + 1))
+    with layers.keyed(layers.on_device(keys, inputs.device)):
+        return call(network)(inputs)
+
+
+@pytest.mark.parametrize("masks", ["auto", "hash"])
+def test_the_masks_of_a_stored_run_are_those_of_the_first_release(masks):
+    kept = keyed(nn.Sequential(nn.Dropout()), torch.ones(3, 24), masks=masks) > 0
+    rows = ["011101011100001110100000", "110110011100100010000010", "010101100110000001010111"]
+    assert kept.tolist() == [[digit == "1" for digit in row] for row in rows]
+
+
+@pytest.mark.parametrize("masks", ["table", "hash"])
+def test_so_is_stochastic_depth_in_every_run(masks):
+    kept = keyed(nn.Sequential(timm.layers.DropPath(0.5)), torch.ones(24, 1), masks=masks) > 0
+    assert "".join(str(int(one)) for one in kept) == "010101001100100010111100"
+
+
+def test_a_new_run_takes_its_masks_from_the_table():
+    assert Bench(TINY_VIT).assembly.recipe.train.masks == "table"
+    assert (
+        worst_error(change(TINY_VIT | ONE_BIG_STEP | {"train.masks": "hash"}, 32), change(TINY_VIT | ONE_BIG_STEP, 32))
+        > 0.1
+    )
+
+
+@pytest.mark.parametrize("masks", ["table", "hash"])
+def test_the_compiler_sees_all_of_the_random_layers_and_gets_the_same_masks(masks):
+    def network():
+        return nn.Sequential(nn.Dropout(0.3), timm.layers.DropPath(0.2), nn.Dropout2d(0.1))
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    graphs, inputs = [], torch.randn(9, 5, 3, 7, requires_grad=True)
+    torch.compiler.reset()
+    compiled = keyed(
+        network(), inputs, masks=masks, call=lambda one: torch.compile(one, backend=backend, fullgraph=True)
+    )
+    eager = keyed(network(), inputs, masks=masks)
+    assert len(graphs) == 1
+    assert not any("parfocal" in str(node.target) for node in graphs[0].graph.nodes)
+    assert torch.equal(compiled, eager)
+    torch.testing.assert_close(*(torch.autograd.grad(one.sin().sum(), inputs) for one in (compiled, eager)))
 
 
 def test_keyed_dropout_keeps_the_right_share_and_the_mean():
@@ -101,7 +163,7 @@ def test_masks_differ_by_sample_view_layer_and_call():
 
 
 def test_keyed_numbers_are_uniform_and_uncorrelated():
-    values = keyed_uniform(sample_keys(0, range(256), range(1)), torch.tensor(1, dtype=torch.int32), (256, 2048))
+    values = as_uniform(keyed_numbers(sample_keys(0, range(256), range(1))[..., None], 1, torch.arange(2048)))
     chi_square = ((values.histc(64, 0, 1) - 8192).square() / 8192).sum()
     assert 30 < chi_square < 110
     for matrix in (values, values.T[:256]):

@@ -16,12 +16,12 @@ from parfocal.distributed.launcher import launch
 from parfocal.distributed.process_group import alone
 from parfocal.distributed.shards import local
 from parfocal.execution import optimizer_step
-from parfocal.execution.batch_norm import RunningStatistics
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.executor import Executor
 from parfocal.execution.optimizer_step import OptimizerStep
 from parfocal.execution.running_means import RunningMeans
+from parfocal.execution.running_statistics import RunningStatistics
 from parfocal.execution.state import gathered_rows, state_tensors
 from parfocal.layout.precision import DTYPES
 from parfocal.training import host_checks
@@ -78,10 +78,8 @@ def _norm_of_own_stage(measure, *args):
 
 
 def _moved_twice(commit, statistics, finite):
-    before = torch.cat(statistics._statistics)
-    values, tracked = statistics._proposed
-    statistics._proposed = values + 0.9 * (values - before), tracked
-    commit(statistics, finite)
+    with mock.patch.object(statistics, "_shares", 1.9 * statistics._shares):
+        commit(statistics, finite)
 
 
 def _teacher_moved_early(loss, executor, batch, outputs, rows):
@@ -170,7 +168,7 @@ def _overflow_on_last_rank(overrides, process_group):
         bench.network.head.register_forward_hook(lambda head, _, logits: logits + _Overflow.apply(head.bias))
     executor.step(bench.batch(1))
     same = all(torch.equal(local(tensor), before[name]) for name, tensor in state_tensors(executor).items())
-    return process_group.gather(("unchanged" if same else "moved", executor.scaler.scale))
+    return process_group.gather(("unchanged" if same else "moved", float(executor.scaler.scale)))
 
 
 class _Overflow(torch.autograd.Function):

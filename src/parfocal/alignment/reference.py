@@ -75,7 +75,7 @@ class Reference:
         self.network = self._networks[TRAINED]
         if device.type == "cpu":
             stride_first(self.network)
-        self._masks = RandomLayers(self.network, random_layers)
+        self._masks = RandomLayers(self.network, random_layers, recipe.train.masks)
         for name, network in self._networks.items():
             set_training(network, name == TRAINED, () if name == TRAINED else task.ema_models[name].training_modules)
             if half is not None:

@@ -106,7 +106,7 @@ class Trial:
     def _compare_step(self, batch: Batch) -> bool:
         """Whether the step was applied. Every process takes part; only the main one compares."""
         executor = self._executor
-        before, loss_scale = self._state(), executor.scaler.scale
+        before, loss_scale = self._state(), float(executor.scaler.scale)
         # Hooks would break a compiled graph into pieces, and it is the whole graph that is on trial.
         with watching(None if self._layout.settings.compile else executor.placed[TRAINED].network) as energies:
             pending = executor.backward(batch)

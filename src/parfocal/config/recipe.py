@@ -96,7 +96,11 @@ class Train(Section):
     """Samples per optimizer step, over all devices and micro-batches. `auto` is 64, or 32 to fine-tune on up to 5,000
     images."""
     norm_batch: Auto | Count = "auto"
-    """Samples that share BatchNorm statistics. `auto` is the largest divisor of the batch from 8 to 32, else all."""
+    """Samples that share BatchNorm statistics. `auto` is the whole batch; of one above 256, its largest divisor from 8
+    to 256."""
+    masks: Auto | Literal["table", "hash"] = "auto"
+    """Where dropout's masks come from: stretches of one `table` of coins, or a `hash` for each value, which is slower.
+    `auto` is `table`, and `hash` in a run that began with 0.1.0."""
     epoch_size: Positive | None = None
     """What counts as an epoch: up to 1, a fraction of the data; above, a number of samples. Default: all of it."""
     epoch_rounding: Literal["ceil", "floor"] = "ceil"

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from parfocal.core.metrics import Metrics
+from parfocal.core.system.transfers import upload
 
 Tensors = Tensor | Mapping[str, Tensor]
 """What a pass takes or gives: one tensor, or several by name. Each has a row for each view of each sample."""
@@ -80,8 +81,8 @@ class Batch:
         return replace(self, images=tuple(view.pin_memory() for view in self.images), labels=self.labels.pin_memory())
 
     def to(self, device: torch.device) -> Self:
-        images = tuple(view.to(device, non_blocking=True) for view in self.images)
-        return replace(self, images=images, labels=self.labels.to(device, non_blocking=True))
+        images = tuple(upload(view, device) for view in self.images)
+        return replace(self, images=images, labels=upload(self.labels, device))
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,8 @@ class Task(ABC, Generic[Input, Output]):
     centers: ClassCenters | None = None
     joined_modules: Sequence[tuple[str, str]] = ()
     """Pairs of modules of which one reads the other's weights, so that they must be gathered together."""
+    fixed_networks: Sequence[nn.Module] = ()
+    """Those that `loss` calls and nothing trains, such as a teacher. They compute in bf16 where the run does."""
     loss_reads_images: bool = False
     """Whether `loss` needs the batch's images, which the last stage of a pipeline then loads too."""
     repeats_inputs: bool = False

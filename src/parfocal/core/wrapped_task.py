@@ -19,6 +19,7 @@ class WrappedTask(Task[Input, Output]):
         self.metric_info, self.train_targets = {**inner.metric_info, **self.metric_info}, inner.train_targets
         self.sample_group, self.joined_modules = inner.sample_group, inner.joined_modules
         self.repeats_inputs, self.loss_reads_images = inner.repeats_inputs, inner.loss_reads_images
+        self.fixed_networks = inner.fixed_networks
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

@@ -14,16 +14,18 @@ from parfocal.core.contracts import TRAINED, Batch, Loss, Task, Tensors, all_ten
 from parfocal.core.errors import BadInputError, DivergedError, RunFailedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.distributed.mesh import Mesh
-from parfocal.execution.batch_norm import RunningStatistics
 from parfocal.execution.centers.step import SplitCenters
+from parfocal.execution.copy_stream import CopyStream
 from parfocal.execution.divergence import first_non_finite
 from parfocal.execution.ema import EmaUpdater
+from parfocal.execution.fixed_networks import in_precision
 from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.micro_batches import Accumulation, Flow, Pipeline, Work
 from parfocal.execution.optimizer_step import OptimizerStep, clip_factor
 from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.execution.running_means import RunningMeans
+from parfocal.execution.running_statistics import RunningStatistics
 from parfocal.execution.step_metrics import MetricSums, Reading, StepSums
 from parfocal.execution.user_optimizer_step import UserOptimizerStep
 from parfocal.layout.partition import Values
@@ -60,13 +62,14 @@ class Executor:
         self._has_user_optimizer = optimization.settings.is_users
         kind = UserOptimizerStep if self._has_user_optimizer else OptimizerStep
         self.optimizer_step = kind(optimization, trained.weights, mesh)
-        self.scaler = LossScaler.for_precision(self._layout.precision.name, self._layout.settings.loss_scale)
-        self.metric_sums = MetricSums(mesh.device)
-        self.reads_each_step = (
-            mesh.device.type == "cpu" or self._layout.precision.name == "fp16" or self._has_user_optimizer
-        )
+        self.scaler = LossScaler(self._layout.precision.name, self._layout.settings.loss_scale, mesh.device)
+        self.metric_sums = MetricSums()
+        counts_on_host = not self.optimizer_step.is_fused or task.centers is not None
+        often_skips = self._layout.precision.name == "fp16"
+        self.reads_each_step = mesh.device.type == "cpu" or self._has_user_optimizer or (often_skips and counts_on_host)
         """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite. It
-        cannot hold back a user's optimizer, which may count in Python."""
+        cannot hold back an optimizer that counts its steps in Python, which matters where fp16 skips many."""
+        self._to_device = CopyStream(mesh.device)
         self._ema_models = [
             EmaUpdater(task.ema_models[n], copies[n], trained, self.optimizer_step.masters) for n in copies
         ]
@@ -99,7 +102,7 @@ class Executor:
         self.apply(self.backward(batch))
 
     def backward(self, batch: Batch) -> Pending:
-        on_host, batch = batch, self._with_labels(batch.to(self.mesh.device))
+        on_host, batch = batch, self._with_labels(self._to_device(batch))
         work = Work(partial(self._inputs, batch), partial(self._forward, batch.step), partial(self._loss, batch))
         self._task.adjust(self.placed[TRAINED].network, batch.step)
         # DDP regroups its buckets after its first pass, which changes the order in which three or more replicas
@@ -119,24 +122,26 @@ class Executor:
                 self._seeded("unkeyed", batch.step, self.mesh.process_group.rank),
                 self._statistics.collecting(),
                 self._means.collecting(),
+                in_precision(self._task.fixed_networks, self._layout.precision, self.mesh.device),
             ):
                 self._flow.run(work)
         self.placed[TRAINED].finish_reduction()
         sums, size = self._sums.reduced(), self._layout.batch_size
-        means = {name: total / size for name, total in sums.items() if name != _COUNT}
+        names = [name for name in sums if name != _COUNT]
+        means = dict(zip(names, torch._foreach_div([sums[name] for name in names], size), strict=True))
         if _COUNT not in sums:
             return Pending(batch, means, None)
         count = sums[_COUNT].masked_fill(sums[_COUNT] == 0, torch.inf)  # which makes the loss and the gradient 0
         return Pending(batch, means | {"loss": sums["loss"] / count}, count / size)
 
     def apply(self, pending: Pending) -> None:
-        step, means, loss_is_finite = pending.batch.step, pending.means, pending.means["loss"].isfinite()
+        step, means = pending.batch.step, pending.means
         frozen = self._task.frozen(step)
         self.optimizer_step.discard_gradients(frozen)
         norm, factors, centers_factor = self._measure(pending.terms_per_sample)
-        finite = norm.isfinite() & loss_is_finite
+        finite = norm + means["loss"].abs() < torch.inf
         metrics = {**self._task.figures(means), "grad_norm": norm}
-        self.metric_sums.add(metrics, finite, ~loss_is_finite if self.scaler.can_back_off else ~finite)
+        self.metric_sums.add(metrics, finite, self.scaler.excuses(means["loss"]))
         applies = bool(finite) if self.reads_each_step else True
         if applies:
             unread = None if self.reads_each_step else finite
@@ -154,7 +159,7 @@ class Executor:
         self.optimizer_step.discard_gradients()
         if not applies:
             self.check_health()
-        self.scaler.record(overflowed=not applies)
+        self.scaler.record(finite)
 
     def read(self) -> Reading:
         """What the steps since the last call have reported. This waits for the device."""
@@ -165,7 +170,7 @@ class Executor:
         return not self.metric_sums.failing
 
     def check_health(self, failures_allowed: int = FAILURES_TO_DIVERGE - 1) -> None:
-        if (failures := int(self.metric_sums.failing)) > failures_allowed and (batch := self._latest) is not None:
+        if (failures := self.metric_sums.failing) > failures_allowed and (batch := self._latest) is not None:
             where = first_non_finite(
                 self._task.network,
                 self.optimizer_step.weights,
@@ -206,7 +211,7 @@ class Executor:
             if one.is_trained and placed.profile.drawing:
                 views = range(one.first_view, one.first_view + one.views)
                 keys = sample_keys(self._seed, range(first + rows.start, first + rows.stop), views)
-                keys = keys.to(self.mesh.device, non_blocking=True)
+                keys = placed.random_layers.on_device(keys, self.mesh.device)
             count = len(rows) * one.views
             outputs.append(placed.run(values, count, keys) if one.is_trained else placed.infer(values, count))
         return outputs

@@ -1,46 +1,46 @@
 """fp16's loss scale. Every rank sees the same overflows, so their scales never drift apart."""
 
-from dataclasses import dataclass
+import torch
+from torch import Tensor
 
 from parfocal.config.sections.execution import LossScale
 
 _LOWEST = 2.0**-8
 
 
-@dataclass
 class LossScaler:
-    settings: LossScale
-    scale: float
-    clean: int = 0
-    """Steps in a row without an overflow."""
-    overflows: int = 0
-    """Steps in a row with one."""
+    """Its state lies on the device, so that following an overflow needs no word from there."""
 
-    @classmethod
-    def for_precision(cls, precision: str, settings: LossScale) -> "LossScaler":
-        if precision != "fp16":
-            settings = LossScale(initial=1, dynamic=False)
-        return cls(settings, min(settings.initial, settings.maximum) if settings.dynamic else settings.initial)
+    def __init__(self, precision: str, settings: LossScale, device: torch.device) -> None:
+        self._settings = settings = settings if precision == "fp16" else LossScale(initial=1, dynamic=False)
+        self._device = device
+        self.scale: Tensor | float = settings.initial
+        self._clean: Tensor
+        self._overflows: Tensor
+        self.load_state({"scale": settings.initial, "clean": 0, "overflows": 0})
 
-    @property
-    def can_back_off(self) -> bool:
-        return self.settings.dynamic and self.scale > _LOWEST
+    def excuses(self, loss: Tensor) -> Tensor | None:
+        """Whether a gradient that is not finite may just mean that the scale is too high."""
+        return loss.isfinite() & (self.scale > _LOWEST) if self._settings.dynamic else None
 
-    def record(self, *, overflowed: bool) -> None:
-        if not self.settings.dynamic:
+    def record(self, finite: Tensor) -> None:
+        if not (settings := self._settings).dynamic:
             return
-        self.clean, self.overflows = (0, self.overflows + 1) if overflowed else (self.clean + 1, 0)
-        if self.overflows >= self.settings.backoff_after:
-            self.scale, self.overflows = max(self.scale * self.settings.backoff, _LOWEST), 0
-        elif self.clean >= self.settings.growth_interval:
-            self.scale, self.clean = min(self.scale * self.settings.growth, self.settings.maximum), 0
+        # Steps in a row without an overflow, and with one.
+        clean, overflows = (self._clean + 1) * finite, (self._overflows + 1) * ~finite
+        grows, shrinks = clean >= settings.growth_interval, overflows >= settings.backoff_after
+        scale = torch.where(grows, self.scale * settings.growth, self.scale).clamp_max(settings.maximum)
+        self.scale = torch.where(shrinks, (scale * settings.backoff).clamp_min(_LOWEST), scale)
+        self._clean, self._overflows = clean * ~grows, overflows * ~shrinks
 
     def state(self) -> dict[str, float] | None:
-        return (
-            {"scale": self.scale, "clean": self.clean, "overflows": self.overflows} if self.settings.dynamic else None
-        )
+        if not self._settings.dynamic:
+            return None
+        return {"scale": float(self.scale), "clean": int(self._clean), "overflows": int(self._overflows)}
 
     def load_state(self, state: dict[str, float] | None) -> None:
-        if state is not None and self.settings.dynamic:
-            self.scale = min(state["scale"], self.settings.maximum)
-            self.clean, self.overflows = int(state["clean"]), int(state["overflows"])
+        if state is not None and self._settings.dynamic:
+            self.scale = torch.tensor(float(min(state["scale"], self._settings.maximum)), device=self._device)
+            self._clean, self._overflows = (
+                torch.tensor(int(state[key]), device=self._device) for key in ("clean", "overflows")
+            )

@@ -39,43 +39,39 @@ class OptimizerStep:
         """The optimizer's tensors by parameter and key. They share memory with the live ones."""
         return self._state
 
-    def measure(self, scale: Tensor | float, more_squares: Tensor | float = 0.0) -> tuple[Tensor, Tensor | None]:
+    def measure(self, scale: Tensor | float, more_squares: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The norm of the whole unscaled gradient, and each tensor's factor that unscales and clips it, if any.
 
         The gradients are `scale` times too large. `more_squares` is the squared norm of a part that is not here.
         """
         gradients = [local(gradient_of(weight)) for weight in self.weights.values()]
-        squares = torch.zeros(0, device=self._mesh.device)
+        is_scaled = isinstance(scale, Tensor) or scale != 1
         if gradients:
             wide = torch.promote_types(gradients[0].dtype, torch.float32)
             norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
-            squares = summed((norms / scale).square(), self._mesh.shards).float()
-        by_group = summed(
-            squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares), self._mesh.pipeline
-        )
-        clip = self._optimization.settings.clip
-        norm = (by_group.sum() + more_squares).sqrt()
+            squares = summed((norms / scale if is_scaled else norms).square(), self._mesh.shards).float()
+        else:
+            squares = torch.zeros(0, device=self._mesh.device)
+        clip, total = self._optimization.settings.clip, summed(squares.sum(), self._mesh.pipeline)
+        norm = (total if more_squares is None else total + more_squares).sqrt()
         if clip.norm is None:
-            return norm, None if not isinstance(scale, Tensor) and scale == 1 else torch.ones_like(squares) * (
-                1 / scale
-            )
-        clipped = {
-            "global": norm.expand_as(squares),
-            "group": by_group[self._group_of].sqrt(),
-            "tensor": squares.sqrt(),
-        }
-        return norm, clip_factor(clip, clipped[clip.scope]) / scale
+            return norm, torch.ones_like(squares) / scale if is_scaled else None
+        if clip.scope == "group":
+            by_group = squares.new_zeros(len(self._groups)).index_add_(0, self._group_of, squares)
+            squares = summed(by_group, self._mesh.pipeline)[self._group_of]
+        return norm, clip_factor(clip, norm.expand_as(squares) if clip.scope == "global" else squares.sqrt()) / scale
 
     @torch.no_grad()
     def step(self, step: int, factors: Tensor | None, finite: Tensor | None, frozen: Collection[str] = ()) -> None:
         """Step the weights. `finite` is given where only the device knows whether the gradients can be used."""
+        clip = self._optimization.settings.clip
         factor_of = {} if factors is None else dict(zip(self.weights, factors.unbind(), strict=True))
         for names in self._chunks(frozen):
             wide = {name: self._wide_weight(name) for name in names}
             for name, weight in wide.items():
                 weight.grad = _at_least_fp32(gradient_of(self.weights[name]))
             gradients = [local(gradient_of(weight)) for weight in wide.values()]
-            if factors is not None and self._optimization.settings.clip.scope == "global":
+            if factors is not None and (clip.norm is None or clip.scope == "global"):
                 torch._foreach_mul_(gradients, factors[0])
             elif factors is not None:
                 torch._foreach_mul_(gradients, [factor_of[name] for name in names])

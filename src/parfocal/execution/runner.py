@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parfocal.core.contracts import Batch, Images, Tensors, first_tensor
 from parfocal.core.messages import log
 from parfocal.core.progress import Progress
+from parfocal.core.system.transfers import upload
 from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.decode.unreadable import check_unreadable
 from parfocal.data.loader import Loader
@@ -106,7 +107,7 @@ class BatchRunner:
             for batch in loaded:
                 self.eval_loader.skipped.update(batch.skipped)
                 skipped.update(batch.skipped)
-                pixels = (batch.images[0] if len(batch) else blank).to(self.process_group.device, non_blocking=True)
+                pixels = upload(batch.images[0] if len(batch) else blank, self.process_group.device)
                 # Copies, as a worker's tensors each hold a block of shared memory for as long as they are kept.
                 kept = replace(batch, images=(), labels=batch.labels.clone(), indices=batch.indices.clone())
                 yield (normalize(pixels),), kept

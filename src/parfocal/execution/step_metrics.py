@@ -9,6 +9,8 @@ from torch import Tensor
 
 from parfocal.distributed.mesh import Mesh, summed
 
+_MOST_UNREAD = 1000
+
 
 class StepSums:
     """The loss and the task's statistics of one step, summed over micro-batches and then over processes."""
@@ -53,29 +55,50 @@ class Reading:
 
 
 class MetricSums:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._names: list[str] = []
-        self._totals: Tensor | None = None
-        self.failing = torch.zeros((), device=device)
+    """A step only leaves its scalars here. They are fetched all at once, and added up on the host."""
 
-    def add(self, metrics: Mapping[str, Tensor], finite: Tensor, failed: Tensor) -> None:
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._totals: list[float] | None = None
+        self._failing = 0
+        self._unread: list[list[Tensor]] = []
+
+    def add(self, metrics: Mapping[str, Tensor], finite: Tensor, excused: Tensor | None) -> None:
+        """A step that is not `finite` has failed, unless it is `excused`."""
+        if len(self._unread) >= _MOST_UNREAD or list(metrics) != self._names:
+            self._fetch()
         self._names = list(metrics)
-        values = torch.stack([value.float() for value in metrics.values()]).where(finite, 0)
-        values = torch.cat([values, torch.stack([finite, ~finite]).float()])
-        self._totals = values if self._totals is None else self._totals + values
-        self.failing = (self.failing + 1) * failed
+        self._unread.append([*metrics.values(), finite, finite if excused is None else excused])
+
+    @property
+    def failing(self) -> int:
+        self._fetch()
+        return self._failing
+
+    @failing.setter
+    def failing(self, steps: int) -> None:
+        self._fetch()
+        self._failing = steps
 
     def take(self) -> Reading:
         """Read from the device, and start anew."""
-        *sums, applied, skipped = [0, 0] if self._totals is None else self._totals.tolist()
+        self._fetch()
+        *sums, applied, skipped = self._totals or [0, 0]
         self._totals = None
         means = {name: total / applied for name, total in zip(self._names, sums, strict=True)} if applied else {}
-        return Reading(means, int(skipped), int(self.failing))
+        return Reading(means, int(skipped), self._failing)
 
     def state(self) -> dict[str, object]:
-        return {"names": self._names, "totals": None if self._totals is None else self._totals.tolist()}
+        self._fetch()
+        return {"names": self._names, "totals": self._totals}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._names = state["names"]
-        self._totals = None if state["totals"] is None else torch.tensor(state["totals"], device=self._device)
+        self._names, self._totals = state["names"], state["totals"]
+
+    def _fetch(self) -> None:
+        columns = [torch.stack(column).float() for column in zip(*self._unread, strict=True)]
+        self._unread = []
+        for *values, finite, excused in torch.stack(columns, 1).tolist() if columns else ():
+            step = [value if finite else 0.0 for value in values] + [finite, 1 - finite]
+            self._totals = step if self._totals is None else [a + b for a, b in zip(self._totals, step, strict=True)]
+            self._failing = 0 if finite or excused else self._failing + 1

@@ -56,7 +56,7 @@ def _has_fixed_backbone(placed: "PlacedNetwork") -> bool:
 
 
 def _key_random_layers(placed: "PlacedNetwork") -> None:
-    placed.random_layers = RandomLayers(placed.network, placed.profile.random_layers)
+    placed.random_layers = RandomLayers(placed.network, placed.profile.random_layers, placed.layout.masks)
 
 
 def _cut(placed: "PlacedNetwork") -> None:
@@ -138,6 +138,7 @@ TRANSFORMS = (
     ),
     Transform("random_layers", lambda p: p.profile.drawing, _key_random_layers),
     Transform("batch_norm_groups", lambda p: p.layout.norm_batch, lambda p: p.norm_groups.wrap(p.network)),
+    Transform("synced_norm", lambda p: p.mesh.norm_group, lambda p: setattr(p.norm_groups, "may_fuse", True)),
     # It lets go of the other stages' weights, so that they are never cast or moved.
     Transform("pipeline", lambda p: p.layout.cuts, _cut),
     # DDP would wait for their gradients.

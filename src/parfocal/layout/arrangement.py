@@ -21,6 +21,8 @@ from parfocal.optim.optimizers import Optimization
 
 _CPU_ACTIVATION_BYTES = 768 << 20
 """A larger micro-batch is no faster on a CPU."""
+_CPU_GROUP_BYTES = 6 << 30
+"""What a laptop can spare for a micro-batch that cannot be smaller."""
 _USABLE_MEMORY = 0.85
 _WORKING_ROOM = 1.5
 """What a pass needs at its peak, over what it keeps for the backward pass."""
@@ -53,6 +55,8 @@ class Layout:
     blocks: tuple[str, ...]
     recomputed: tuple[str, ...]
     micro_batch: int
+    masks: str = "table"
+    """`train.masks`."""
 
     @property
     def share(self) -> int:
@@ -127,10 +131,14 @@ def arrange(
         tuple(
             block for block in find_blocks(network, profile) if not holds_cut(block, cuts) and not _parts(block, task)
         ),
-        tuple(choose_recomputed(settings.recompute, network, profile, cuts)),
+        () if settings.recompute == "auto" else tuple(choose_recomputed(settings.recompute, network, profile, cuts)),
         micro_batch=1,
+        masks=train.masks,
     )
     _check_shares(layout)
+    smallest = micro_batch_sizes(layout)[0]
+    if settings.recompute == "auto" and smallest > _most_that_fit(layout, task, profile, machine, _CPU_GROUP_BYTES):
+        layout = replace(layout, recomputed=tuple(choose_recomputed(True, network, profile, cuts)))
     if optimization is not None:
         check_optimizer(optimization, network, layout.stages, layout.shards)
     return replace(layout, micro_batch=_micro_batch(layout, task, profile, machine))
@@ -197,7 +205,8 @@ def _check_shares(layout: Layout) -> None:
 def _micro_batch(layout: Layout, task: Task, profile: NetworkProfile, machine: Machine) -> int:
     sizes, asked = micro_batch_sizes(layout), layout.settings.micro_batch
     if asked == "auto":
-        fitting = [size for size in sizes if size <= _most_that_fit(layout, task, profile, machine)] or sizes[:1]
+        most = _most_that_fit(layout, task, profile, machine, _CPU_ACTIVATION_BYTES)
+        fitting = [size for size in sizes if size <= most] or sizes[:1]
         if layout.stages > 1:  # enough micro-batches to keep the stages busy
             return max((size for size in fitting if layout.share // size >= 4 * layout.stages), default=fitting[0])
         passes = -(-layout.share // fitting[-1])
@@ -217,7 +226,7 @@ def _micro_batch(layout: Layout, task: Task, profile: NetworkProfile, machine: M
     )
 
 
-def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine: Machine) -> int:
+def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine: Machine, on_cpu: int) -> int:
     """An estimate from the profile, and not a trial, so that all ranks come to the same answer."""
     recomputed = set(layout.recomputed)
     kept_inside = dict.fromkeys(recomputed, 0)
@@ -238,7 +247,7 @@ def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine:
     views = sum(tensor.numel() for tensor, one in zip(images, task.passes, strict=True) if one.is_trained) / profiled
     per_sample = max(1.0, kept * views * (1 if layout.precision.name == "fp32" else 0.7))
     if machine.memory is None:
-        return int(_CPU_ACTIVATION_BYTES / per_sample)
+        return int(on_cpu / per_sample)
     # Weights, gradients, two moments, the reduction's buffer, and EMA models.
     weights = sum(parameter.numel() for parameter in task.network.parameters()) * 4 / layout.stages
     resting = weights * ((4 + len(task.ema_models)) / layout.shards + 1)

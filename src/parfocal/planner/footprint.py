@@ -92,7 +92,7 @@ def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> 
         for one, example in zip(task.passes, task.example_inputs(samples), strict=True):
             at_start, starts = meter.alive, dict[str, int]()
             inputs, rows = map_tensors(_blank, example), len(first_tensor(example))
-            keys = torch.empty(rows, 2, dtype=torch.int32, device="cpu")
+            keys = torch.empty(2, rows, dtype=torch.int64, device="cpu")
             with torch.set_grad_enabled(one.is_trained):
                 outputs += placed.run((inputs,), rows, keys)
             del inputs

@@ -57,6 +57,7 @@ def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
     stored = load_recipe(folder.recipe, trust_code=True)
     stored = stored.changed(evaluate=autos(stored.evaluate, calibrate=assembly.recipe.evaluate.calibrate))
+    stored = stored.changed(train=autos(stored.train, masks=assembly.recipe.train.masks))
     before = dict(flat_keys(stored.changed(data=autos(stored.data, **asdict(USUAL_TONES)))))
     changed = [key for key, value in flat_keys(assembly.recipe) if value != before.get(key)]
     changed = [key for key in changed if not _is_among(key, NEUTRAL_KEYS + data_keys(assembly.recipe.task))]

@@ -113,7 +113,7 @@ class Run:
             **throughput,
         }
         if is_scaled := self._executor.mesh.layout.precision.name == "fp16":
-            metrics["loss_scale"] = self._executor.scaler.scale
+            metrics["loss_scale"] = float(self._executor.scaler.scale)
         if reading.skipped:
             metrics["skipped_updates"] = reading.skipped
             if not is_scaled:

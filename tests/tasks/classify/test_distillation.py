@@ -15,7 +15,7 @@ from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.tasks.classify.distillation import Teacher, divergence
 
-from support import TINY_CNN, TINY_VIT, assert_identical, last_state, logged, write_photos
+from support import TINY_CNN, TINY_VIT, Bench, assert_identical, last_state, logged, write_photos
 from support.ranks import Align, on_ranks
 
 STUDENT = TINY_CNN | {"train.epochs": 8, "optimizer.lr": 0.02, "data.size": 24, "data.mean": 0.2}
@@ -81,6 +81,18 @@ def test_it_aligns_over_stages_and_shards(run):
     layouts = {"stages": {"execution.pipeline": 2, "execution.micro_batch": 2}, "shards": {"execution.shard": True}}
     results = on_ranks(2, {name: Align(settings | layout) for name, layout in layouts.items()})
     assert {name: result.aligned for name, result in results.items()} == {"stages": True, "shards": True}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float32)])
+def test_the_teacher_follows_a_precision_that_cannot_overflow(run, precision, dtype, monkeypatch):
+    monkeypatch.setattr("parfocal.kernels.cpu_half.is_slow", lambda *_: False)
+    bench = Bench(TINY_CNN | {"classify.distill": str(run.run), "execution.precision": precision})
+    (teacher,), seen = bench.assembly.task.fixed_networks, []
+    teacher.network.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0].dtype))
+    bench.change()
+    teacher(torch.zeros(1, 3, 16, 16))
+    assert seen == [dtype, torch.float32]
+    assert bench.executor.read().means["divergence"] > 0
 
 
 def test_it_trains_with_quantization(run, photos):

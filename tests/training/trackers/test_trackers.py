@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from PIL import Image
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.training.run import Run
 from parfocal.training.trackers import services
 
 from support import (
@@ -64,6 +66,23 @@ def test_a_tracker_that_fails_does_not_end_the_run(photos, monkeypatch, messages
     monkeypatch.setitem(services._KINDS, "mlflow", lambda *_: Failing())
     assert parfocal.train(photos, SHORT | {"log.mlflow": True}).status == "finished"
     assert sum("the server is down" in message for message in messages) == 1
+
+
+def test_no_step_waits_for_a_tracker_and_it_still_gets_all(photos, monkeypatch):
+    class Stalled:
+        id = "x"
+
+        def add(self, step, _):
+            sent.append((step, has_trained.wait(20)))
+
+        def end(self, _):
+            sent.append("end")
+
+    sent, has_trained, finish = [], threading.Event(), Run.finish
+    monkeypatch.setitem(services._KINDS, "mlflow", lambda *_: Stalled())
+    monkeypatch.setattr(Run, "finish", lambda run: (has_trained.set(), finish(run)))
+    parfocal.train(photos, SHORT | {"log.mlflow": True})
+    assert list(dict.fromkeys(sent)) == [(1, True), (2, True), (3, True), (4, True), "end"]
 
 
 @pytest.mark.parametrize("name", ["mlflow", "wandb"])

@@ -133,7 +133,10 @@ class Augment(Section):
     cutmix_share: Probability = 0.5
     """With both on, the share of mixed steps that use CutMix."""
     mix_partner: Literal["reversed", "shuffled"] = "reversed"
-    """How samples are paired within their `norm_batch` group: with it `reversed`, or `shuffled`."""
+    """How samples are paired within their group: with it `reversed`, or `shuffled`."""
+    mix_group: Count | None = None
+    """The samples in such a group, all of which a replica must load. Default: `train.norm_batch` where you set that,
+    else the largest divisor of the batch from 8 to 32."""
     repeats: Count = 1
     """Repeated augmentation: each sample enters the stream this many times in a row, augmented anew."""
 

@@ -9,7 +9,16 @@ from parfocal.core.errors import suggestion
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 
-FAST_PATHS = ("class_token", "feature_cache", "channels_last", "relu6", "cpu_half", "cpu_convolution", "cpu_linear")
+FAST_PATHS = (
+    "class_token",
+    "feature_cache",
+    "channels_last",
+    "relu6",
+    "cpu_half",
+    "cpu_convolution",
+    "cpu_linear",
+    "synced_norm",
+)
 
 
 def check_device_name(name: str) -> str:
@@ -92,8 +101,9 @@ class Execution(Section):
     centers: Centers = Centers()
     micro_batch: Auto | Count = "auto"
     """Samples in one forward and backward pass. `auto` is the most that fit and respect `train.norm_batch`."""
-    recompute: bool | Count | Patterns = False
-    """Recompute activations in the backward pass: true for all blocks, n for every n-th, or module patterns."""
+    recompute: Auto | bool | Count | Patterns = "auto"
+    """Recompute activations in the backward pass: true for all blocks, n for every n-th, or module patterns. `auto` is
+    true only where one group of `train.norm_batch` would not fit otherwise."""
     shard: bool | Literal["host"] | Count = False
     """Shard weights, gradients and optimizer state: over all replicas, inside each `host`, or in groups of n."""
     pipeline: Count | Patterns = ()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parfocal.core.contracts import ClassCenters
+from parfocal.core.system.transfers import upload
 from parfocal.distributed.mesh import summed
 from parfocal.execution.centers.table import WEIGHT, CenterTable, Places
 from parfocal.models.layers.embedding import inverse_lengths, unit_length
@@ -41,8 +42,8 @@ class SplitSoftmax:
         self._centers, self._table, self._group, self._batch_size = centers, table, group, len(labels)
         self.sample = centers.sample(step, labels, table.classes) - table.classes.start
         """The sampled places of the table, on the CPU."""
-        self._at_home = self.sample.to(table.home, non_blocking=True)
-        self._on_device = self._at_home.to(table.device, non_blocking=True)
+        self._at_home = upload(self.sample, table.home)
+        self._on_device = upload(self._at_home, table.device)
         self._inverse_lengths = torch.empty(len(self.sample), 1, dtype=table.wide, device=table.device)
         keeps = len(self.sample) * len(labels) <= MOST_COSINES_KEPT
         self._cosines = table.scratch(len(self.sample), len(labels)) if keeps else None
@@ -66,13 +67,15 @@ class SplitSoftmax:
         if len(self._scored) > 1:
             self._scored = [_Scored(*map(torch.cat, zip(*(vars(one).values() for one in self._scored), strict=True)))]
         (scored,), scale, inverse = self._scored, self._centers.scale, self._inverse_lengths[part]
-        cosines = (rows @ scored.units.T).mul_(inverse) if self._cosines is None else self._cosines[part]
+        cosines = (
+            self._table.product(rows, scored.units.T).mul_(inverse) if self._cosines is None else self._cosines[part]
+        )
         slopes = torch.add(-scored.normalisers, cosines, alpha=scale).clamp_min_(_LOWEST_EXPONENT).exp_()
         _put_at_true_classes(slopes, scored.positions - part.start, scored.true_slopes)
         slopes *= inverse * (scale / self._batch_size)
         # Only a row's direction counts, so the part of its gradient along itself is taken out.
         along = (slopes * cosines).sum(1, keepdim=True) * inverse
-        return (rows * -along).addmm_(slopes, scored.units)
+        return self._table.product(slopes, scored.units).addcmul_(rows, along, value=-1)
 
     def _score(self, units: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scale, places = self._centers.scale, labels - self._table.classes.start
@@ -108,7 +111,8 @@ class SplitSoftmax:
         for part in self._table.slices(len(self.sample)):
             rows = self._table.read(WEIGHT, self.places(part))
             self._inverse_lengths[part] = inverse = inverse_lengths(rows)
-            cosines = (rows @ units.T).mul_(inverse)
+            rows = rows.to(self._table.narrow)
+            cosines = self._table.product(rows, units.T).mul_(inverse)
             if self._cosines is not None:
                 self._cosines[part, first : first + len(units)] = cosines
             logits = cosines.mul_(scale)
@@ -116,7 +120,7 @@ class SplitSoftmax:
             before, highest = highest, highest.maximum(logits.amax(0))
             terms, fading = logits.sub_(highest).clamp_min_(_LOWEST_EXPONENT).exp_(), (before - highest).exp()
             total = total * fading + terms.sum(0)
-            pull.mul_(fading[:, None]).addmm_(terms.mul_(inverse).T, rows)
+            pull.mul_(fading[:, None]).add_(self._table.product(terms.mul_(inverse).T, rows))
         return highest, total, pull
 
     def _unit_centers(self, places: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from parfocal.core.contracts import CENTERS, Batch, ClassCenters
 from parfocal.distributed.mesh import Mesh, summed
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.table import WEIGHT, CenterTable, Places, own_classes
+from parfocal.execution.fixed_networks import follows_precision
 from parfocal.optim.optimizers import Optimization
 
 
@@ -21,7 +22,9 @@ class SplitCenters:
         self._centers, self._optimization, self._mesh, self._seed = centers, optimization, mesh, seed
         layout = mesh.layout
         own = own_classes(centers.classes, mesh.replica, layout.replicas) if mesh.is_last else range(0)
-        self.table = CenterTable(centers, own, optimization.settings, layout.settings.centers, mesh.device, wide)
+        narrow = layout.precision.dtype if follows_precision(layout.precision, mesh.device) else wide
+        storage = layout.settings.centers
+        self.table = CenterTable(centers, own, optimization.settings, storage, mesh.device, wide, narrow)
         self.is_clipped = centers.clipped and optimization.settings.clip.norm is not None
         self._softmax: SplitSoftmax | None = None
 

@@ -9,6 +9,7 @@ from parfocal.config.sections.execution import Centers
 from parfocal.config.sections.optimization import Optimizer
 from parfocal.core.contracts import ClassCenters
 from parfocal.core.seeding import derive_seed
+from parfocal.core.system.transfers import upload
 
 WEIGHT = "weight"
 _VALUES_AT_ONCE = {"cpu": 1 << 19, "accelerator": 1 << 25}
@@ -43,8 +44,10 @@ class CenterTable:
         storage: Centers,
         device: torch.device,
         wide: torch.dtype,
+        narrow: torch.dtype | None = None,
     ) -> None:
-        self.classes, self.device, self.wide = classes, device, wide
+        """`narrow` is the type of the large matrix products' operands."""
+        self.classes, self.device, self.wide, self.narrow = classes, device, wide, narrow or wide
         self.home = torch.device("cpu") if storage.host else device
         self.chunk = rows_at_once(centers.width, device.type)
         dtype = torch.bfloat16 if storage.precision == "bf16" else wide
@@ -64,6 +67,9 @@ class CenterTable:
             self._scratch = self._scratch.new_empty(0)
             self._scratch = self._scratch.new_empty((rows + columns) * columns)  # a rank's sample varies a little
         return self._scratch[: rows * columns].view(rows, columns)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left.to(self.narrow) @ right.to(self.narrow)).to(self.wide)
 
     def read(self, key: str, places: Places) -> Tensor:
         """The rows themselves where that is possible, else a copy."""
@@ -90,4 +96,4 @@ class CenterTable:
             return None
         generator = torch.Generator().manual_seed(derive_seed(seed, "rounding", step, key))
         noise = torch.randint(1 << 16, stored.shape[1:], generator=generator, dtype=torch.int32, device="cpu")
-        return noise.to(self.device, non_blocking=True)
+        return upload(noise, self.device)

@@ -8,33 +8,68 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from parfocal.core.seeding import derive_seed
-from parfocal.models.layers.noise import keyed_coins, keyed_uniform
+from parfocal.core.system.transfers import upload
+from parfocal.models.layers.noise import CoinTables, as_coins, as_starts, as_uniform, keyed_numbers
 
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_FIRST_DRAW = 1
+
+
+class _Masked(torch.autograd.Function):
+    """One kernel each way and only the mask kept, as in PyTorch's own dropout."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, kept: Tensor, scale: float) -> Tensor:
+        context.save_for_backward(kept)
+        context.scale = scale
+        return torch.ops.aten.native_dropout_backward(input, kept, scale)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.ops.aten.native_dropout_backward(gradient, *context.saved_tensors, context.scale), None, None
 
 
 class _Draw:
-    """One call of a random function. Each method mirrors that function's arguments."""
+    """One call of a random function. Each public method mirrors that function's arguments."""
 
-    def __init__(self, keys: Tensor, salt: Tensor) -> None:
-        self._keys, self._salt = keys, salt
+    def __init__(self, layer: "_KeyedForward", keys: Tensor, number: int) -> None:
+        self._layer, self._keys, self._number = layer, keys, number
+        self._ahead = layer.ahead if number == _FIRST_DRAW else None
 
-    def _by_row(self, shape: Sequence[int]) -> tuple[int, ...]:
-        if not shape or shape[0] % self._keys.shape[0]:
+    def _per_row(self, shape: Sequence[int]) -> int:
+        if not shape or shape[0] % self._keys.shape[1]:
             raise _NotBySampleError
-        return tuple(shape)
+        return math.prod(shape) // self._keys.shape[1]
+
+    def _numbers(self, count: int) -> Tensor:
+        """(rows, count)."""
+        if count == 1 and self._ahead is not None:
+            return self._ahead[0, :, None]
+        places = torch.arange(count, device=self._keys.device)
+        return keyed_numbers(self._keys[..., None], self._layer.salt + self._number, places)
+
+    def _coins(self, shape: Sequence[int], chance: float) -> Tensor:
+        count, tables = self._per_row(shape), self._layer.layers.tables
+        if count <= 1 or tables is None:
+            return as_coins(self._numbers(count), chance).view(shape)
+        starts = as_starts(self._numbers(1)[:, 0]) if self._ahead is None else self._ahead[1]
+        return tables.coins(starts, count, chance).reshape(shape)
 
     def _drop(self, input: Tensor, shape: Sequence[int], p: float) -> Tensor:
-        kept = keyed_coins(self._keys, self._salt, self._by_row(shape), 1 - p)
-        return (input * kept).mul_(1 / (1 - p) if p < 1 else 0)
+        kept, scale = self._coins(shape, 1 - p), 1 / (1 - p) if p < 1 else 0.0
+        if torch.compiler.is_compiling() or kept.shape != input.shape:
+            return input * kept * scale
+        return _Masked.apply(input, kept, scale)  # type: ignore[no-any-return]
 
     def dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return self._drop(input, input.shape, p)
@@ -64,7 +99,7 @@ class _Draw:
     def bernoulli_(self, target: Tensor, p: float | Tensor = 0.5, *, generator: object = None) -> Tensor:
         if isinstance(p, Tensor):
             return target.copy_(self._uniform(target.shape) < p)
-        return target.copy_(keyed_coins(self._keys, self._salt, self._by_row(target.shape), p))
+        return target.copy_(self._coins(target.shape, p))
 
     def uniform_(self, target: Tensor, low: float = 0.0, high: float = 1.0, *, generator: object = None) -> Tensor:
         return target.copy_(low + (high - low) * self._uniform(target.shape))
@@ -82,7 +117,7 @@ class _Draw:
         return self._normal(input.shape).to(dtype or input.dtype)
 
     def _uniform(self, shape: Sequence[int]) -> Tensor:
-        return keyed_uniform(self._keys, self._salt, self._by_row(shape))
+        return as_uniform(self._numbers(self._per_row(shape))).view(shape)
 
     def _normal(self, shape: Sequence[int]) -> Tensor:
         return torch.erfinv(2 * self._uniform(shape) - 1) * math.sqrt(2)
@@ -122,38 +157,57 @@ def draws_at_random(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
 class RandomLayers:
     """Gives the drawing modules of one network the keys of the rows that are passing through it."""
 
-    def __init__(self, network: nn.Module, calls: Mapping[str, int]) -> None:
-        """`calls` names the modules that draw, and how often each is called in one forward pass."""
+    def __init__(self, network: nn.Module, calls: Mapping[str, int], masks: str = "table") -> None:
+        """`calls` names the modules that draw, and how often each is called in one forward pass.
+
+        `masks` is `train.masks`.
+        """
         self.keys: Tensor | None = None
         self.calls: Counter[str] = Counter()
+        self.tables = CoinTables() if masks == "table" else None
+        self._layers: list[_KeyedForward] = []
         for name, count in calls.items():
             module = network.get_submodule(name)
-            module.forward = _KeyedForward(self, name, module.forward, count)
+            module.forward = layer = _KeyedForward(self, name, module.forward, count)
+            self._layers.append(layer)
+        self._first_salts = np.array([_salt(name) + _FIRST_DRAW for name in calls], np.int64)
+
+    def on_device(self, keys: Tensor, device: torch.device) -> Tensor:
+        """The keys, and for each layer the number that starts its first draw and what follows from that.
+
+        Most layers need no more. The host hashes these in a moment, where a device would launch hundreds of kernels.
+        """
+        numbers = keyed_numbers(keys.numpy(), self._first_salts[:, None], 0)
+        ahead = np.stack([numbers, as_starts(numbers)], 1).reshape(-1, keys.shape[1])
+        return upload(torch.from_numpy(np.concatenate([keys.numpy(), ahead])), device)
 
     @contextmanager
     def keyed(self, keys: Tensor | None, calls: Mapping[str, int] | None = None) -> Iterator[None]:
         """One forward pass. A recomputation gives the `calls` that had been made when it first ran."""
         outer = self.keys, self.calls
-        self.keys, self.calls = keys, Counter(calls)
+        self._hand_out(keys, Counter(calls))
         try:
             yield
         finally:
-            self.keys, self.calls = outer
+            self._hand_out(*outer)
 
-    def answer(self, function: Any, salt: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.keys is not None:
-            try:
-                return getattr(_Draw(self.keys, salt), _ANSWERS[function])(*args, **kwargs)
-            except _NotBySampleError:
-                pass
-        return function(*args, **kwargs)
+    def _hand_out(self, keys: Tensor | None, calls: Counter[str]) -> None:
+        self.keys, self.calls = keys, calls
+        ahead = () if keys is None else keys.split(2)[1:]
+        for layer, own in zip_longest(self._layers, ahead):
+            layer.ahead = own
+
+
+def _salt(name: str) -> int:
+    return derive_seed(0, name) % 2**30
 
 
 class _KeyedForward:
     def __init__(self, layers: RandomLayers, name: str, forward: Callable[..., Any], calls: int) -> None:
         self.layers, self.name, self.forward, self.counts_calls = layers, name, forward, calls > 1
-        # A tensor, so that compiled blocks can share their code. It has no axes, and so may stay on the CPU.
-        self.salt = torch.tensor(derive_seed(0, name) % 2**30, dtype=torch.int32, device="cpu")
+        # Tensors, so that compiled blocks can share their code. The salt has no axes, and so may stay on the CPU.
+        self.salt = torch.tensor(_salt(name), device="cpu")
+        self.ahead: Tensor | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = 0
@@ -163,8 +217,16 @@ class _KeyedForward:
         with _Answering(self, first_draw=call << 12):
             return self.forward(*args, **kwargs)
 
+    def answer(self, function: Any, draw: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if (keys := self.layers.keys) is not None:
+            try:
+                return getattr(_Draw(self, keys[:2], draw), _ANSWERS[function])(*args, **kwargs)
+            except _NotBySampleError:
+                pass
+        return function(*args, **kwargs)
+
     def answer_traced(self, function_name: str, draw: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.layers.answer(_FUNCTIONS[function_name], self.salt + draw, args, kwargs)
+        return self.answer(_FUNCTIONS[function_name], draw, args, kwargs)
 
 
 class _Answering(TorchFunctionMode):
@@ -180,7 +242,7 @@ class _Answering(TorchFunctionMode):
         if args and isinstance(args[0], fx.Proxy):  # the module is being cut into pipeline stages
             traced = (func.__name__, self._draw, args, kwargs)
             return args[0].tracer.create_proxy("call_function", self._owner.answer_traced, traced, {})
-        return self._owner.layers.answer(func, self._owner.salt + self._draw, args, kwargs)
+        return self._owner.answer(func, self._draw, args, kwargs)
 
 
 def _shape(sizes: tuple[Any, ...], size: Any) -> Sequence[int]:

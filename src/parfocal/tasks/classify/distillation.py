@@ -69,7 +69,7 @@ class Distillation(WrappedTask):
     ) -> None:
         super().__init__(task)
         self._teacher, self._settings, self._is_binary = teacher.eval(), settings, is_binary
-        self.loss_reads_images = True
+        self.loss_reads_images, self.fixed_networks = True, (*task.fixed_networks, teacher)
         if head is not None:
             self.state = {"teacher_weight": head.weight.detach(), "teacher_bias": head.bias.detach()}
 

@@ -1,6 +1,7 @@
 """Classification losses, per sample."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -37,7 +38,8 @@ class ClassificationLoss:
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self._class_weights is not None:
             self._class_weights = self._class_weights.to(targets.device)
-        losses = torch.stack([term.weight * self._term(term, logits, targets) for term in self._settings.loss]).sum(0)
+        terms = ((term.weight, self._term(term, logits, targets)) for term in self._settings.loss)
+        losses = reduce(torch.add, (values if weight == 1 else weight * values for weight, values in terms))
         if self._class_weights is None or self._multi_label:
             return losses
         # By the sample's own class, before smoothing, and never renormalised within a batch: it must add up.

@@ -10,6 +10,7 @@ from torch import Tensor
 from parfocal.config.sections.augment import Augment
 from parfocal.core.contracts import Batch
 from parfocal.core.seeding import numpy_random
+from parfocal.core.system.transfers import upload
 from parfocal.data.dataset import Indices
 
 
@@ -25,7 +26,7 @@ class Mix:
 
     def partner_rows(self, batch: Batch, rows: range) -> Tensor:
         partners = torch.from_numpy(self.partners[rows.start : rows.stop] - batch.first_row)
-        return partners.to(batch.labels.device, non_blocking=True)
+        return upload(partners, batch.labels.device)
 
     def images(self, own: Tensor, other: Tensor) -> Tensor:
         """Mix into `own`, in place."""

@@ -20,7 +20,7 @@ from parfocal.models.norm_statistics import measuring_norm_inputs, rebase_norms
 from parfocal.tasks.classify.calibration import matching_temperature
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.losses import ClassificationLoss
-from parfocal.tasks.classify.metrics import ClassifierScoring, label_ranks, metric_names, trivial_top_k
+from parfocal.tasks.classify.metrics import ClassifierScoring, metric_names, trivial_top_k
 from parfocal.tasks.classify.mixup import Mixer
 from parfocal.tasks.common.ema import averaged_weights
 from parfocal.tasks.common.head_network import has_bias, set_head
@@ -54,8 +54,10 @@ class Classification(Task):
         self._loss = ClassificationLoss(
             recipe.classify, train.classes, train.class_counts(), multi_label=recipe.data.multi_label is True
         )
-        norm_batch: int = decided(recipe.train.norm_batch)
-        self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch, norm_batch, preprocessing.size)
+        group: int = recipe.augment.mix_group or decided(recipe.train.norm_batch)
+        if recipe.train.batch % group:
+            raise BadInputError(f"augment.mix_group ({group}) must divide train.batch_size ({recipe.train.batch}).")
+        self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch, group, preprocessing.size)
         self._for_folds: Embedded | None = None
         self._fitted_on: tuple[Images, Tensor] | None = None
         self._known = known
@@ -63,7 +65,7 @@ class Classification(Task):
         self.network = network
         self.ema_models = averaged_weights(recipe.ema)
         self.candidates = (TRAINED, *self.ema_models)
-        self.sample_group = norm_batch if self._mixer.is_on else 1
+        self.sample_group = group if self._mixer.is_on else 1
         self.repeats_inputs = recipe.augment.only_flips
         self.metric, self.metric_info = recipe.evaluate.metric, trivial_top_k(recipe.evaluate.top_k, len(train.classes))
         if self.metric not in (names := self._known_metrics()):
@@ -81,15 +83,13 @@ class Classification(Task):
     def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
         (logits,) = outputs
         shares, targets = self._shares(batch, rows), torch.zeros_like(logits)
-        for some_labels, share in shares:
-            targets += torch.zeros_like(logits).scatter_(1, some_labels[:, None], share)
+        names = metric_names(self._recipe.evaluate.top_k)
+        leading = logits.detach().topk(min(max(names.values()), logits.shape[1])).indices
+        for labels, share in shares:
+            targets.scatter_(1, labels[:, None], share, reduce="add")
         # A mixed image counts for each of its labels by that label's share.
-        ranks = [(label_ranks(logits.detach(), some_labels), share) for some_labels, share in shares]
-        accuracies = {
-            name: torch.stack([(rank < k).sum() * share for rank, share in ranks]).sum()
-            for name, k in metric_names(self._recipe.evaluate.top_k).items()
-        }
-        return Loss(self._loss(logits, targets).sum(), accuracies)
+        within = targets.gather(1, leading).sum(0).cumsum(0)
+        return Loss(self._loss(logits, targets).sum(), {name: within[:k][-1] for name, k in names.items()})
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
         return self._scoring()(runner, images, title)

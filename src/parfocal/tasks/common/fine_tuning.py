@@ -18,11 +18,10 @@ def with_fine_tuning(request: BuildRequest[R], images: int) -> BuildRequest[R]:
     recipe, asked = request.recipe, request.asked
     if asked is None or recipe.model.pretrained is False or recipe.quantization is not None:
         return request
-    train, norm_batch = asked.train, asked.train.norm_batch
+    train, groups = asked.train, (asked.train.norm_batch, asked.augment.mix_group)
     is_small = train.batch_size == "auto" and images <= _SMALL_SET
-    keys = (
-        batch_keys(train, _SMALL_BATCH) if is_small and (norm_batch == "auto" or not _SMALL_BATCH % norm_batch) else {}
-    )
+    holds_groups = not any(_SMALL_BATCH % group for group in groups if isinstance(group, int))
+    keys = batch_keys(train, _SMALL_BATCH) if is_small and holds_groups else {}
     if not train.has_length and train.epoch_size is None:
         epoch = math.ceil(images / keys.get("batch_size", train.batch))
         keys["epochs"] = max(recipe.DEFAULT_EPOCHS, math.ceil(_FEWEST_STEPS / epoch))

@@ -29,6 +29,9 @@ from parfocal.training.setup.request import R
 CROP_AND_FLIP_KEYS = ("data.resize", "data.crop_fraction", "augment.crop", "augment.flip")
 """Those that the training images decide."""
 _SMALL_IMAGE = 64
+_SMALLEST_GROUP, _MOST_MIXED = 8, 32
+_MOST_NORMALISED = 256
+"""What one GPU usually holds, so that it runs PyTorch's BatchNorm once, as a plain loop does."""
 
 
 def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) -> tuple[Recipe, Pretrained | None]:
@@ -42,7 +45,9 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) 
     length = {} if recipe.train.epochs or recipe.train.steps is not None else {"epochs": recipe.DEFAULT_EPOCHS}
     train = batch_keys(recipe.train, recipe.train.batch) | length | {"budget": None}
     evaluate = autos(recipe.evaluate, calibrate=True) if reads(recipe.task, "evaluate.calibrate") else {}
-    return resolved.changed(data=locate_splits(recipe.with_task_autos()), train=train, evaluate=evaluate), pretrained
+    train |= autos(recipe.train, masks="table")
+    data, augment = locate_splits(recipe.with_task_autos()), _mix_group(recipe)
+    return resolved.changed(data=data, train=train, augment=augment, evaluate=evaluate), pretrained
 
 
 def resolve_network(recipe: R, *, trust_code: bool, download: bool) -> tuple[R, Pretrained | None]:
@@ -58,8 +63,18 @@ def resolve_network(recipe: R, *, trust_code: bool, download: bool) -> tuple[R, 
 
 
 def batch_keys(train: Train, batch: int) -> dict[str, Any]:
-    divisors = [group for group in range(8, 33) if batch % group == 0]
-    return {"batch_size": batch, "norm_batch": train.norm_batch} | autos(train, norm_batch=max(divisors, default=batch))
+    group = _largest_group(batch, _MOST_NORMALISED)
+    return {"batch_size": batch, "norm_batch": train.norm_batch} | autos(train, norm_batch=group)
+
+
+def _largest_group(batch: int, most: int) -> int:
+    return max((group for group in range(_SMALLEST_GROUP, most + 1) if batch % group == 0), default=batch)
+
+
+def _mix_group(recipe: Recipe) -> dict[str, int]:
+    augment = recipe.augment
+    is_open = (augment.mixup or augment.cutmix) and augment.mix_group is None and recipe.train.norm_batch == "auto"
+    return {"mix_group": _largest_group(recipe.train.batch, _MOST_MIXED)} if is_open else {}
 
 
 def resolve_preprocessing(data: Data, defaults: dict[str, Any], network_args: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -96,6 +97,8 @@ class Trackers:
 
     def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
         self._open: dict[str, Tracker] = {}
+        self._sender = ThreadPoolExecutor(1, "trackers")
+        """No step waits for a server."""
         path, known = folder.path / "trackers.json", dict[str, Any]()
         with suppress(BadInputError):
             known = read_versioned_json(read_text(path), path, TRACKERS_VERSION) if path.exists() else {}
@@ -109,9 +112,11 @@ class Trackers:
             write_json(path, known | {"version": TRACKERS_VERSION} | {n: one.id for n, one in self._open.items()})
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
-        self._each(lambda tracker: tracker.add(step, scalars))
+        if self._open:
+            self._sender.submit(self._each, lambda tracker: tracker.add(step, scalars))
 
     def end(self, status: Status) -> None:
+        self._sender.shutdown()
         self._each(lambda tracker: tracker.end(status))
 
     def _each(self, action: Callable[[Tracker], None]) -> None:

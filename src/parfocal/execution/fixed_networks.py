@@ -1,0 +1,38 @@
+"""A network that a loss calls and nothing trains, such as a teacher, in half precision."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from parfocal.kernels import cpu_half
+from parfocal.kernels.forward import replace_forward
+from parfocal.layout.precision import Precision
+
+
+def follows_precision(precision: Precision, device: torch.device) -> bool:
+    """For what no loss scale guards. bf16 has fp32's range, where fp16 could overflow."""
+    return precision.name == "bf16" and not cpu_half.is_slow(device, precision.dtype)
+
+
+@contextmanager
+def in_precision(networks: Iterable[nn.Module], precision: Precision, device: torch.device) -> Iterator[None]:
+    """For a step alone, so that whoever else calls them, as `align`'s plain loop does, gets fp32."""
+    own = {network: vars(network).get("forward") for network in networks if follows_precision(precision, device)}
+    for network in own:
+        replace_forward(network, _in_half, network.forward, precision, device)
+    try:
+        yield
+    finally:
+        for network, forward in own.items():
+            del network.forward
+            if forward is not None:
+                network.forward = forward
+
+
+def _in_half(forward: Callable[..., Any], precision: Precision, device: torch.device, /, *args: Any) -> Any:
+    with precision.autocast(device), precision.wide_norms(device):
+        return tree_map_only(Tensor, lambda one: one.float() if one.is_floating_point() else one, forward(*args))
