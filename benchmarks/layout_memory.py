@@ -8,11 +8,13 @@ On a CPU the peak comes from the allocator's own events, by way of the profiler;
 import argparse
 import gc
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import parfocal
@@ -24,9 +26,16 @@ from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.shards import local
 from parfocal.execution.executor import Executor
 from parfocal.execution.state import state_tensors
+from parfocal.execution.transforms import KERNELS
 from parfocal.training.setup.assembly import assemble
 
-COMMON = {"model.pretrained": False, "train.batch_size": 16, "train.norm_batch": 4, "execution.precision": "fp32"}
+COMMON = {
+    "model.pretrained": False,
+    "train.batch_size": 16,
+    "train.norm_batch": 4,
+    "execution.precision": "fp32",
+    "execution.fast_paths": dict.fromkeys(KERNELS, False),  # as the planner traces
+}
 NETWORKS = {"vit_small_patch16_224": 128, "resnet50": 128}
 LAYOUTS = {
     "one process": {"processes": 1, "micro_batch": 8},
@@ -40,8 +49,9 @@ LAYOUTS = {
 def measure(recipe, process_group):
     """The fullest rank's peak in its second step, and the most that any holds in weights and optimizer state."""
     on_cpu = process_group.device.type == "cpu"
+    gc.collect()  # or an earlier layout's tensors would be freed during this one, and be taken off its peak
     # From before anything is built, since the profiler sees only what is made while it runs.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) if on_cpu else nullcontext() as profiler:
+    with allocator_events() if on_cpu else nullcontext() as profiler:
         assembly = assemble(recipe)
         mesh = Mesh(process_group, assembly.layout(process_group))
         executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, 0)
@@ -55,6 +65,24 @@ def measure(recipe, process_group):
     peak = profiled_peak(profiler.profiler.kineto_results.events()) if on_cpu else torch.cuda.max_memory_allocated()
     resting = sum(local(tensor).nbytes for tensor in state_tensors(executor).values())
     return [max(figures) for figures in zip(*process_group.gather((peak, resting)), strict=True)]
+
+
+@contextmanager
+def allocator_events():
+    """The profiler misses what gloo's threads free, and would count it for ever. So this thread lets go last."""
+
+    def outlasting(collective):
+        def call(*args, async_op=False, **kwargs):
+            work = collective(*args, async_op=True, **kwargs)
+            work.wait()
+            time.sleep(0.02)
+            return work if async_op else None
+
+        return call
+
+    collectives = {name: outlasting(getattr(dist, name)) for name in ("all_gather_single", "reduce_scatter_single")}
+    with patch.multiple(dist, **collectives), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as events:
+        yield events
 
 
 def profiled_peak(events):
@@ -85,8 +113,8 @@ def main():
             peak, resting = run_job(partial(layout_memory.measure, recipe), recipe.execution, lambda _: None)
             if name == "one process":
                 whole = resting
-            if abs(predicted.peak_memory / peak - 1) > 0.1:
-                missed.append(f"{network}, {name}: the prediction is off by more than 10 %")
+            if not 1 <= predicted.peak_memory / peak <= 1.05:
+                missed.append(f"{network}, {name}: the prediction is low, or more than 5 % high")
             if name in ("2 shards", "2 stages") and resting / whole > 0.6:
                 missed.append(f"{network}, {name}: a rank holds more than 60 %")
             print(

@@ -48,7 +48,7 @@ class _SyncedNorm(torch.autograd.Function):
         )
         context.save_for_backward(features, mean, inverse_deviation, weight)
         context.group = group
-        return kernels.batch_norm_elemt(features, weight, bias, mean, inverse_deviation, eps)  # type: ignore[no-any-return]
+        return kernels.batch_norm_elemt(features, weight, bias, mean, inverse_deviation, eps)
 
     @staticmethod
     @once_differentiable

@@ -1,7 +1,9 @@
 """What a forward and backward pass hold in memory, measured on tensors that have shapes and no data."""
 
 import copy
+import math
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -9,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -23,41 +24,38 @@ from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.transforms import KERNELS
 from parfocal.layout.arrangement import Layout
 from parfocal.models.profile import NetworkProfile
+from parfocal.planner.timeline import Call, Timeline
 
-_TRACED_SIZES = (2, 4)
-
-
-@dataclass(frozen=True)
-class _Trace:
-    activations: npt.NDArray[np.float64]
-    """Bytes alive after each operation, other than the weights and their gradients."""
-    gradients: npt.NDArray[np.float64]
-    """The share of all gradients that exists by then."""
-    kept_before: dict[str, float]
-    """Bytes that the backward pass will need, made before each module starts. All of them under the key ''."""
+_TRACED_SIZES = (4, 8)
+"""Each makes two groups that BatchNorm accepts."""
+_VECTOR_WIDTH = 16
 
 
 @dataclass(frozen=True)
 class Footprint:
     """Two traces. Every figure is linear in the samples of a micro-batch, so they give all the others."""
 
-    small: _Trace
-    large: _Trace
+    small: Timeline
+    large: Timeline
 
-    def peak(self, samples: int, gradient_bytes: float = 0) -> float:
-        """Of the whole network, where `gradient_bytes` come into being as the backward pass goes."""
-        if len(self.small.activations) != len(self.large.activations):  # the network's code branches on the size
-            return float(_at(samples, self.small.activations.max(), self.large.activations.max()) + gradient_bytes)
-        activations = _at(samples, self.small.activations, self.large.activations)
-        return float((activations + self.large.gradients * gradient_bytes).max())
+    def at(self, samples: int) -> Timeline:
+        small, large = self.small.activations, self.large.activations
+        if len(small) != len(large):  # the network's code branches on the size
+            small = large * small.max() / large.max()
+        steps = (samples - _TRACED_SIZES[0]) / (_TRACED_SIZES[1] - _TRACED_SIZES[0])
+        return replace(self.large, activations=small + (large - small) * steps)
 
-    def kept_before(self, module: str, samples: int) -> float:
-        return _at(samples, self.small.kept_before[module], self.large.kept_before[module])  # type: ignore[no-any-return]
+
+def splits_norms(task: Task, layout: Layout) -> bool:
+    """Whether BatchNorm runs on several groups, each of which then keeps the output of a fused activation."""
+    rows = layout.micro_batch * max(one.views for one in task.passes)
+    return layout.norm_batch is not None and rows >= 2 * layout.norm_batch
 
 
 def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Footprint:
-    """For this layout's precision and recomputation, on one device."""
-    plain = replace(layout, stages=1, replicas=1, shards=1, cuts=(), norm_batch=None)
+    """For this layout's precision, recomputation and `splits_norms`, on one device."""
+    norm_batch = 1 if splits_norms(task, layout) else None
+    plain = replace(layout, stages=1, replicas=1, shards=1, cuts=(), norm_batch=norm_batch)
     network = copy.deepcopy(task.network, {id(tensor): tensor for _, _, tensor in _own_tensors(task.network)})
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[int, Tensor] = {}
@@ -74,38 +72,31 @@ def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Fo
         return Footprint(*(_trace(task, placed, samples, layout.batch_size) for samples in _TRACED_SIZES))
 
 
-def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> _Trace:
+def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> Timeline:
     weights = [weight for weight in placed.weights.values() if weight.requires_grad]
-    meter, kept_before = _Meter(placed.network), dict[str, float]()
-
-    def mark(name: str, *_: object) -> None:
-        if not meter.is_going_back and torch.is_grad_enabled():
-            starts.setdefault(name, meter.alive)
-
+    meter = _Meter(placed.network)
     with ExitStack() as stack:
         for name, module in placed.network.named_modules():
-            stack.enter_context(module.register_forward_pre_hook(partial(mark, name)))
+            stack.enter_context(module.register_forward_pre_hook(partial(meter.enter_module, name)))
+            stack.enter_context(module.register_forward_hook(meter.leave_module))
         for weight in weights:
             stack.enter_context(weight.register_post_accumulate_grad_hook(meter.take_gradient))
         stack.enter_context(meter)
         outputs: list[Tensors] = []
         for one, example in zip(task.passes, task.example_inputs(samples), strict=True):
-            at_start, starts = meter.alive, dict[str, int]()
             inputs, rows = map_tensors(_blank, example), len(first_tensor(example))
             keys = torch.empty(2, rows, dtype=torch.int64, device="cpu")
+            placed.norm_groups.norm_batch = rows // 2  # two groups keep as much as any larger number
             with torch.set_grad_enabled(one.is_trained):
                 outputs += placed.run((inputs,), rows, keys)
             del inputs
-            for name, alive in (starts | {"": meter.alive}).items():
-                kept_before[name] = kept_before.get(name, 0.0) + alive - at_start
         loss = _loss(task, [floats_as(torch.float32, output) for output in outputs], samples, batch_size)
         outputs.clear()
-        meter.is_going_back = True
+        meter.turn_back()
         loss.backward()
     for weight in weights:
         weight.grad = None
-    activations, gradients = np.array(meter.history, np.float64).T
-    return _Trace(activations, gradients / max(1.0, gradients.max()), kept_before)
+    return meter.timeline()
 
 
 def _loss(task: Task, outputs: list[Tensors], samples: int, batch_size: int) -> Tensor:
@@ -130,9 +121,13 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.alive, self.is_going_back = 0, False
-        self.history: list[tuple[int, int]] = []
-        self._gradients = 0
+        self._alive = self._gradients = self._origin = 0
+        self._history: list[tuple[int, int, int, int, int]] = []
+        self._calls: list[Call] = []
+        self._open_calls: list[int] = []
+        self._nodes_made: list[int] = []
+        """Autograd's count at each moment of the forward pass, which leads from a node back to its operation."""
+        self._is_going_back = False
         self._resting = [tensor.untyped_storage() for _, _, tensor in _own_tensors(network)]
         self._sizes = dict.fromkeys(map(id, self._resting), 0)
 
@@ -141,23 +136,69 @@ class _Meter(TorchDispatchMode):
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
             if id(storage) not in self._sizes:
                 self._sizes[id(storage)] = storage.nbytes()
-                self.alive += storage.nbytes()
+                self._alive += storage.nbytes()
                 weakref.finalize(storage, self._release, id(storage))
-        self.history.append((self.alive, self._gradients))
+        self._record(*_weight_copies(func, args))
         return result
+
+    def enter_module(self, name: str, *_: object) -> None:
+        if not self._is_going_back:
+            self._open_calls.append(len(self._calls))
+            self._calls.append(Call(name, len(self._history), len(self._history)))
+            self._record()
+
+    def leave_module(self, *_: object) -> None:
+        if not self._is_going_back:
+            index = self._open_calls.pop()
+            self._calls[index] = replace(self._calls[index], end=len(self._history))
+
+    def turn_back(self) -> None:
+        self._record()
+        self._is_going_back = True
 
     def take_gradient(self, weight: Tensor) -> None:
         assert weight.grad is not None
         key = id(weight.grad.untyped_storage())
         size, self._sizes[key] = self._sizes.get(key, 0), 0
-        self.alive, self._gradients = self.alive - size, self._gradients + size
+        self._alive, self._gradients = self._alive - size, self._gradients + size
+        self._record()
+
+    def timeline(self) -> Timeline:
+        activations, gradients, workspace, reordered, origins = np.array(self._history, np.float64).T
+        shares = gradients / max(1.0, gradients.max())
+        return Timeline(
+            activations, shares, workspace, reordered, origins.astype(np.int64), len(self._nodes_made), self._calls
+        )
+
+    def _record(self, workspace: int = 0, reordered: int = 0) -> None:
+        if not self._is_going_back:
+            self._origin = len(self._history)
+            self._nodes_made.append(torch._C._autograd._get_sequence_nr())
+        elif (node := torch._C._current_autograd_node()) is not None:
+            # A node that accumulates a gradient has the highest number, and stays with the one before it.
+            self._origin = min(self._origin, bisect_right(self._nodes_made, node._sequence_nr()))
+        self._history.append((self._alive, self._gradients, workspace, reordered, self._origin))
 
     def _release(self, key: int) -> None:
-        self.alive -= self._sizes.pop(key)
+        self._alive -= self._sizes.pop(key)
 
 
-def _at(samples: int, small: Any, large: Any) -> Any:
-    return small + (large - small) * (samples - _TRACED_SIZES[0]) / (_TRACED_SIZES[1] - _TRACED_SIZES[0])
+def _weight_copies(func: Any, args: Any) -> tuple[int, int]:
+    """A convolution's `workspace` and `reordered`, which no trace can see.
+
+    oneDNN takes the weight in a blocked format. It makes the gradient in one too, with each group's channels padded
+    to whole vectors (256 times the size of a depthwise weight), and converts that in two steps.
+    """
+    is_backward = func is torch.ops.aten.convolution_backward.default
+    if not is_backward and func is not torch.ops.aten.convolution.default:
+        return 0, 0
+    weight = args[2 if is_backward else 1]
+    workspace = size = weight.numel() * weight.itemsize
+    if is_backward and args[10][1]:  # the weight's gradient is asked for
+        groups = args[9]
+        channels = (len(weight) // groups, weight.shape[1])
+        workspace += size * math.prod(count + -count % _VECTOR_WIDTH for count in channels) // math.prod(channels)
+    return workspace, 0 if weight.is_contiguous() else size
 
 
 def _own_tensors(network: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch.nn import Parameter
 
 from parfocal.config.sections.optimization import Optimizer
-from parfocal.core.contracts import ClassCenters, first_tensor
+from parfocal.core.contracts import TRAINED, ClassCenters, first_tensor
 from parfocal.core.patterns import lineage
 from parfocal.execution.centers.softmax import MOST_COSINES_KEPT
 from parfocal.execution.centers.table import rows_at_once, stored_keys
@@ -14,7 +14,11 @@ from parfocal.layout.arrangement import Layout
 from parfocal.optim.checks import state_bytes_per_value
 from parfocal.optim.optimizers import FUSABLE
 from parfocal.planner.footprint import Footprint
+from parfocal.planner.sharding import ShardedWeights, sharded_peak
 from parfocal.training.setup.assembly import Assembly
+
+MARGIN = 0.02
+"""Added to the peak, for what the trace leaves out: most kernels' scratch space, and the padding of shards."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Prediction:
     optimizer_state: int
     gradients: int
     activations: int
-    """With all else that lives only during a step: the batch, gathered weights, and a pipeline's buffers."""
+    """With all else that lives only during a step: the batch, gathered weights, buffers, and the margin."""
     traffic: int
     """What one device sends in each step."""
     centers: int = 0
@@ -42,8 +46,10 @@ class _Stage:
     stored: float
     resting: float
     gradients: float
+    reduced_gradients: float
+    """In the type in which they are summed over the replicas."""
     moments: float
-    blocks: list[float]
+    blocks: dict[str, float]
     """The stored weights of each block, which FSDP gathers one at a time."""
 
 
@@ -63,34 +69,40 @@ def _predict_stage(
     images = [first_tensor(inputs) for inputs in assembly.task.example_inputs(1)]
     views = sum(tensor.numel() for tensor in images)
     # Per sample, at the stage's two ends. The profile saw the first view alone.
-    crossing = [assembly.profile.input_bytes[cut] * views / images[0][0].numel() for cut in (start, end) if cut]
-    gradients = part.gradients / shards
+    crossing = {cut: assembly.profile.input_bytes[cut] * views / images[0][0].numel() for cut in (start, end) if cut}
+    gradients, timeline = part.gradients / shards, footprint.at(micro)
+    outside_blocks = part.stored - sum(part.blocks.values())
     transient = 0.0 if start else views * layout.share  # the uint8 batch
     if layout.stages > 1:
-        kept = footprint.kept_before(end, micro) - (footprint.kept_before(start, micro) if start else 0)
+        modules = _modules(assembly, layout, stage)
+        kept, working = timeline.of_stage(modules, timeline.workspace + timeline.reordered * (shards > 1))
+        kept += (crossing[start] if start else 4 * views) * micro  # its own copy of its input
         in_flight = min(passes, layout.stages - stage) if layout.settings.pipeline_schedule == "1f1b" else passes
-        working = footprint.peak(micro) - footprint.kept_before("", micro)
-        transient += in_flight * kept + working + sum(crossing) * layout.share  # it has a buffer for each micro-batch
+        buffers = sum(crossing.values()) * layout.share  # one for each micro-batch
+        transient += in_flight * kept + working + buffers
         if shards > 1:  # weights and gradients stay whole until the step's last micro-batch is done
-            transient += part.stored + part.gradients - gradients
-    elif passes == 1 and (layout.replicas == 1 or shards > 1):  # the gradients appear as the activations go
-        transient += footprint.peak(micro, gradients) - gradients
+            transient += part.stored + max(part.gradients, part.reduced_gradients) - gradients
+    elif shards > 1:
+        sharded = ShardedWeights(part.blocks, outside_blocks, part.gradients, part.reduced_gradients)
+        transient += sharded_peak(timeline, sharded, layout) - gradients
+        # A teacher's weights outside the blocks stay gathered too.
+        transient += outside_blocks * len({one.weights for one in assembly.task.passes} - {TRAINED})
     else:
-        transient += footprint.peak(micro)
-    if shards > 1 and layout.stages == 1:
-        # What is in no block, the block at work and the next, and the buffers that they are gathered and reduced in.
-        transient += part.stored - sum(part.blocks) + 3 * max(part.blocks, default=0)
-    elif shards == 1 and layout.replicas > 1 and passes > 1:
+        # Unless an earlier pass or DDP holds the gradients, they appear as the activations go.
+        missing = (1 - timeline.gradients) * gradients * (passes == 1 and layout.replicas == 1)
+        transient += (timeline.activations + timeline.workspace - missing).max()
+    if shards == 1 and layout.replicas > 1 and passes > 1:
         transient += gradients  # DDP's buckets, while the gradients are still added up beside them
     if assembly.optimization.settings.name not in FUSABLE:
         transient = max(transient, 2 * gradients)
     weights, moments = part.resting / shards, part.moments / shards
     peak = weights + moments + gradients + transient
-    traffic = _reduction_traffic(layout, part, passes) + sum(crossing) * layout.share
+    traffic = _reduction_traffic(layout, part, passes) + sum(crossing.values()) * layout.share
     centers = 0.0
     if assembly.task.centers is not None and not end:
         centers, working, sent = _weigh_centers(assembly.task.centers, assembly.optimization.settings, layout)
         peak, transient, traffic = peak + centers + working, transient + working, traffic + sent
+    peak, transient = peak + MARGIN * peak, transient + MARGIN * peak
     return Prediction(str(layout), *map(round, (peak, weights, moments, gradients, transient, traffic, centers)))
 
 
@@ -119,7 +131,8 @@ def _reduction_traffic(layout: Layout, part: _Stage, passes: int) -> float:
         return between_copies
     if layout.stages > 1:
         return (shards - 1) / shards * (part.stored + part.gradients) + between_copies
-    return passes * ((shards - 1) / shards * (part.stored + sum(part.blocks) + part.gradients) + between_copies)
+    gathered = part.stored + sum(part.blocks.values())
+    return passes * ((shards - 1) / shards * (gathered + part.gradients) + between_copies)
 
 
 def _bounds(layout: Layout, stage: int) -> tuple[str, str]:
@@ -128,16 +141,19 @@ def _bounds(layout: Layout, stage: int) -> tuple[str, str]:
     return edges[pieces.start], edges[pieces.stop]
 
 
+def _modules(assembly: Assembly, layout: Layout, stage: int) -> set[str]:
+    """Those that start in this stage."""
+    order, (start, end) = list(assembly.profile.calls), _bounds(layout, stage)
+    return set(order[order.index(start) : order.index(end) if end else None])
+
+
 def _weigh(assembly: Assembly, layout: Layout, stage: int, moment_bytes: float) -> _Stage:
-    network, precision = assembly.task.network, layout.precision
-    order = {name: place for place, name in enumerate(assembly.profile.calls)}
-    start, end = _bounds(layout, stage)
-    places = range(order[start], order[end] if end else len(order))
-    stored = resting = gradients = moments = 0.0
+    network, precision, modules = assembly.task.network, layout.precision, _modules(assembly, layout, stage)
+    stored = resting = gradients = reduced = moments = 0.0
     blocks = dict.fromkeys(layout.blocks, 0.0)
     for name, tensor in (*network.named_parameters(), *network.named_buffers()):
         owners = lineage(name)[:-1]
-        if next((order[owner] for owner in reversed(owners) if owner in order), 0) not in places:
+        if next((owner for owner in reversed(owners) if owner in assembly.profile.calls), "") not in modules:
             continue
         module, count = owners[-1] if owners else "", tensor.numel()
         is_weight = isinstance(tensor, Parameter)
@@ -152,8 +168,9 @@ def _weigh(assembly: Assembly, layout: Layout, stage: int, moment_bytes: float) 
             blocks[block] += size * is_weight
         if tensor.requires_grad:
             gradients += size if layout.shards > 1 else count * precision.gradient_dtype.itemsize
+            reduced += count * precision.gradient_dtype.itemsize
             moments += count * moment_bytes
-    return _Stage(stored, resting, gradients, moments, list(blocks.values()))
+    return _Stage(stored, resting, gradients, reduced, moments, blocks)
 
 
 def _moment_bytes(assembly: Assembly, half_momentum: bool) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 from parfocal.core.errors import BadInputError
 from parfocal.layout.arrangement import Layout, Machine, arrange, micro_batch_sizes
-from parfocal.planner.footprint import Footprint, measure_footprint
+from parfocal.planner.footprint import Footprint, measure_footprint, splits_norms
 from parfocal.planner.memory import Prediction, predict
 from parfocal.training.setup.assembly import Assembly
 
@@ -27,7 +27,7 @@ class Proposal:
 class Planner:
     assembly: Assembly
     machine: Machine
-    _footprints: dict[tuple[str, ...], Footprint] = field(default_factory=dict)
+    _footprints: dict[tuple[tuple[str, ...], bool], Footprint] = field(default_factory=dict)
 
     def arranged(self, **keys: Any) -> Layout:
         assembly = self.assembly
@@ -37,9 +37,10 @@ class Planner:
         )
 
     def predict(self, layout: Layout) -> Prediction:
-        if layout.recomputed not in self._footprints:
-            self._footprints[layout.recomputed] = measure_footprint(self.assembly.task, self.assembly.profile, layout)
-        return predict(self.assembly, layout, self._footprints[layout.recomputed])
+        key = layout.recomputed, splits_norms(self.assembly.task, layout)
+        if key not in self._footprints:
+            self._footprints[key] = measure_footprint(self.assembly.task, self.assembly.profile, layout)
+        return predict(self.assembly, layout, self._footprints[key])
 
     def fits(self, prediction: Prediction) -> bool:
         return prediction.peak_memory <= USABLE_SHARE * (self.machine.memory or 0)
