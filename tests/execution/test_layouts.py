@@ -194,6 +194,7 @@ def test_a_step_adds_few_operators_to_the_networks_own_however_deep_it_is(depths
     model = {"model.name": "resnet10t", "model.args": {"layers": depths, "channels": [8] * 4}, "train.batch_size": 128}
     bench = Bench(TINY_CNN | model | {"train.norm_batch": "auto"}, ProcessGroup(torch.device("meta")))
     batch, plain = bench.batch(0), timm.create_model("resnet10t", **model["model.args"]).to("meta")
+    bench.executor.backward(batch)
     with Counting() as ours:
         bench.executor.backward(batch)
     with Counting() as theirs:

@@ -11,8 +11,8 @@ from parfocal.layout.precision import Precision
 from parfocal.models.profile import NetworkProfile
 
 
-def with_kernels(network, precision="fp32"):
+def with_kernels(network, precision="fp32", profile=None):
     """A copy as the executor would place it on one CPU, in the same memory format."""
     layout = Layout(Execution(), Precision(precision), 2, None, 1, 1, 1, (), (), (), 2)
     mesh = Mesh(ProcessGroup(torch.device("cpu")), layout)
-    return PlacedNetwork(copy.deepcopy(network), NetworkProfile(), mesh, without=["channels_last"]).network
+    return PlacedNetwork(copy.deepcopy(network), profile or NetworkProfile(), mesh, without=["channels_last"]).network

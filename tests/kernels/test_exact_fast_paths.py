@@ -105,7 +105,7 @@ def test_the_deployed_logits_are_those_of_the_networks_own_call(change):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_kernels_leave_changed_layers_alone(precision, monkeypatch):
-    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.cpu_convolution.gains_here"):
+    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.convolution_gradients.products_gain"):
         monkeypatch.setattr(f"parfocal.{machine}", lambda: True)
     monkeypatch.setattr("parfocal.kernels.cpu_half.is_slow", lambda *_: precision == "fp16")
     layers = [nn.Conv2d(3, 32, 1, 2), nn.Conv2d(32, 32, 3), nn.ReLU6(True), weight_norm(nn.Linear(6, 6))]
@@ -121,7 +121,7 @@ def test_kernels_leave_changed_layers_alone(precision, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="it needs oneDNN")
 def test_kernels_follow_autocast_and_second_derivatives_inside_a_network(monkeypatch):
-    for machine in ("cpu_linear.mkl_is_slow", "cpu_convolution.gains_here"):
+    for machine in ("cpu_linear.mkl_is_slow", "convolution_gradients.products_gain"):
         monkeypatch.setattr(f"parfocal.kernels.{machine}", lambda: True)
     plain = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
     fast = with_kernels(plain)
@@ -193,7 +193,7 @@ def test_channels_last_is_for_networks_that_compute_the_same_with_it(layers, tak
     ],
 )
 def test_without_fast_paths_the_layers_are_pytorchs_own(settings, monkeypatch):
-    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.cpu_convolution.gains_here"):
+    for machine in ("kernels.cpu_linear.mkl_is_slow", "kernels.convolution_gradients.products_gain"):
         monkeypatch.setattr(f"parfocal.{machine}", lambda: True)
 
     def replaced(network):

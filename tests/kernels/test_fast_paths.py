@@ -13,7 +13,7 @@ from kernels.placing import with_kernels
 from torch import nn
 
 from parfocal.execution.state import network_tensors
-from parfocal.kernels.cpu_convolution import use_patch_gradients
+from parfocal.kernels.cpu_convolution import speed_up_convolutions
 from parfocal.kernels.cpu_half import compute_in_fp32
 from parfocal.kernels.cpu_linear import use_onednn
 
@@ -29,17 +29,19 @@ from support import (
 )
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
     "geometry",
     [{"kernel_size": 3, "padding": 1}, {"kernel_size": (3, 2), "stride": (2, 3), "padding": (0, 2), "bias": False}],
 )
 @pytest.mark.parametrize("winograd_from", [1, 128])
-def test_patch_gradients_are_pytorchs(geometry, layout, winograd_from, monkeypatch):
-    monkeypatch.setattr("parfocal.kernels.cpu_convolution._WINOGRAD_CHANNELS", winograd_from)
+def test_patch_gradients_are_pytorchs(geometry, winograd_from, monkeypatch):
+    layout = torch.channels_last
+    for gate in ("products_gain", "has_onednn"):
+        monkeypatch.setattr(f"parfocal.kernels.convolution_gradients.{gate}", lambda: True)
+    monkeypatch.setattr("parfocal.kernels.convolution_gradients._WINOGRAD_CHANNELS", winograd_from)
     stock = nn.Conv2d(32, 5, **geometry).double().to(memory_format=layout)
     fast = copy.deepcopy(stock)
-    use_patch_gradients(fast)
+    speed_up_convolutions(fast)
     images = torch.randn(7, 32, 33, 30, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
     assert "_Convolution" in type(fast(images).grad_fn).__name__
     ours, theirs = (

@@ -40,10 +40,11 @@ def test_the_proposal_grows_less_simple_as_the_memory_shrinks():
 
 
 def test_a_proposal_can_be_run():
-    proposal = parfocal.plan("synthetic", TINY_VIT, devices=1, memory=1_500_000).execution
+    settings = TINY_VIT | {"model.args": VIT_SHAPE}
+    proposal = parfocal.plan("synthetic", settings, devices=1, memory=1_200_000).execution
     assert proposal["micro_batch"] < 8
     assert parfocal.align(
-        "synthetic", TINY_VIT | {f"execution.{key}": value for key, value in proposal.items()}
+        "synthetic", settings | {f"execution.{key}": value for key, value in proposal.items()}
     ).aligned
 
 

@@ -1,28 +1,29 @@
 """Each layer's mean squared output: enough to tell where two forward passes part, and it adds up over any layout."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 Energies = dict[str, tuple[float, int]]
 """The sum of squares and the count of each layer's outputs, in the order in which the layers finish."""
 
 
 @contextmanager
-def watching(network: nn.Module | None) -> Iterator[Energies]:
+def watching(network: nn.Module | None, but: Collection[nn.Module] = ()) -> Iterator[Energies]:
     energies: Energies = {}
+    modules = network.named_modules() if network is not None else ()
+    names = {module: name or "the network" for name, module in modules if module not in but}
 
-    def note(name: str, _: nn.Module, __: object, output: object) -> None:
-        if isinstance(output, Tensor) and torch.is_grad_enabled():  # which leaves out trial passes
-            total, count = energies.get(name, (0.0, 0))
-            energies[name] = total + float(output.detach().float().square().sum()), count + output.numel()
+    def note(module: nn.Module, _: object, output: object) -> None:
+        if module in names and isinstance(output, Tensor) and torch.is_grad_enabled():  # which leaves out trial passes
+            total, count = energies.get(names[module], (0.0, 0))
+            energies[names[module]] = total + float(output.detach().float().square().sum()), count + output.numel()
 
-    with ExitStack() as stack:
-        for name, module in network.named_modules() if network is not None else ():
-            stack.enter_context(module.register_forward_hook(partial(note, name or "the network")))
+    # A hook on a module itself would turn off the fast paths, which are on trial too.
+    with register_module_forward_hook(note) if names else nullcontext():
         yield energies
 
 

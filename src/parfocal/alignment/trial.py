@@ -108,7 +108,8 @@ class Trial:
         executor = self._executor
         before, loss_scale = self._state(), float(executor.scaler.scale)
         # Hooks would break a compiled graph into pieces, and it is the whole graph that is on trial.
-        with watching(None if self._layout.settings.compile else executor.placed[TRAINED].network) as energies:
+        placed = executor.placed[TRAINED]
+        with watching(None if self._layout.settings.compile else placed.network, placed.fused) as energies:
             pending = executor.backward(batch)
         found = {
             name: weight.grad for name, weight in executor.optimizer_step.weights.items() if weight.grad is not None

@@ -115,6 +115,11 @@ class Train(Section):
         return 64 if self.batch_size == "auto" else self.batch_size
 
     @property
+    def is_of_first_release(self) -> bool:
+        """Of a resolved recipe: whether its run began with 0.1.0, which alone leaves `masks` open."""
+        return self.masks == "auto"
+
+    @property
     def has_length(self) -> bool:
         return any(getattr(self, key) is not None for key in LENGTH_KEYS)
 

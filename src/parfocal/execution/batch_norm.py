@@ -27,6 +27,9 @@ class NormGroups:
         for norm in batch_norms(network).values():
             replace_forward(norm, _in_groups, self, norm, norm.forward)
 
+    def is_one_group(self) -> bool:
+        return self.groups == 1 and self.across is None
+
     def set_rows(self, rows: int) -> None:
         self.groups = max(1, rows // self.norm_batch) if self.norm_batch else 1
 

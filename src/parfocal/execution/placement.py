@@ -17,6 +17,7 @@ from parfocal.execution.transforms import TRANSFORMS
 from parfocal.kernels.feature_cache import trained_head
 from parfocal.layout.arrangement import Layout
 from parfocal.layout.partition import Pieces, Root, Values
+from parfocal.layout.precision import Precision
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.profile import NetworkProfile
@@ -46,11 +47,13 @@ class PlacedNetwork:
         self.network, self.profile, self.mesh, self.layout = network, profile, mesh, mesh.layout
         self.is_trained, self.repeats_inputs = ema_model is None, repeats_inputs
         self._mode = (self.is_trained, ema_model.training_modules if ema_model else ())
-        self.root = Root(network)
+        self.root, self._precision = Root(network), self.layout.precision
         self.trained_head = trained_head(network, profile) if self.is_trained else None
         """Found now, while the network's own methods can still be told from those that transforms put there."""
         self.random_layers = RandomLayers(network, {})
         self.norm_groups = NormGroups(self.layout.norm_batch, mesh.norm_group)
+        self.fused: set[nn.Module] = set()
+        """The modules whose output is that of a later one."""
         self.pieces: Pieces | None = None
         self.reduced_by_hand: list[nn.Parameter] = []
         self.entry: nn.Module = self.root
@@ -68,7 +71,7 @@ class PlacedNetwork:
 
     def run(self, values: Values, rows: int, keys: Tensor | None) -> Values:
         """This process's pieces of one pass over `rows` rows. Call it within `entry`."""
-        with self._passing(rows, keys), self.layout.precision.autocast(self.mesh.device):
+        with self._passing(rows, keys), self._precision.autocast(self.mesh.device):
             if self.pieces is None:
                 return (call_network(self.network, *values),)
             return self.pieces.run(self.root, self.layout.pieces(self.mesh.stage), values)
@@ -89,9 +92,12 @@ class PlacedNetwork:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         set_training(self.network, False)
+        if self.mesh.device.type == "cpu" and self.layout.settings.precision == "auto":
+            self._precision = Precision()  # so that a run's scores are the very ones that `eval` gives
         try:
             yield
         finally:
+            self._precision = self.layout.precision
             set_training(self.network, *self._mode)
             self.reshard()
 
@@ -105,7 +111,7 @@ class PlacedNetwork:
     def _passing(self, rows: int, keys: Tensor | None, calls: Mapping[str, int] | None = None) -> Iterator[None]:
         self._rows = rows
         self.norm_groups.set_rows(rows)
-        with self.random_layers.keyed(keys, calls), self.layout.precision.wide_norms(self.mesh.device):
+        with self.random_layers.keyed(keys, calls), self._precision.wide_norms(self.mesh.device):
             yield
 
     def checkpointed(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,11 +12,21 @@ import torch
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.patterns import outermost
 from parfocal.distributed.data_parallel import replicate, shard
-from parfocal.kernels import class_token, cpu_convolution, cpu_half, cpu_linear, relu6, strided_pointwise
+from parfocal.kernels import (
+    activations,
+    class_token,
+    conv_norm,
+    cpu_convolution,
+    cpu_half,
+    cpu_linear,
+    squeeze_excite,
+    strided_pointwise,
+)
 from parfocal.kernels.feature_cache import FeatureCache
 from parfocal.kernels.forward import replace_forward
 from parfocal.layout.blocks import holds_cut
 from parfocal.layout.partition import cut_network
+from parfocal.layout.precision import Precision
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.memory_format import choose_memory_format, to_channels_last
 
@@ -42,12 +52,26 @@ def _takes_kernels(placed: "PlacedNetwork") -> bool:
 
 
 def _takes_cpu_kernels(placed: "PlacedNetwork") -> bool:
-    return _takes_kernels(placed) and placed.mesh.device.type == "cpu" and placed.layout.precision.name == "fp32"
+    """In half precision only where the CPU has instructions for it, and autocast alone decides the types."""
+    device, precision = placed.mesh.device, placed.layout.precision
+    is_autocast = precision == Precision("bf16") and not cpu_half.is_slow(device, precision.dtype)
+    return _takes_kernels(placed) and device.type == "cpu" and (precision.name == "fp32" or is_autocast)
 
 
 def _reads_class_token(placed: "PlacedNetwork") -> bool:
     block = class_token.last_block(placed.network) if _is_float(placed) and placed.profile.takes_images_alone else None
     return block is not None and not holds_cut(block, placed.layout.cuts)
+
+
+def _may_fuse(placed: "PlacedNetwork") -> bool:
+    """One module must be able to reach the weights of another."""
+    layout = placed.layout
+    return _takes_cpu_kernels(placed) and not layout.cuts and layout.shards == 1
+
+
+def _fuse_norms(placed: "PlacedNetwork") -> None:
+    fusion = conv_norm.Fusion(placed.layout.settings.uses("cpu_convolution"), False, placed.norm_groups.is_one_group)
+    placed.fused = conv_norm.fuse_norms(placed.network, placed.profile.sole_readers, fusion)
 
 
 def _has_fixed_backbone(placed: "PlacedNetwork") -> bool:
@@ -103,7 +127,7 @@ def _cache_features(placed: "PlacedNetwork") -> None:
     replace_forward(placed.network, cache)
 
 
-KERNELS = ("class_token", "relu6", "cpu_half", "cpu_convolution", "cpu_linear")
+KERNELS = ("class_token", "conv_norm", "squeeze_excite", "relu6", "cpu_half", "cpu_convolution", "cpu_linear")
 """The transforms that put Parfocal's own code in the place of a library's."""
 
 TRANSFORMS = (
@@ -114,17 +138,15 @@ TRANSFORMS = (
     # A kernel takes only a module that nothing has replaced yet. So they come before every wrapper, and the one that
     # needs a whole block untouched comes before those for single layers.
     Transform("class_token", _reads_class_token, lambda p: class_token.keep_class_token(p.network)),
-    Transform("relu6", _takes_kernels, lambda p: relu6.keep_no_copy(p.network)),
+    Transform("conv_norm", _may_fuse, _fuse_norms),
+    Transform("squeeze_excite", _may_fuse, lambda p: squeeze_excite.fuse_gates(p.network)),
+    Transform("relu6", _takes_kernels, lambda p: activations.clip_without_copy(p.network)),
     Transform(
         "cpu_half",
         lambda p: _takes_kernels(p) and cpu_half.is_slow(p.mesh.device, p.layout.precision.dtype),
         lambda p: cpu_half.compute_in_fp32(p.network),
     ),
-    Transform(
-        "cpu_convolution",
-        lambda p: _takes_cpu_kernels(p) and cpu_convolution.gains_here(),
-        lambda p: cpu_convolution.use_patch_gradients(p.network),
-    ),
+    Transform("cpu_convolution", _takes_cpu_kernels, lambda p: cpu_convolution.speed_up_convolutions(p.network)),
     Transform(
         "cpu_linear",
         lambda p: _takes_cpu_kernels(p) and cpu_linear.mkl_is_slow(),

@@ -14,10 +14,10 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.loading import load_model
 from parfocal.inference.source import find_model
+from parfocal.kernels.inference import speed_up
 from parfocal.layout.devices import find_device
 from parfocal.models.familiar import MOST_IMAGES, Familiar
 from parfocal.models.heads import head_modules, scale_head
-from parfocal.models.memory_format import choose_memory_format
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.stored import write_weights
 from parfocal.prediction.model import Model
@@ -34,7 +34,7 @@ def calibrate(record: RunRecord, folder: RunFolder, execution: Execution) -> Non
     with quiet():  # training has said it all
         splits = evaluator.data.open()
     network = source.load_network().to(device := find_device(execution.device))
-    choose_memory_format(network, fast=execution.uses("channels_last"))
+    speed_up(network, metadata.preprocessing.shape, execution, device, is_constant=False)  # its head will be scaled
     model = load_model(source, ProcessGroup(device), network)
     unseen = [images for name, images in splits.val.items() if not splits.leak(VAL + name)]
     held_out, outputs, embeddings = (

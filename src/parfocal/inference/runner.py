@@ -13,8 +13,8 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.inference.onnx_model import OnnxModel
 from parfocal.inference.source import ModelSource
+from parfocal.kernels.inference import speed_up
 from parfocal.layout.precision import Precision
-from parfocal.models.memory_format import choose_memory_format
 from parfocal.prediction.stream import fitting_batch
 
 Forward = Callable[[Tensor], Sequence[Tensor]]
@@ -41,7 +41,7 @@ def forward_of(source: ModelSource, device: torch.device, model: Forward | None 
         model = OnnxModel(source.file)
     elif model is None:
         model = source.load_network().to(device)
-        choose_memory_format(model, fast=execution.uses("channels_last"))
+        speed_up(model, source.metadata.preprocessing.shape, execution, device, is_constant=True)
     precision = Precision() if execution.precision == "auto" else Precision(execution.precision)
 
     def forward(images: Tensor) -> Sequence[Tensor]:

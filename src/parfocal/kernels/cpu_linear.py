@@ -10,18 +10,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import are_ordinary, is_exactly
+from parfocal.models.stock import are_plain, is_exactly
 
 _FEWEST_ROWS = 128
 """With fewer, packing the weight costs more than is gained."""
+_FEWEST_PRODUCTS = 1 << 23
+"""With fewer, so does the call."""
+
+
+@cache
+def has_onednn() -> bool:
+    """With its fused operators. On Arm they have not been tried."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @cache
 def mkl_is_slow() -> bool:
     about = Path("/proc/cpuinfo")
     is_amd = "AuthenticAMD" in (about.read_text() if about.exists() else platform.processor())
-    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return is_amd and has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,8 +46,9 @@ def use_onednn(network: nn.Module) -> None:
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    is_plain = input.dtype == torch.float32 and are_ordinary(input, module.weight)
-    if not is_plain or input.numel() < _FEWEST_ROWS * module.in_features:
+    is_plain = input.dtype == torch.float32 and are_plain(input, module.weight) and not torch.is_autocast_enabled("cpu")
+    is_large = input.numel() >= max(_FEWEST_ROWS * module.in_features, _FEWEST_PRODUCTS / max(1, module.out_features))
+    if not (is_plain and is_large):
         return functional.linear(input, module.weight, module.bias)
     return _Linear.apply(input, module.weight, module.bias)  # type: ignore[no-any-return]
 

@@ -15,6 +15,7 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.seeding import borrowed_globals
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import draws_at_random
+from parfocal.models.wiring import sole_readers
 
 Signature = tuple[str, ...]
 """The names of a pass's inputs. Empty for the images alone."""
@@ -40,6 +41,9 @@ class NetworkProfile:
     """The modules that take one tensor, are called once, and give the network's output. The innermost is first."""
     undrawn: set[str] = field(default_factory=set)
     """The modules that are reached before anything has drawn from PyTorch's generator, in whatever way."""
+
+    sole_readers: dict[str, str] = field(default_factory=dict)
+    """For a convolution, a BatchNorm, an activation or an identity: the one module that reads its output, if there is no other."""
 
     @property
     def takes_images_alone(self) -> bool:
@@ -67,6 +71,7 @@ def profile_task(task: Task, samples: int, device: torch.device | None = None) -
         profile.signatures += other.signatures
         profile.calls |= other.calls
         profile.drawing |= other.drawing
+        profile.sole_readers = dict(profile.sole_readers.items() & other.sole_readers.items())
     profile.unused = set.intersection(*unused)
     return profile
 
@@ -123,6 +128,7 @@ def profile_network(network: nn.Module, inputs: Tensors) -> NetworkProfile:
             f"In training mode the network returns a {type(output).__name__}, not one tensor or a mapping of "
             "names to tensors. Turn off auxiliary outputs in model.args."
         )
+    profile.sole_readers = sole_readers(network, inputs)
     profile.endings = [name for name, *_ in latest if name and profile.calls[name] == 1]
     used = _leaves(outputs)
     profile.unused = {

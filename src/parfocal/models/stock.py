@@ -2,7 +2,6 @@
 
 from typing import Any, TypeGuard, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
@@ -22,7 +21,11 @@ def is_unchanged(module: nn.Module) -> bool:
 
 def is_stock(module: nn.Module) -> bool:
     """Unchanged and without hooks, so that a call of it may be skipped, or given other inputs."""
-    return is_unchanged(module) and not any(getattr(module, hooks) for hooks in _HOOKS)
+    return is_unchanged(module) and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _HOOKS)
 
 
 def is_exactly(module: nn.Module, kind: type[M]) -> TypeGuard[M]:
@@ -30,9 +33,9 @@ def is_exactly(module: nn.Module, kind: type[M]) -> TypeGuard[M]:
     return type(module) is kind and is_unchanged(module)
 
 
-def are_ordinary(*tensors: Tensor) -> bool:
-    """No tensor subclass, and no autocast inside the network, would have PyTorch compute something else from them."""
-    return all(type(one) in (Tensor, nn.Parameter) for one in tensors) and not torch.is_autocast_enabled("cpu")
+def are_plain(*tensors: Tensor) -> bool:
+    """No tensor subclass would have PyTorch compute something else from them."""
+    return all(type(one) in (Tensor, nn.Parameter) for one in tensors)
 
 
 def _is_of_a_library(part: Any) -> bool:

@@ -23,6 +23,7 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.transforms import KERNELS
 from parfocal.layout.arrangement import Layout
+from parfocal.models.layers.noise import CoinTables
 from parfocal.models.profile import NetworkProfile
 from parfocal.planner.timeline import Call, Timeline
 
@@ -75,6 +76,8 @@ def measure_footprint(task: Task, profile: NetworkProfile, layout: Layout) -> Fo
 def _trace(task: Task, placed: PlacedNetwork, samples: int, batch_size: int) -> Timeline:
     weights = [weight for weight in placed.weights.values() if weight.requires_grad]
     meter = _Meter(placed.network)
+    if placed.random_layers.tables is not None:  # so that each trace counts them
+        placed.random_layers.tables = CoinTables()
     with ExitStack() as stack:
         for name, module in placed.network.named_modules():
             stack.enter_context(module.register_forward_pre_hook(partial(meter.enter_module, name)))

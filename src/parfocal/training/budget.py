@@ -12,14 +12,15 @@ from torch import nn
 
 from parfocal.config.durations import Clock
 from parfocal.config.recipe import Recipe
+from parfocal.config.sections.execution import Execution
 from parfocal.core.contracts import TRAINED
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log, quiet
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
+from parfocal.kernels.inference import speed_up
 from parfocal.models.familiar import MOST_IMAGES
-from parfocal.models.memory_format import to_channels_last
 from parfocal.prediction.heat_maps import REPORTED_IMAGES, REPORTED_LEVELS, passes
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 
@@ -33,8 +34,10 @@ _SECONDS_TO_END = 2.0
 
 
 @torch.no_grad()
-def seconds_per_image(network: nn.Module, shape: tuple[int, int, int], device: torch.device) -> float:
-    to_channels_last(network.eval().to(device))
+def seconds_per_image(
+    network: nn.Module, shape: tuple[int, int, int], settings: Execution, device: torch.device
+) -> float:
+    speed_up(network.eval().to(device), shape, settings, device, is_constant=True)
     images = torch.randn(4 if device.type == "cpu" else 64, *shape, generator=torch.Generator()).to(device)
     for _ in range(2):
         start = time.perf_counter()

@@ -1,6 +1,7 @@
 """The task's work before step 0, and what it shows of the data."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,8 +16,8 @@ from parfocal.data.splits.task_data import task_data
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
+from parfocal.kernels.inference import sped_up
 from parfocal.models.familiar import Familiar
-from parfocal.models.memory_format import choose_memory_format
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.setup.assembly import Assembly
 from parfocal.training.setup.qat import calibrated_state
@@ -43,13 +44,16 @@ def prepare(assembly: Assembly, eval_loader: EvalLoader, process_group: ProcessG
     eval_loader = replace(eval_loader, transform=unaugmented)
 
     def runner_for(network: nn.Module) -> BatchRunner:
-        choose_memory_format(network, fast=assembly.recipe.execution.uses("channels_last"))
+        shape, device = eval_loader.preprocessing.shape, process_group.device
+        fast_paths.enter_context(sped_up(network.to(device), shape, assembly.recipe.execution, device))
         return BatchRunner.of_whole(network, eval_loader, process_group)
 
     start = Start(assembly.needs_calibration)
-    if assembly.task.prepare(runner_for):
+    with ExitStack() as fast_paths:
+        if was_prepared := assembly.task.prepare(runner_for):
+            _cross_validate(start, assembly, runner_for)
+    if was_prepared:
         start.was_prepared = True
-        _cross_validate(start, assembly, runner_for)
         if (found := assembly.task.head_features()) and process_group.is_main and isinstance(found[0], Dataset):
             _study(start, assembly, found[0], found[1].numpy())
         for weight in assembly.task.network.cpu().parameters():

@@ -13,6 +13,8 @@ FAST_PATHS = (
     "class_token",
     "feature_cache",
     "channels_last",
+    "conv_norm",
+    "squeeze_excite",
     "relu6",
     "cpu_half",
     "cpu_convolution",
@@ -95,7 +97,7 @@ class Execution(Section):
     processes: Count = 1
     """Processes on this machine, launched for you. Under `torchrun`, its count is used."""
     precision: Auto | PrecisionName = "auto"
-    """`fp32`, `bf16` or `fp16`. `auto` is half precision on a GPU that is faster with it, else fp32."""
+    """`fp32`, `bf16` or `fp16`. `auto` is half precision on a GPU or CPU that is faster with it, else fp32."""
     half: Half = Half()
     loss_scale: LossScale = LossScale()
     centers: Centers = Centers()

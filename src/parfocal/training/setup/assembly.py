@@ -18,6 +18,7 @@ from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
+from parfocal.layout.cpu_precision import gains_from_bf16
 from parfocal.layout.devices import choose_precision, device_memory
 from parfocal.models.profile import NetworkProfile, profile_task
 from parfocal.models.weights.pretrained import Pretrained
@@ -39,6 +40,10 @@ class Assembly(BuiltTask):
 
     def layout(self, process_group: ProcessGroup) -> Layout:
         precision = choose_precision(self.recipe.execution.precision, process_group.device)
+        is_open = self.recipe.execution.precision == "auto" and process_group.device.type == "cpu"
+        # Hosts may differ, and all must compute alike.
+        if is_open and process_group.size == process_group.host_size:
+            precision = "bf16" if gains_from_bf16(self.recipe, self.task.network, self.profile) else precision
         machine = Machine(process_group.size, process_group.host_size, precision, device_memory(process_group.device))
         return arrange(self.recipe.execution, self.recipe.train, self.task, self.profile, machine, self.optimization)
 

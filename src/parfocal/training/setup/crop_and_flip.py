@@ -20,11 +20,11 @@ from parfocal.data.decode.pixels import Decoded, Pixels, decode_pixels
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.crops import CenterCrop
 from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.kernels.inference import speed_up
 from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.building import build_network, output_width
 from parfocal.models.handcrafted import HandcraftedFeatures
 from parfocal.models.heads import Embeddings, head_modules
-from parfocal.models.memory_format import to_channels_last
 from parfocal.training.setup.linear_probe import SAMPLES, Sample
 from parfocal.training.setup.request import BuildRequest, R
 
@@ -172,5 +172,6 @@ def starting_features(request: BuildRequest[Any], classes: int) -> nn.Module:
     if request.loads_weights:
         with quiet():  # the builder loads them too, and says what there is to say
             request.load_into(network, head_modules(network, classes), keep_head=False)
-    to_channels_last(network)
-    return (Embeddings(network, classes) if classes else network).eval().to(request.process_group.device)
+    features, device = Embeddings(network, classes) if classes else network, request.process_group.device
+    speed_up(features.eval().to(device), shape, request.recipe.execution, device, is_constant=True)
+    return features

@@ -175,7 +175,9 @@ class Trials:
         if (model.max_latency or model.max_size) and (exceeded := exceeded_limit(model, network, metadata)):
             return exceeded, seconds
         if deadline is not None:
-            seconds = seconds_per_image(network, request.preprocessing.shape, request.process_group.device)
+            seconds = seconds_per_image(
+                network, request.preprocessing.shape, request.recipe.execution, request.process_group.device
+            )
             is_last_resort = candidate.backbone in portfolio.STAND_INS and candidate.side <= min(
                 candidate.backbone.smaller, default=math.inf
             )
