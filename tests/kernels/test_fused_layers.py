@@ -98,8 +98,10 @@ def test_statistics_by_covariance_lose_few_digits_on_inputs_far_from_zero():
     inputs = images(16)[:, :1] + 0.2 * images(16) + 10  # and nearly grey
     fast = fused(copy.deepcopy(plain).float(), torch.float32)
     assert "_MomentsBackward" in nodes(copy.deepcopy(fast)(inputs.float().requires_grad_()))
-    found, exact = results(fast, inputs.float()), results(plain, inputs)
-    assert worst_error(found, exact) < 1e-3
+    found, stock = results(fast, inputs.float()), results(copy.deepcopy(plain).float(), inputs.float())
+    exact = results(plain, inputs)
+    assert worst_error(found, exact) < 10 * worst_error(stock, exact)
+    torch.testing.assert_close(found["output"].double(), exact["output"], rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

@@ -3,7 +3,7 @@ import pytest
 import parfocal
 from parfocal import BadInputError
 
-from support import TINY_DINO, TINY_VIT
+from support import TINY_DINO, TINY_VIT, VIT_SHAPE
 
 VIT_SMALL = {
     "model.name": "vit_small_patch16_224",

@@ -1,7 +1,9 @@
 """Batches as pure functions of their number, so that any worker of any rank can make any of them."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +16,7 @@ from parfocal.core.errors import BadInputError, ParfocalError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed, numpy_random, seed_globals
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decode.pixels import Pixels
+from parfocal.data.transforms.batched import BatchedAugmentation
 
 Transform = Callable[[Image.Image], Sequence[Pixels]]
 """From an opened image to its views."""
@@ -61,12 +64,12 @@ class Order:
         return int(self._latest_pass[1][place])
 
     def _pass(self, number: int) -> Indices:
-        random = numpy_random(self.seed, "order", number)
-        order = random.permutation(self.samples)
+        generator = numpy_random(self.seed, "order", number)
+        order = generator.permutation(self.samples)
         if self.balance is None:
             return order
-        chosen = self.balance.draw(order, random.rand())
-        return random.permutation(chosen) if self.shuffle else np.sort(chosen)
+        chosen = self.balance.draw(order, generator.rand())
+        return generator.permutation(chosen) if self.shuffle else np.sort(chosen)
 
 
 @dataclass
@@ -80,20 +83,25 @@ class TrainingBatches:
     rows: range
     targets: Tensor | None = None
     """A row for each image, to take the place of its class."""
+    batched: BatchedAugmentation | None = None
+    """Takes the place of the transform."""
 
     def __getitem__(self, step: int) -> Batch:
         skipped: list[str] = []
         with borrowed_globals():
             samples = [self._sample(step * self.batch_size + row, skipped) for row in self.rows]
-        batch = _collate(self.images, samples, skipped, step, self.rows.start)
+        stack: Any = np.stack if self.batched is None else self.batched.stack
+        batch = _collate(self.images, samples, skipped, step, self.rows.start, stack)
         return batch if self.targets is None else replace(batch, labels=self.targets[batch.indices])
 
     def _sample(self, position: int, skipped: list[str]) -> tuple[int, Sequence[Pixels]]:
         seed, index = self.order.seed, self.order.index_at(position)
+        transform: Any = self.batched or self.transform
+        seed_generators = seed_globals if self.batched is None else random.seed
         for attempt in range(_MOST_SUBSTITUTES):
-            seed_globals(derive_seed(seed, "augment", position))
+            seed_generators(derive_seed(seed, "augment", position))
             try:
-                return index, _views(self.images, index, self.transform)
+                return index, _views(self.images, index, transform)
             except UnreadableError as error:
                 skipped.append(self.images.name(index))
                 cause = error
@@ -138,13 +146,17 @@ def _views(images: Images, index: int, transform: Transform) -> Sequence[Pixels]
 
 
 def _collate(
-    images: Images, samples: list[tuple[int, Sequence[Pixels]]], skipped: list[str], step: int = 0, first_row: int = 0
+    images: Images,
+    samples: list[tuple[int, Sequence[Pixels]]],
+    skipped: list[str],
+    step: int = 0,
+    first_row: int = 0,
+    stack: Callable[[Sequence[Pixels]], Pixels] = np.stack,
 ) -> Batch:
     indices = [index for index, _ in samples]
     # Stacked as (N, H, W, C) and only viewed as (N, C, H, W): that is channels-last, with no copy.
     views = tuple(
-        torch.from_numpy(np.stack(view)).permute(0, 3, 1, 2)
-        for view in zip(*(views for _, views in samples), strict=True)
+        torch.from_numpy(stack(view)).permute(0, 3, 1, 2) for view in zip(*(views for _, views in samples), strict=True)
     )
     labels = torch.tensor([images.label(index) for index in indices], dtype=torch.int64)
     return Batch(views, labels, torch.tensor(indices, dtype=torch.int64), step, first_row, tuple(skipped))

@@ -37,6 +37,8 @@ class EvalLoader:
     """Collects the images that this process could not read."""
     max_unreadable: float = 1.0
     """The share of a set that may be so."""
+    remembered: dict[int, Images] = field(default_factory=dict)
+    """By the `id` of a set that outlives this loader: the same images, quicker to read again."""
 
     def skipped_by(self, process_group: ProcessGroup) -> list[str]:
         """The images that any process could not read."""
@@ -73,7 +75,10 @@ class BatchRunner:
             (mesh.replica, mesh.layout.replicas) if mesh else (self.process_group.rank, self.process_group.size)
         )
         batches = EvaluationBatches(
-            images, self.eval_loader.transform, range(replica, len(images), replicas), self.eval_loader.batch_size
+            self.eval_loader.remembered.get(id(images), images),
+            self.eval_loader.transform,
+            range(replica, len(images), replicas),
+            self.eval_loader.batch_size,
         )
         # Shards gather their weights together, so all take as many turns as the one with the most images.
         turns = range(-(-len(images) // (replicas * self.eval_loader.batch_size)))

@@ -43,7 +43,7 @@ class NetworkProfile:
     """The modules that are reached before anything has drawn from PyTorch's generator, in whatever way."""
 
     sole_readers: dict[str, str] = field(default_factory=dict)
-    """For a convolution, a BatchNorm, an activation or an identity: the one module that reads its output, if there is no other."""
+    """For a layer of a network with BatchNorm: the module that reads its output, if no other does."""
 
     @property
     def takes_images_alone(self) -> bool:

@@ -53,6 +53,7 @@ class Run:
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
         self.process_group, self.triggers = executor.mesh.process_group, Triggers.of(assembly.recipe, assembly.clock)
         self.step, self.note = 0, ""
+        eval_loader.remembered.update({id(one): assembly.remembered(one) for one in assembly.splits.val.values()})
         self._replaced: set[str] = set()
         self._ends_as_before = False
         self.saved_at: int | None = None

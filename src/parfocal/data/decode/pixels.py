@@ -42,6 +42,8 @@ def decode_pixels(
     """What `decode` gives, as an array. With `rows`, what lies below so many of the full image may be anything."""
     if isinstance(image, Decoded) and image.pixels.shape[2] == channels:
         return image.pixels
+    if isinstance(image, Decoded) and channels == 3:
+        return np.concatenate([image.pixels] * 3, 2)
     if is_jpeg(image) and image.mode in ("L", "RGB" if channels == 3 else "L") and (file := getattr(image, "fp", None)):
         file.seek(0)
         tag = orientation(image)

@@ -33,8 +33,8 @@ class Augmentation:
     """Crop, flip, affine, colour jitter, lighting, policy, the user's own transforms, erasing: in this order."""
 
     def __init__(self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool) -> None:
-        self._preprocessing = preprocessing = preprocessing.for_training(augment)
-        self._erase = augment.erase
+        self.preprocessing = preprocessing = preprocessing.for_training(augment)
+        self.settings = augment
         center = CenterCrop(preprocessing, scaled_decode)
         box = (preprocessing.size, augment.crop_area)
         crops: dict[str, Callable[[Image.Image], Pixels]] = {
@@ -64,9 +64,9 @@ class Augmentation:
         pixels = self._crop(image)
         for step in self._steps:
             pixels = step(pixels)
-        pixels = self._preprocessing.ordered(pixels)
-        if random.random() < self._erase.probability:
-            pixels = _erased(pixels, self._erase, self._preprocessing)
+        pixels = self.preprocessing.ordered(pixels)
+        if random.random() < self.settings.erase.probability:
+            pixels = _erased(pixels, self.settings.erase, self.preprocessing)
         return (pixels,)
 
 

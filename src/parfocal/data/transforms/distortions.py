@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import cv2
@@ -12,7 +11,7 @@ import numpy as np
 from parfocal.config.sections.augment import Jitter
 from parfocal.data.decode.pixels import Pixels
 
-_LUMA = np.array([0.299, 0.587, 0.114])
+LUMA = np.array([0.299, 0.587, 0.114])
 _LEVELS = np.arange(256, dtype=np.uint8)
 _SOLARIZED = np.minimum(_LEVELS, 255 - _LEVELS)
 
@@ -31,14 +30,14 @@ def with_brightness(pixels: Pixels, factor: float) -> Pixels:
 
 def with_contrast(pixels: Pixels, factor: float) -> Pixels:
     means = cv2.mean(pixels)
-    grey = means[0] if pixels.shape[2] == 1 else _LUMA @ means[:3]
+    grey = means[0] if pixels.shape[2] == 1 else LUMA @ means[:3]
     return _with_channels(cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * grey))
 
 
 def with_saturation(pixels: Pixels, factor: float) -> Pixels:
     if pixels.shape[2] == 1:
         return pixels
-    return _with_channels(cv2.transform(pixels, factor * np.eye(3) + (1 - factor) * _LUMA))
+    return _with_channels(cv2.transform(pixels, factor * np.eye(3) + (1 - factor) * LUMA))
 
 
 def with_hue(pixels: Pixels, turns: float) -> Pixels:
@@ -68,21 +67,26 @@ class ColorJitter:
     settings: Jitter
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        settings = self.settings
-        scaled = (
-            (with_brightness, settings.brightness),
-            (with_contrast, settings.contrast),
-            (with_saturation, settings.saturation),
-        )
-        changes: list[Callable[[Pixels], Pixels]] = [
-            partial(change, factor=random.uniform(max(0, 1 - most), 1 + most)) for change, most in scaled if most
-        ]
-        if settings.hue:
-            changes.append(partial(with_hue, turns=random.uniform(-settings.hue, settings.hue)))
-        random.shuffle(changes)
-        for change in changes:
-            pixels = change(pixels)
+        for name, amount in self.draw():
+            pixels = _CHANGES[name](pixels, amount)
         return pixels
+
+    def draw(self) -> list[tuple[str, float]]:
+        settings = self.settings
+        scaled = {"brightness": settings.brightness, "contrast": settings.contrast, "saturation": settings.saturation}
+        changes = [(name, random.uniform(max(0, 1 - most), 1 + most)) for name, most in scaled.items() if most]
+        if settings.hue:
+            changes.append(("hue", random.uniform(-settings.hue, settings.hue)))
+        random.shuffle(changes)
+        return changes
+
+
+_CHANGES: dict[str, Callable[[Pixels, float], Pixels]] = {
+    "brightness": with_brightness,
+    "contrast": with_contrast,
+    "saturation": with_saturation,
+    "hue": with_hue,
+}
 
 
 def _with_channels(result: Any) -> Pixels:

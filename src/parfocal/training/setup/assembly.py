@@ -2,19 +2,26 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
 import torch
 
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import decided
 from parfocal.core.callables import import_callable
-from parfocal.core.contracts import CENTERS, Batch, Task
+from parfocal.core.contracts import CENTERS, Batch, Task, first_tensor
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.batches import Balance, Order, TrainingBatches
+from parfocal.data.dataset import Dataset
+from parfocal.data.decode.image_cache import Cached
+from parfocal.data.decode.small_images import remembered
 from parfocal.data.decode.unreadable import check_readable
 from parfocal.data.loader import Loader
 from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Splits
+from parfocal.data.stores import Arrays, OnDisk
+from parfocal.data.transforms.batched import BatchedAugmentation
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
@@ -31,6 +38,8 @@ from parfocal.training.setup.defaults import resolve_inputs
 from parfocal.training.setup.qat import range_scales, with_quantization
 from parfocal.training.setup.request import BuildRequest, BuiltTask
 from parfocal.training.setup.tones import with_tones
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +66,27 @@ class Assembly(BuiltTask):
             fill()
 
     def load(self, loader: Loader, rows: range, steps: range) -> Generator[Batch]:
-        recipe, images, data = self.recipe, self.splits.train, self.recipe.data
+        recipe, images, data = self.recipe, self._training_images, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
-        batches = TrainingBatches(images, self.transform, order, recipe.train.batch, rows, self.task.train_targets)
-        return loader.load(batches, steps)
+        # A user's data set may draw from generators that the batched way does not seed.
+        may_batch = (
+            isinstance(self.splits.train.store, OnDisk | Arrays | Cached) and not recipe.train.is_of_first_release
+        )
+        batched = BatchedAugmentation.of(self.transform) if may_batch else None
+        targets = self.task.train_targets
+        return loader.load(
+            TrainingBatches(images, self.transform, order, recipe.train.batch, rows, targets, batched), steps
+        )
+
+    def remembered(self, images: T) -> T:
+        """The same images, for reading again and again."""
+        return remembered(
+            images, min(min(first_tensor(one).shape[2:], default=0) for one in self.task.example_inputs(1))
+        )
+
+    @cached_property
+    def _training_images(self) -> Dataset:
+        return self.remembered(self.splits.train)
 
 
 def assemble(
