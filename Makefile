@@ -56,6 +56,7 @@ sweep: $(INSTALLED)
 bench: $(INSTALLED)
 	$(if $(PHOTOS),,$(error Name a folder with train/ and val/ of class folders: make bench PHOTOS=FOLDER))
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/training.py $(PHOTOS)
 	$(BIN)/python benchmarks/loading.py $(PHOTOS)
 	$(BIN)/python benchmarks/whole_runs.py $(PHOTOS) --keep $(BENCH_RUN)

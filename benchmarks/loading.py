@@ -16,7 +16,7 @@ from pathlib import Path
 from measuring import ONE_THREAD, called, compare, heading, timed_steps
 from PIL import Image
 
-BATCH = 16
+BATCH, GPU_RATE = 16, 3000
 
 
 def ours(folder, batches, settings):
@@ -63,9 +63,21 @@ def main():
             own = alone("loading.ours", str(folder), batches, settings, tuned_allocator=True)
             theirs = alone("peers.timm_loading", str(folder), BATCH, batches)
             compare(title, {"Parfocal": own, "timm": theirs}, options.rounds)
+        rates = {}
+        for title, (_, folder), keys in (
+            ("500 × 375", medium, {}),
+            ("With colour jitter", medium, {"augment.color_jitter": 0.4}),
+            ("With RandAugment", medium, {"augment.policy": "randaugment"}),
+        ):
+            own = alone(
+                "loading.ours", str(folder), 60, {"augment.crop_area": [0.08, 1.0]} | keys, tuned_allocator=True
+            )
+            rates[title] = compare(title, {"Parfocal": own}, options.rounds)
     own = alone("loading.ours", str(photos), 12, {"task": "dino", "dino.views.local_crops": 8}, tuned_allocator=True)
     theirs = alone("peers.lightly_loading", str(photos), BATCH, 12)
     compare("DINO's ten crops", {"Parfocal": own, "lightly": theirs}, options.rounds)
+    cores = ", ".join(f"{title}: {GPU_RATE / rate:.1f}" for title, rate in rates.items())
+    print(f"\nCores that feed a GPU at {GPU_RATE:,} images a second. {cores}.")
 
 
 if __name__ == "__main__":

@@ -27,12 +27,15 @@ class Measured:
     """Of the whole process."""
     memory: float
     """The peak resident size in GB, of the fullest process."""
+    began: float
+    """On the wall clock."""
 
 
 def measured(command, **environment):
     """Runs Python with these arguments."""
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     quiet = {"PYTHONPATH": paths, "LIGHTLY_DID_VERSION_CHECK": "True"}  # or lightly asks its server for news
+    began = time.time()
     start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     process = subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | quiet | environment, **pipes)
     said = [(time.perf_counter() - start, line) for line in process.stdout]
@@ -40,7 +43,7 @@ def measured(command, **environment):
     if status:
         sys.exit(f"Failed: {command}\n{''.join(line for _, line in said[-30:])}")
     value = next((json.loads(line.removeprefix(_VALUE)) for _, line in said if line.startswith(_VALUE)), None)
-    return Measured(value, said, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
+    return Measured(value, said, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, began)
 
 
 def called(function, *arguments, tuned_allocator=False, **environment):

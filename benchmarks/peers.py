@@ -23,6 +23,10 @@ def layout_of(tuned):
     return torch.channels_last if tuned else torch.preserve_format
 
 
+def sized(name, side):
+    return {"img_size": side} if name.startswith("vit") else {}
+
+
 def timm_loader(folder, size, batch_size, **settings):
     usual = {"is_training": True, "color_jitter": 0.4, "interpolation": "bicubic", "num_workers": 4, "device": device()}
     return timm.data.create_loader(
@@ -30,26 +34,45 @@ def timm_loader(folder, size, batch_size, **settings):
     )
 
 
-def timm_trainer(name, classes, tuned, pretrained=False, **settings):
+def timm_trainer(name, classes, tuned, pretrained=False, bf16=False, **settings):
     if name == "cnn_mini":
         import parfocal.models.architectures.cnn_mini  # noqa: F401 (it registers itself with timm)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    network = timm.create_model(name, pretrained, num_classes=classes).to(device(), memory_format=layout_of(tuned))
+    network = timm.create_model(name, pretrained, num_classes=classes, **sized(name, 224))
+    network.to(device(), memory_format=layout_of(tuned))
     settings = {"opt": "sgd", "lr": 0.01, "weight_decay": 2e-5} | settings | ({"fused": True} if tuned else {})
     optimizer, loss = timm.optim.create_optimizer_v2(network, **settings), timm.loss.LabelSmoothingCrossEntropy(0.1)
 
     def update(batch):
         optimizer.zero_grad()
-        loss(network(batch[0].to(memory_format=layout_of(tuned))), batch[1]).backward()
+        with torch.autocast(device().type, torch.bfloat16, enabled=bf16):
+            total = loss(network(batch[0].to(memory_format=layout_of(tuned))), batch[1])
+        total.backward()
         optimizer.step()
 
     return network, optimizer, update
 
 
-def timm_steps(name, folder, batch_size, updates, tuned):
+def timm_steps(name, folder, batch_size, updates, tuned, bf16=False):
     loader = timm_loader(folder, 224, batch_size)
-    *_, update = timm_trainer(name, len(loader.dataset.reader.class_to_idx), tuned)
+    *_, update = timm_trainer(name, len(loader.dataset.reader.class_to_idx), tuned, bf16=bf16)
     return timed_steps(update, itertools.chain.from_iterable(itertools.repeat(loader)), updates, batch_size)
+
+
+def timm_first_step(folder, batch_size):
+    loader = timm_loader(folder, 224, batch_size, num_workers=0, persistent_workers=False)
+    timm_trainer("resnet18", len(loader.dataset.reader.class_to_idx), False)[2](next(iter(loader)))
+    return time.time()
+
+
+@torch.inference_mode()
+def timm_features(name, folder, side, count, tuned):
+    network = timm.create_model(name, num_classes=0, **sized(name, side)).eval()
+    network.to(device(), memory_format=layout_of(tuned))
+    loader = timm_loader(
+        folder, side, 32, is_training=False, crop_pct=1.0, crop_mode="squash", num_workers=0, persistent_workers=False
+    )
+    return timed_steps(lambda batch: network(batch[0].to(memory_format=layout_of(tuned))), loader, count // 32, 32)
 
 
 def timm_epochs(name, folder, size, batch_size, epochs, tuned, augment, trainer):

@@ -23,10 +23,10 @@ SMALL_BATCH, SMALL_EPOCHS = 128, 3
 def small(_, options):
     """Images per second of the epochs after the first, each with its evaluation."""
 
-    def ours(cached):
+    def ours():
         recipe = {
             "model": {"name": "cnn_mini"},
-            "data": {"train": folder, "size": 32, "interpolation": "bicubic", "cache": cached},
+            "data": {"train": folder, "size": 32, "interpolation": "bicubic"},
             "augment": {"crop": "resized", "crop_area": [0.08, 1.0], "color_jitter": 0.4},
             "train": {"epochs": SMALL_EPOCHS, "batch_size": SMALL_BATCH, "norm_batch": SMALL_BATCH},
             "optimizer": {"name": "nesterov", "lr": 0.01},
@@ -50,8 +50,7 @@ def small(_, options):
         )
         heading()
         sides = {
-            "Parfocal, `data.cache`": partial(ours, True),
-            "Parfocal": partial(ours, False),
+            "Parfocal": ours,
             "timm": partial(theirs, False),
             "timm, tuned": partial(theirs, True),
         }

@@ -24,7 +24,7 @@ from parfocal.cli.arguments import (
     WithPreprocessing,
     paths_and_overrides,
 )
-from parfocal.cli.output import perform
+from parfocal.cli.output import imported, perform
 from parfocal.core.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def train(
         )
     else:
         perform(
-            lambda: parfocal.train(
+            lambda: imported("train")(
                 source, keys, output=output, overwrite=overwrite, resume=resume, trust_code=trust_code
             ),
             text.training,

@@ -11,8 +11,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import parfocal
 from parfocal.core.errors import Interrupted, LostPeerError, ParfocalError, first_line
 from parfocal.core.io.plain import plain
 from parfocal.core.messages import printable
@@ -42,6 +43,16 @@ def perform(action: Callable[[], T], show: Callable[[T], str], as_json: bool, de
     _print_result(json.dumps(plain(result)) if as_json else printable(show(result)))
     if getattr(result, "has_failed", False):
         sys.exit(1)
+
+
+def imported(name: str) -> Any:
+    """The package's function. Its libraries make a million lasting objects, which the collector would visit."""
+    gc.disable()
+    try:
+        return getattr(parfocal, name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

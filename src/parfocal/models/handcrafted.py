@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LONGEST_SIDE = 96
+LONGEST_SIDE = 96
+"""Larger images would take longer, and tell no more."""
 _DIRECTIONS = 8
 _GRIDS = (1, 2, 4)
 
@@ -16,13 +17,14 @@ class HandcraftedFeatures(nn.Module):
     """
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width = (min(side, _LONGEST_SIDE) for side in images.shape[2:])
-        images = functional.adaptive_avg_pool2d(images, (height, width))
-        grey = functional.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), "replicate")
-        across, down = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2], grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
-        angles = torch.arange(_DIRECTIONS, device=images.device).view(-1, 1, 1) * (2 * torch.pi / _DIRECTIONS)
-        length = torch.hypot(across, down).clamp_min(1e-6)
-        edges = ((across * angles.cos() + down * angles.sin()) / length).relu() ** 4 * length
-        maps = torch.cat([edges, images.relu(), (-images).relu()], 1)
+        grey = functional.pad(images.mean(1), (1, 1, 1, 1), "replicate")
+        slopes = torch.stack([grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2], grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]], 3)
+        angles = torch.arange(_DIRECTIONS, device=images.device) * (2 * torch.pi / _DIRECTIONS)
+        length = torch.hypot(*slopes.unbind(3)).clamp_min(1e-6)[..., None]
+        edges = (slopes / length @ torch.stack([angles.cos(), angles.sin()])).relu_().square_().square_().mul_(length)
+        colours = images.permute(0, 2, 3, 1)
+        maps = torch.cat([edges, colours.relu(), (-colours).relu_()], 3).permute(0, 3, 1, 2)
+        # The coarser grids follow from the finest.
         pools = (functional.adaptive_avg_pool2d, functional.adaptive_max_pool2d)
-        return torch.cat([pool(maps, grid).flatten(1).sqrt() / grid for pool in pools for grid in _GRIDS], 1)
+        finest = [(pool, pool(maps, max(_GRIDS))) for pool in pools]
+        return torch.cat([pool(cells, grid).flatten(1).sqrt() / grid for pool, cells in finest for grid in _GRIDS], 1)

@@ -62,7 +62,7 @@ class TaskReport:
         return "draws of the recipe's augmentation."
 
     def transform(self, preprocessing: Preprocessing) -> Transform:
-        return Augmentation(self.run.recipe.augment, preprocessing, self.run.recipe.data.scaled_decode)
+        return Augmentation.of(self.run.recipe, preprocessing)
 
     def draws(self, images: Dataset, preprocessing: Preprocessing) -> Iterator[Tensor]:
         """One view of all the images at a time, as training would see them, without end."""

@@ -14,7 +14,8 @@ from parfocal.data.decode.decoder import decode
 from parfocal.data.decode.jpeg import decode_jpeg
 from parfocal.data.decode.pixels import Decoded, as_image, as_pixels, decode_pixels
 from parfocal.data.transforms import distortions
-from parfocal.data.transforms.crops import resized
+from parfocal.data.transforms.crops import CenterCrop, resized
+from parfocal.data.transforms.preprocessing import Preprocessing
 
 
 def picture(channels=3, size=(83, 61)):
@@ -110,3 +111,15 @@ def test_a_jpeg_decoded_only_so_far_has_the_same_rows_and_a_cut_one_still_fails(
 
 def test_a_resized_picture_keeps_its_channels_together():
     assert resized(np.zeros((40, 50, 3), np.uint8)[3:30, 5:], (16, 16), "bicubic").flags.c_contiguous
+
+
+@pytest.mark.parametrize("resize", ["shortest", "squash"])
+def test_a_jpegs_centre_is_evaluations_to_within_rounding_and_exactly_so_for_a_stored_run(resize):
+    Image.fromarray(np.random.RandomState(0).randint(256, size=(50, 71, 3), dtype=np.uint8)).save("photo.jpg")
+    keys = {"size": (30, 30), "resize_to": (34, 34), "channels": 3, "channel_order": "rgb", "mean": (0,), "std": (1,)}
+    steps = Preprocessing(resize=resize, interpolation="bicubic", **keys)
+    fast, stored = (
+        CenterCrop(steps, True, by_pillow)(Image.open("photo.jpg")).astype(int) for by_pillow in (False, True)
+    )
+    assert np.array_equal(stored, steps.fitted(Image.open("photo.jpg")))
+    assert np.abs(fast - stored).max() <= 2

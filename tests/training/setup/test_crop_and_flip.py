@@ -143,16 +143,17 @@ def test_a_head_from_a_plain_file_is_kept_only_if_it_fits(run, photos, order, is
     assert_identical(assembly.task.network.state_dict(), weights if is_kept else fresh)
 
 
-def test_held_out_scores_are_those_of_a_ridge_regression_without_the_group():
+@pytest.mark.parametrize(("width", "fitted"), [(4, 1), (7, 1), (4, 2), (12, 2)])
+def test_held_out_scores_are_those_of_a_ridge_regression_without_the_group(width, fitted):
     groups = np.array([7, 7, 7, 1, 2, 2, 3, 4, 5, 7])
     images = replace(Dataset.from_names("", None, ["a"] * 10), groups=groups)
-    features = np.random.RandomState(0).normal(size=(2, 10, 4))
-    scores = Sample(images, np.arange(1)).held_out_scores(torch.from_numpy(features), np.ones((10, 1)), seed=0)
+    features = np.random.RandomState(0).normal(size=(2, 10, width))
+    scores = Sample(images, np.arange(1)).held_out_scores(torch.from_numpy(features), np.ones((10, 1)), 0, 1, fitted)
     scaled = (features - features[0].mean(0)) / np.sqrt(features[0].var(0).sum())
     design = np.concatenate([scaled, np.ones((2, 10, 1))], 2)
     for held in range(10):
-        rest = design[0, groups != groups[held]]
-        weights = np.linalg.solve(rest.T @ rest + np.eye(5), rest.T @ np.ones((len(rest), 1)))
+        rest = design[:fitted, groups != groups[held]].reshape(-1, width + 1)
+        weights = np.linalg.solve(rest.T @ rest + fitted * np.eye(width + 1), rest.T @ np.ones((len(rest), 1)))
         np.testing.assert_allclose(scores[:, held], design[:, held] @ weights)
 
 

@@ -5,12 +5,14 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from PIL import Image
 from timm.data import auto_augment
 from torchvision import transforms
 
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.augment import Affine, Augment, CustomTransform, Erase
 from parfocal.core.callables import import_callable
 from parfocal.core.errors import BadInputError, first_line, suggestion
@@ -32,10 +34,12 @@ _EIGENVALUES = (55.46, 4.794, 1.148)
 class Augmentation:
     """Crop, flip, affine, colour jitter, lighting, policy, the user's own transforms, erasing: in this order."""
 
-    def __init__(self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool) -> None:
+    def __init__(
+        self, augment: Augment, preprocessing: Preprocessing, scaled_decode: bool, by_pillow: bool = False
+    ) -> None:
         self.preprocessing = preprocessing = preprocessing.for_training(augment)
         self.settings = augment
-        center = CenterCrop(preprocessing, scaled_decode)
+        center = CenterCrop(preprocessing, scaled_decode, by_pillow)
         box = (preprocessing.size, augment.crop_area)
         crops: dict[str, Callable[[Image.Image], Pixels]] = {
             "resized": RandomCrops(preprocessing, [box], augment.crop_ratio, scaled_decode).first,
@@ -59,6 +63,11 @@ class Augmentation:
         if augment.policy is not None:
             self._steps.append(_InPillow(_policy(augment.policy, preprocessing)))
         self._steps += custom_steps(augment)
+
+    @classmethod
+    def of(cls, recipe: Recipe, preprocessing: Preprocessing) -> Self:
+        """That of a resolved recipe."""
+        return cls(recipe.augment, preprocessing, recipe.data.scaled_decode, recipe.train.is_of_first_release)
 
     def __call__(self, image: Image.Image) -> tuple[Pixels]:
         pixels = self._crop(image)

@@ -12,13 +12,15 @@ from torch.nn import functional
 
 from parfocal.data.decode.decoder import is_jpeg
 from parfocal.data.decode.orientation import upright_jpeg_size
-from parfocal.data.decode.pixels import Pixels, as_image, as_pixels, decode_pixels
+from parfocal.data.decode.pixels import Decoded, Pixels, as_image, as_pixels, decode_pixels
 from parfocal.data.transforms.preprocessing import Preprocessing
 
 Box = tuple[int, int, int, int]
 """(left, top, width, height)."""
 
 _TRIES = 10
+_LONGEST = 8
+"""An image with sides in a higher ratio is left to `fitted`, which bounds the memory."""
 _SMALLEST_WHOLE = 0.8
 _SHARE_AT_FULL_SIZE = 0.25
 """So that training also has images without a margin, as evaluation's are."""
@@ -85,9 +87,20 @@ def _cut_out(pixels: Pixels, whole: tuple[int, int], box: Box) -> Pixels:
 class CenterCrop:
     preprocessing: Preprocessing
     scaled_decode: bool
+    by_pillow: bool = False
+    """Even for a JPEG with scaled decoding, whose pixels are not evaluation's anyway."""
 
     def __call__(self, image: Image.Image) -> Pixels:
-        return self.preprocessing.fitted(image, self.shrink(image))
+        steps = self.preprocessing
+        if (
+            self.by_pillow
+            or not (self.scaled_decode and is_jpeg(image))
+            or max(image.size) > _LONGEST * min(image.size)
+        ):
+            return steps.fitted(image, self.shrink(image))
+        pixels = decode_pixels(image, steps.channels, self.shrink(image))
+        width, height = steps.resized_size(pixels.shape[1], pixels.shape[0])
+        return steps.fitted(Decoded(resized(pixels, (height, width), steps.interpolation)))
 
     def shrink(self, image: Image.Image) -> int:
         """How many times smaller it may be decoded."""

@@ -40,7 +40,7 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     recipe, preprocessing = request.recipe, request.preprocessing
     splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
     splits = with_caches(splits, recipe, preprocessing)
-    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    transform = Augmentation.of(recipe, preprocessing)
     network = network_with_head(request, len(classes))
     new_head = load_start(request, network, splits.train)
     recipe = with_head_settings(recipe, network, len(classes), recipe.classify.fit_head, new_head=new_head)

@@ -86,7 +86,7 @@ def build_recognition(request: BuildRequest[RecognizeRecipe]) -> BuiltTask:
         network_args=args,
         recognition=Recognition(embedding_size=size, embedding_layer=has_layer, flip_test=verification["flip_test"]),
     )
-    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    transform = Augmentation.of(recipe, preprocessing)
     task = MarginSoftmax(recipe, network, preprocessing, splits.train)
     clock = clock_of(recipe.train, len(splits.train))
     return BuiltTask(recipe, splits, metadata, transform, task, clock)

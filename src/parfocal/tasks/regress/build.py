@@ -44,7 +44,7 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     new_head = _load_start(request, network, metadata)
     recipe = with_head_settings(recipe, network, len(targets), recipe.regress.fit_head, new_head=new_head)
     task = Regression(recipe, network, valued(splits.train), metadata, request.features)
-    transform = Augmentation(recipe.augment, preprocessing, recipe.data.scaled_decode)
+    transform = Augmentation.of(recipe, preprocessing)
     return BuiltTask(
         recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)), search=request.search
     )

@@ -23,7 +23,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.kernels.inference import speed_up
 from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.building import build_network, output_width
-from parfocal.models.handcrafted import HandcraftedFeatures
+from parfocal.models.handcrafted import LONGEST_SIDE, HandcraftedFeatures
 from parfocal.models.heads import Embeddings, head_modules
 from parfocal.training.setup.linear_probe import SAMPLES, Sample
 from parfocal.training.setup.request import BuildRequest, R
@@ -121,6 +121,8 @@ def with_crop_and_flip(
         # Where only evaluation's crop is open, a random one stands in, as it also finds what lies near the border.
         tried = usual.model_copy(update={"flip": 0.0, "crop": recipe.augment.crop if crop else "resized"})
         whole, cropped = Preprocessing.from_recipe(recipe.changed(data=evaluation).data), request.preprocessing
+        if not _has_learned(request):
+            whole, cropped = map(_as_described, (whole, cropped))
         views = _Views(whole, cropped, Augmentation(tried, cropped, scaled_decode=False), questions, recipe.seed)
         verdicts = request.process_group.from_main(lambda: _measure(request, train, views, test))
         if said := _sentences(tried.crop, verdicts):
@@ -150,9 +152,18 @@ def _sentences(crop: str, verdicts: Mapping[str, Verdict]) -> str:
     return " ".join([allowed] * bool(harmless) + others)
 
 
+def _has_learned(request: BuildRequest[Any]) -> bool:
+    return request.pretrained is not None or is_in_memory(request.recipe.model.name)
+
+
+def _as_described(steps: Preprocessing) -> Preprocessing:
+    """No larger than the handcrafted features look at."""
+    height, width = (max(1, side * min(LONGEST_SIDE, max(steps.size)) // max(steps.size)) for side in steps.size)
+    return steps.for_training(Augment(size=(height, width)))
+
+
 def _measure(request: BuildRequest[Any], train: Dataset, views: _Views, test: HarmTest) -> dict[str, Verdict]:
-    seed, questions = request.recipe.seed, views.questions
-    has_learned = request.pretrained is not None or is_in_memory(request.recipe.model.name)
+    seed, questions, has_learned = request.recipe.seed, views.questions, _has_learned(request)
     if isinstance(sample := test.sample(train, seed, SAMPLES if has_learned else _DESCRIBED_SAMPLES), str):
         return dict.fromkeys(questions, Verdict(subject=sample))
     network = starting_features(request, test.head_width) if has_learned else HandcraftedFeatures()

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import numpy_random
@@ -81,6 +82,8 @@ class Sample:
         """(views, images, targets), by ridge fits on the first `fitted` views. None sees the group it scores."""
         features = features - features[0].mean(0)
         features /= features[0].square().sum(1).mean().sqrt().clamp_min(1e-12)
+        if features.shape[2] < fitted * features.shape[1] / 2:
+            return _by_covariance(features, torch.from_numpy(targets).double(), self.folds(seed), penalty, fitted)
         products = features @ features[:fitted].flatten(0, 1).T + 1  # the constant stands for the bias
         gram, folds = products[:fitted].flatten(0, 1), torch.from_numpy(self.folds(seed))
         inverse = torch.linalg.inv(gram + fitted * penalty * torch.eye(len(gram)))
@@ -111,3 +114,20 @@ class Sample:
     def folds(self, seed: int) -> Indices:
         _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)
         return rank_within_class(self.images.labels[first], seed, "probe folds")[group] % _FOLDS
+
+
+def _by_covariance(features: Tensor, targets: Tensor, folds: Indices, penalty: float, fitted: int) -> Floats:
+    """The same fits, which cost less this way where there are far more images than features."""
+    rows = functional.pad(features, (0, 1), value=1)
+
+    def moments(chosen: Any) -> tuple[Tensor, Tensor]:
+        own = rows[:fitted, chosen]
+        return own.flatten(0, 1).T @ own.flatten(0, 1), own.sum(0).T @ targets[chosen]
+
+    gram, cross = moments(slice(None))
+    gram.diagonal().add_(fitted * penalty)
+    scores = targets.new_empty(len(features), *targets.shape)
+    for fold in np.unique(folds):
+        own_gram, own_cross = moments(held := torch.from_numpy(folds == fold))
+        scores[:, held] = rows[:, held] @ torch.linalg.solve(gram - own_gram, cross - own_cross)
+    return np.asarray(scores.numpy())
