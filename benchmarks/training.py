@@ -41,6 +41,7 @@ def as_timm_does(name, data, batch_size, precision="fp32"):
         "augment": {"crop_area": [0.08, 1.0], "flip": 0.5, "color_jitter": JITTER},
         "train": {"batch_size": batch_size, "norm_batch": batch_size},
         "optimizer": {"name": "nesterov", "lr": 0.01, "weight_decay": 2e-5},
+        "evaluate": {"calibrate": False},
         "execution": {"precision": precision},
     }
 

@@ -30,7 +30,7 @@ def small(_, options):
             "augment": {"crop": "resized", "crop_area": [0.08, 1.0], "color_jitter": 0.4},
             "train": {"epochs": SMALL_EPOCHS, "batch_size": SMALL_BATCH, "norm_batch": SMALL_BATCH},
             "optimizer": {"name": "nesterov", "lr": 0.01},
-            "evaluate": {"every": "1 epoch"},
+            "evaluate": {"every": "1 epoch", "calibrate": False},
             "execution": {"precision": "fp32"},
         }
         run = trained(recipe, PARFOCAL_CACHE=f"{folder}/cache")

@@ -13,6 +13,7 @@ from parfocal.config.sections.execution import LossScale
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.state import state_tensors
+from parfocal.execution.step_metrics import MetricSums
 from parfocal.layout.arrangement import Machine, arrange
 from parfocal.layout.blocks import choose_cuts, find_blocks
 from parfocal.layout.partition import Root, cut_network
@@ -149,6 +150,14 @@ def test_an_overflow_moves_nothing_but_the_scale():
     bench.change(1)
     assert_identical(state_tensors(bench.executor), before)
     assert (float(bench.executor.scaler.scale), bench.executor.read().skipped) == (2.0**23, 1)
+
+
+def test_a_figure_is_logged_as_it_was_in_its_own_step():
+    sums, state = MetricSums(), torch.zeros(())
+    for _ in range(4):
+        sums.add({"state": state}, torch.tensor(True), None)
+        state += 1
+    assert sums.take().means == {"state": 1.5}
 
 
 def test_an_accelerator_follows_overflows_without_being_read():

@@ -150,6 +150,35 @@ class ReadsBoth(nn.Module):
         return self.norm(maps) + (maps if self.shortcut else 0)
 
 
+class Noise(nn.Module):
+    def forward(self, maps):
+        return maps.flip(0) if self.training else maps
+
+
+class ByStepsInTraining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+
+    def forward(self, images):
+        return self.layers[1](self.layers[0](images).sin()) if self.training else self.layers(images)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda conv, norm: [conv, norm, timm.layers.DropPath(0.5), nn.SiLU()],
+        lambda conv, norm: [conv, nn.Sequential(nn.Dropout(0.5)), Noise(), norm, nn.ReLU()],
+        lambda conv, norm: [conv, norm, nn.ReLU6(), nn.ELU(inplace=True)],
+        lambda *_: [ByStepsInTraining()],
+    ],
+)
+def test_what_acts_only_in_training_or_in_place_keeps_its_turn(layers):
+    plain = unsettled(nn.Sequential(*layers(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))))
+    both = [(torch.manual_seed(0), results(network, images()))[1] for network in (fused(plain), plain)]
+    assert worst_error(*both) < 1e-8
+
+
 def test_only_a_sole_reader_that_a_library_calls_is_fused(monkeypatch):
     inputs = images(dtype=torch.float32)
     assert sole_readers(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), inputs) == {"0": "1"}
@@ -218,7 +247,9 @@ def test_a_network_that_is_yet_to_be_trained_follows_its_weights_and_is_left_as_
     [
         ({}, "bf16"),
         ({"execution.precision": "fp32"}, "fp32"),
-        ({"execution.fast_paths": False}, "fp32"),
+        ({"execution.fast_paths": False}, "bf16"),
+        ({"model.name": "test_efficientnet", "model.args": {}, "execution.fast_paths": False}, "fp32"),
+        ({"model.name": "test_efficientnet", "model.args": {}}, "bf16"),
         ({"train.batch_size": 4}, "fp32"),
         ({"model.name": "support.user_code:SharedDropout", "model.args": {}}, "fp32"),
     ],

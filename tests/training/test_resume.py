@@ -86,7 +86,17 @@ def test_resuming_decodes_no_skipped_image(photos, monkeypatch):
     opened, original = [], Image.open
     monkeypatch.setattr(Image, "open", lambda path: (opened.append(path), original(path))[1])
     parfocal.train(photos, settings, resume=True)
-    assert len(opened) == 8
+    assert len(opened) == 1 + 8  # the first image's header tells whether they are small
+
+
+def test_a_run_of_the_first_release_that_has_no_checkpoint_starts_over_with_its_own_groups(photos):
+    settings = TINY_CNN | {"train.steps": 1, "train.batch_size": 64, "augment.mixup": 0.5}
+    run = parfocal.train(photos, settings | {"train.norm_batch": 32}).run
+    shutil.rmtree(run / "checkpoints")
+    (run / "recipe.yaml").write_text((run / "recipe.yaml").read_text().replace("masks: table", "masks: auto"))
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"finished"', '"running"'))
+    assert parfocal.train(photos, settings, resume=True).status == "finished"
+    assert "norm_batch: 32" in (run / "recipe.yaml").read_text()
 
 
 @pytest.mark.parametrize("stop_at", [None, 3])

@@ -122,7 +122,7 @@ class Executor:
                 self._seeded("unkeyed", batch.step, self.mesh.process_group.rank),
                 self._statistics.collecting(),
                 self._means.collecting(),
-                in_precision(self._task.fixed_networks, self._layout.precision, self.mesh.device),
+                in_precision(self._task.fixed_networks, self.mesh),
             ):
                 self._flow.run(work)
         self.placed[TRAINED].finish_reduction()

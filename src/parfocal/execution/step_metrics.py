@@ -68,7 +68,8 @@ class MetricSums:
         if len(self._unread) >= _MOST_UNREAD or list(metrics) != self._names:
             self._fetch()
         self._names = list(metrics)
-        self._unread.append([*metrics.values(), finite, finite if excused is None else excused])
+        values = torch.stack([value.detach().float() for value in metrics.values()])  # a copy, as a task's state moves
+        self._unread.append([values, finite, finite if excused is None else excused])
 
     @property
     def failing(self) -> int:
@@ -98,7 +99,7 @@ class MetricSums:
     def _fetch(self) -> None:
         columns = [torch.stack(column).float() for column in zip(*self._unread, strict=True)]
         self._unread = []
-        for *values, finite, excused in torch.stack(columns, 1).tolist() if columns else ():
+        for *values, finite, excused in torch.column_stack(columns).tolist() if columns else ():
             step = [value if finite else 0.0 for value in values] + [finite, 1 - finite]
             self._totals = step if self._totals is None else [a + b for a, b in zip(self._totals, step, strict=True)]
             self._failing = 0 if finite or excused else self._failing + 1

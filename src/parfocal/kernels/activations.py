@@ -1,7 +1,7 @@
 """Activations that keep no copy of their input. In place, PyTorch's own make one for the backward pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,13 @@ ACTIVATIONS: dict[type, Activation] = {
     nn.Hardswish: Activation(functional.hardswish, ("hardswish", ()), needs_input=True),
     nn.SiLU: Activation(functional.silu, ("swish", ()), needs_input=True),
 }
+
+
+def activation_of(module: nn.Module) -> Activation:
+    activation = ACTIVATIONS.get(type(module), IDENTITY)
+    if type(module) is nn.ReLU6 and not module.inplace:  # what follows may then change its output in place
+        return replace(activation, needs_input=True, backward=None)
+    return activation
 
 
 def clip_without_copy(network: nn.Module) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels import cpu_convolution
-from parfocal.kernels.activations import ACTIVATIONS, IDENTITY
+from parfocal.kernels.activations import ACTIVATIONS, activation_of
 from parfocal.kernels.convolution_gradients import Geometry
 from parfocal.kernels.cpu_convolution import convolve, is_suited, packed
 from parfocal.kernels.cpu_linear import product
@@ -77,7 +77,7 @@ class _Chain:
     ) -> None:
         self._conv, self._norm, self._geometry, self._fusion = conv, norm, geometry, fusion
         self._followers, self._modules = followers, [one for module in (conv, *followers) for one in module.modules()]
-        activation = ACTIVATIONS.get(type(getattr(followers[-1], "act", followers[-1])), IDENTITY)
+        activation = activation_of(getattr(followers[-1], "act", followers[-1]))
         # A convolution's backward pass makes a new gradient, where that of a sum hands the same one to two branches.
         self._activation = replace(activation, owns_gradient=type(reader) is nn.Conv2d)
         self._folded: tuple[Tensor, Tensor] | None = None

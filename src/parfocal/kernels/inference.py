@@ -27,7 +27,7 @@ def speed_up(
     if settings.uses("class_token") and class_token.last_block(inner):
         class_token.keep_class_token(inner)
     if device.type == "cpu" and settings.uses("conv_norm"):
-        readers = sole_readers(network, torch.zeros(1, *shape).contiguous(memory_format=torch.channels_last))
+        readers = sole_readers(network, torch.zeros(2, *shape).contiguous(memory_format=torch.channels_last))
         conv_norm.fuse_norms(network, readers, conv_norm.Fusion(is_constant=is_constant))
     if device.type == "cpu" and settings.uses("cpu_convolution"):
         cpu_convolution.speed_up_convolutions(network)

@@ -57,6 +57,8 @@ class Layout:
     micro_batch: int
     masks: str = "table"
     """`train.masks`."""
+    is_of_first_release: bool = False
+    """Such a run goes on in the precisions that it began with."""
 
     @property
     def share(self) -> int:
@@ -134,6 +136,7 @@ def arrange(
         () if settings.recompute == "auto" else tuple(choose_recomputed(settings.recompute, network, profile, cuts)),
         micro_batch=1,
         masks=train.masks,
+        is_of_first_release=train.is_of_first_release,
     )
     _check_shares(layout)
     smallest = micro_batch_sizes(layout)[0]

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from parfocal.config.recipe import Recipe
-from parfocal.config.sections.execution import Half
+from parfocal.config.sections.execution import Execution, Half
 from parfocal.models.profile import NetworkProfile
 from parfocal.models.stock import is_unchanged
 
@@ -21,18 +21,19 @@ def has_bf16_instructions() -> bool:
 def gains_from_bf16(recipe: Recipe, network: nn.Module, profile: NetworkProfile) -> bool:
     """Only for layers that are known to be faster in it. oneDNN takes 20 to 90 times as long for some others."""
     settings, modules = recipe.execution, list(network.modules())
-    is_usual = settings.fast_paths is True and settings.half == Half() and not settings.compile
+    is_usual = settings.half == Half() and not settings.compile
     return (
         has_bf16_instructions()
         and is_usual
         and not (recipe.train.is_of_first_release or recipe.quantization)
         and profile.macs.total() * recipe.train.batch >= _FEWEST_MACS
         and all(map(is_unchanged, modules))
-        and all(_is_fast(module) for module in modules if isinstance(module, _ConvNd))
+        and all(_is_fast(module, settings) for module in modules if isinstance(module, _ConvNd))
     )
 
 
-def _is_fast(conv: _ConvNd) -> bool:
+def _is_fast(conv: _ConvNd, settings: Execution) -> bool:
     if type(conv) is not nn.Conv2d or conv.dilation != (1, 1) or isinstance(conv.padding, str):
         return False
-    return conv.groups == 1 or conv.groups == conv.in_channels == conv.out_channels
+    is_depthwise = conv.groups == conv.in_channels == conv.out_channels
+    return conv.groups == 1 or (is_depthwise and settings.uses("cpu_convolution"))

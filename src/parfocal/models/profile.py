@@ -128,7 +128,9 @@ def profile_network(network: nn.Module, inputs: Tensors) -> NetworkProfile:
             f"In training mode the network returns a {type(output).__name__}, not one tensor or a mapping of "
             "names to tensors. Turn off auxiliary outputs in model.args."
         )
-    profile.sole_readers = sole_readers(network, inputs)
+    with buffers_kept(network):
+        in_training = sole_readers(network, inputs, as_it_is=True)
+    profile.sole_readers = dict(sole_readers(network, inputs).items() & in_training.items())
     profile.endings = [name for name, *_ in latest if name and profile.calls[name] == 1]
     used = _leaves(outputs)
     profile.unused = {

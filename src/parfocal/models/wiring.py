@@ -19,8 +19,9 @@ from parfocal.models.stock import is_unchanged
 _OUTSIDE = "the caller"
 
 
-def sole_readers(network: nn.Module, inputs: Tensors) -> dict[str, str]:
-    """Only where one module of a library calls both. Other code may take another way with other images."""
+def sole_readers(network: nn.Module, inputs: Tensors, *, as_it_is: bool = False) -> dict[str, str]:
+    """In evaluation, or in the modes that the modules are in. Only where one module of a library calls both, as other
+    code may take another way with other images."""
     if not any(isinstance(module, _BatchNorm) for module in network.modules()):
         return {}
     watch, modes = _Watch(), {module: module.training for module in network.modules()}
@@ -29,7 +30,7 @@ def sole_readers(network: nn.Module, inputs: Tensors) -> dict[str, str]:
             stack.enter_context(module.register_forward_pre_hook(partial(watch.enter, name)))
             stack.enter_context(module.register_forward_hook(watch.leave))
             stack.callback(setattr, module, "training", modes[module])
-            module.training = False
+            module.training &= as_it_is
         with watch:
             watch.note_reads(call_network(network, inputs), _OUTSIDE)
     pairs = ((maker, *readers) for maker, readers in watch.readers.items() if len(readers) == 1)
@@ -58,7 +59,8 @@ class _Watch(TorchFunctionMode):
                 self.readers[self._makers[value]].add(reader)
 
     def enter(self, name: str, module: nn.Module, inputs: object) -> None:
-        if isinstance(module, nn.Identity):
+        # It may hand its input on untouched this time, as dropout does. Only a library's container never reads it.
+        if not (next(module.children(), None) is not None and is_unchanged(module)):
             self.note_reads(inputs, name)
         self.calls[name] += 1
         self.callers[name].add(self._inside[-1])

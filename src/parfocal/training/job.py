@@ -21,7 +21,7 @@ from parfocal.training.budget import steps_within
 from parfocal.training.checkpoints.writer import clear_after
 from parfocal.training.host_checks import check_same_job, check_shared_folder
 from parfocal.training.loop import run_loop
-from parfocal.training.resume import StoredRun, assemble_continuation, check_restart, find_stored_run
+from parfocal.training.resume import StoredRun, assemble_continuation, check_restart, find_stored_run, for_restart
 from parfocal.training.run import Run
 from parfocal.training.runs.folder import RunFolder, step_of
 from parfocal.training.runs.inventory import write_inventory
@@ -122,7 +122,10 @@ class TrainingJob:
         check_trackers(self.requested.log)
         if stored is None:
             return assemble(
-                self.requested, trust_code=self.trust_code, process_group=process_group, deadline=self.deadline
+                for_restart(self.requested, self.folder),
+                trust_code=self.trust_code,
+                process_group=process_group,
+                deadline=self.deadline,
             )
         return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 

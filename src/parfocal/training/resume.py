@@ -53,6 +53,15 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
     return StoredRun(folder, load_recipe(folder.recipe, trust_code=True), record, checkpoint)
 
 
+def for_restart(requested: Recipe, folder: RunFolder) -> Recipe:
+    """A run of the first release that starts over keeps its BatchNorm groups, which were smaller by default."""
+    if is_run(folder.path) and folder.weights.exists():
+        stored = load_recipe(folder.recipe, trust_code=True).train
+        if stored.is_of_first_release and stored.batch == requested.train.batch:
+            return requested.changed(train=autos(requested.train, norm_batch=stored.norm_batch))
+    return requested
+
+
 def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
     stored = load_recipe(folder.recipe, trust_code=True)

@@ -115,8 +115,8 @@ def test_a_resized_picture_keeps_its_channels_together():
 
 @pytest.mark.parametrize("resize", ["shortest", "squash"])
 def test_a_jpegs_centre_is_evaluations_to_within_rounding_and_exactly_so_for_a_stored_run(resize):
-    Image.fromarray(np.random.RandomState(0).randint(256, size=(50, 71, 3), dtype=np.uint8)).save("photo.jpg")
-    keys = {"size": (30, 30), "resize_to": (34, 34), "channels": 3, "channel_order": "rgb", "mean": (0,), "std": (1,)}
+    Image.fromarray(np.random.RandomState(0).randint(256, size=(130, 171, 3), dtype=np.uint8)).save("photo.jpg")
+    keys = {"size": (80, 80), "resize_to": (91, 91), "channels": 3, "channel_order": "rgb", "mean": (0,), "std": (1,)}
     steps = Preprocessing(resize=resize, interpolation="bicubic", **keys)
     fast, stored = (
         CenterCrop(steps, True, by_pillow)(Image.open("photo.jpg")).astype(int) for by_pillow in (False, True)

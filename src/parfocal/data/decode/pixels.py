@@ -13,6 +13,9 @@ from parfocal.data.decode.orientation import orientation
 Pixels = npt.NDArray[np.uint8]
 """(height, width, channels)."""
 
+SMALL_PIXELS = 128 * 128
+"""Images of up to so many may be kept decoded, so their format must not decide how they are resized."""
+
 
 class Decoded(Image.Image):
     """An image that is an array already. Pillow gets its own copy only if someone asks for it."""

@@ -13,12 +13,11 @@ from PIL import Image
 
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.decoder import depends_on_tones, is_jpeg
-from parfocal.data.decode.pixels import Decoded, decode_pixels
+from parfocal.data.decode.pixels import SMALL_PIXELS, Decoded, decode_pixels
 from parfocal.data.stores import OnDisk, Store
 
 T = TypeVar("T")
 
-_MOST_PIXELS = 128 * 128
 _MOST_BYTES = 512 << 20
 _CHANNELS = {"L": 1, "RGB": 3}
 
@@ -27,7 +26,7 @@ def remembered(images: T, smallest_side: int) -> T:
     """If the first image is small. `smallest_side` is that of the network's inputs."""
     if isinstance(images, Dataset) and isinstance(images.store, OnDisk) and len(images):
         with suppress(Exception), images.open(0) as first:  # whoever asks for it meets the same fault, and reports it
-            if (pixels := first.width * first.height) <= _MOST_PIXELS:
+            if (pixels := first.width * first.height) <= SMALL_PIXELS:
                 rows, places = np.unique(images.rows, return_inverse=True)
                 store = _Remembered(images.store, rows, pixels * _CHANNELS[first.mode], smallest_side)
                 return replace(images, store=store, rows=places)
@@ -70,7 +69,8 @@ class _Remembered:
 
     def _is_kept(self, image: Image.Image) -> bool:
         """A JPEG of twice the side may be decoded smaller, to other pixels."""
-        if image.mode not in _CHANNELS or image.width * image.height * _CHANNELS[image.mode] > self._slot_bytes:
+        pixels = image.width * image.height
+        if image.mode not in _CHANNELS or pixels > min(SMALL_PIXELS, self._slot_bytes // _CHANNELS[image.mode]):
             return False
         is_scaled = is_jpeg(image) and min(image.size) >= 2 * self._smallest_side
-        return max(image.size) < 2**15 and not (is_scaled or depends_on_tones(image))
+        return not (is_scaled or depends_on_tones(image))

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from parfocal.data.decode.decoder import is_jpeg
 from parfocal.data.decode.orientation import upright_jpeg_size
-from parfocal.data.decode.pixels import Decoded, Pixels, as_image, as_pixels, decode_pixels
+from parfocal.data.decode.pixels import SMALL_PIXELS, Decoded, Pixels, as_image, as_pixels, decode_pixels
 from parfocal.data.transforms.preprocessing import Preprocessing
 
 Box = tuple[int, int, int, int]
@@ -91,12 +91,9 @@ class CenterCrop:
     """Even for a JPEG with scaled decoding, whose pixels are not evaluation's anyway."""
 
     def __call__(self, image: Image.Image) -> Pixels:
-        steps = self.preprocessing
-        if (
-            self.by_pillow
-            or not (self.scaled_decode and is_jpeg(image))
-            or max(image.size) > _LONGEST * min(image.size)
-        ):
+        steps, (shorter, longer) = self.preprocessing, sorted(image.size)
+        is_photo = is_jpeg(image) and shorter * longer > SMALL_PIXELS and longer <= _LONGEST * shorter
+        if self.by_pillow or not (self.scaled_decode and is_photo):
             return steps.fitted(image, self.shrink(image))
         pixels = decode_pixels(image, steps.channels, self.shrink(image))
         width, height = steps.resized_size(pixels.shape[1], pixels.shape[0])

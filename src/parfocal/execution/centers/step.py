@@ -22,7 +22,7 @@ class SplitCenters:
         self._centers, self._optimization, self._mesh, self._seed = centers, optimization, mesh, seed
         layout = mesh.layout
         own = own_classes(centers.classes, mesh.replica, layout.replicas) if mesh.is_last else range(0)
-        narrow = layout.precision.dtype if follows_precision(layout.precision, mesh.device) else wide
+        narrow = layout.precision.dtype if follows_precision(mesh) else wide
         storage = layout.settings.centers
         self.table = CenterTable(centers, own, optimization.settings, storage, mesh.device, wide, narrow)
         self.is_clipped = centers.clipped and optimization.settings.clip.norm is not None
