@@ -12,7 +12,7 @@ BENCH_RUN := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 # Without cached bytecode, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-litert sweep bench lint format docs
+.PHONY: install demo test test-slow test-litert sweep bench gpu-bundle gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -45,6 +45,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 sweep: $(INSTALLED)
@@ -66,6 +68,12 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/estimates.py $(PHOTOS)
 	$(BIN)/python benchmarks/quantization.py $(BENCH_RUN)
 	$(BIN)/python benchmarks/loaded_model.py $(BENCH_RUN) $(firstword $(wildcard $(PHOTOS)/val/*/*))
+
+gpu-bundle:
+	$(PYTHON) tools/gpu_check.py bundle --python $(or $(GPU_PYTHON),3.12)
+
+gpu-check:
+	$(PYTHON) tools/gpu_check.py run $(if $(REHEARSE),--rehearse)
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .

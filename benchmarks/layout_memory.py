@@ -80,7 +80,8 @@ def allocator_events():
 
         return call
 
-    collectives = {name: outlasting(getattr(dist, name)) for name in ("all_gather_single", "reduce_scatter_single")}
+    names = "all_gather_single", "reduce_scatter_single", "all_gather_into_tensor", "reduce_scatter_tensor"
+    collectives = {name: outlasting(getattr(dist, name)) for name in [one for one in names if hasattr(dist, one)][:2]}
     with patch.multiple(dist, **collectives), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as events:
         yield events
 

@@ -145,7 +145,7 @@ def dino(folder, options):
 def engine(_, options):
     recipe, updates = as_timm_does("resnet18", "synthetic", options.batch), 2 * options.updates * options.rounds
     low, median, high = called("overhead.overhead", recipe, updates, tuned_allocator=True).value
-    return f"On resnet18 the engine takes {median:.3f} times a bare loop's time (quartiles {low:.3f} and {high:.3f})."
+    return f"On resnet18 the engine is {median:.3f} times as fast as a bare loop (quartiles {low:.3f} and {high:.3f})."
 
 
 def replicas(folder, options):

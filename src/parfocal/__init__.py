@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from parfocal.api.check import check
     from parfocal.api.convert import convert
     from parfocal.api.demo import demo
+    from parfocal.api.doctor import doctor
     from parfocal.api.eval import eval
     from parfocal.api.export import export
     from parfocal.api.plan import plan
@@ -33,6 +34,7 @@ _MODULE_OF = {
     "check": "api.check",
     "convert": "api.convert",
     "demo": "api.demo",
+    "doctor": "api.doctor",
     "embed": "api.predict",
     "eval": "api.eval",
     "export": "api.export",
@@ -59,6 +61,7 @@ __all__ = [
     "check",
     "convert",
     "demo",
+    "doctor",
     "embed",
     "eval",
     "export",

@@ -289,16 +289,19 @@ def test_hosts_that_differ_or_share_no_folder_are_refused(photos):
     assert list(Path("run").iterdir()) == []
 
 
-def test_a_rank_that_is_stuck_ends_when_another_has_gone(tmp_path):
+@pytest.mark.parametrize("fate", ["os._exit(9)", "os.kill(os.getpid(), signal.SIGSTOP)"], ids=["dead", "frozen"])
+def test_a_rank_that_is_stuck_ends_when_another_has_gone(tmp_path, fate):
     program = f"""
-import os, sys, time, torch.distributed as dist
+import datetime, os, signal, time, torch.distributed as dist
+from parfocal.core.system.processes import die_with_parent
 from parfocal.distributed import heartbeat
 heartbeat._SECONDS_TO_END_BY_ITSELF = 0.1
-rank = int(os.fork() == 0)
+if rank := int(os.fork() == 0):
+    die_with_parent()
 dist.init_process_group("gloo", store=dist.FileStore({str(tmp_path / "store")!r}, 2), rank=rank, world_size=2)
-with heartbeat.heartbeat(dist.group.WORLD):
+with heartbeat.heartbeat(dist.new_group(timeout=datetime.timedelta(seconds=2))):
     dist.barrier()
-    os._exit(9) if rank else time.sleep(600)
+    {fate} if rank else time.sleep(600)
 """
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ended = subprocess.run(

@@ -1,4 +1,6 @@
-"""These need a GPU, and some need two. Each skips without."""
+"""These need a GPU, and some need two. Each skips without, unless `make gpu-check` rehearses them on the CPU."""
+
+import os
 
 import pytest
 import torch
@@ -9,9 +11,10 @@ from parfocal.kernels.synced_norm import _Portable
 
 from support import TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, last_state, worst_error
 
-GPUS = torch.cuda.device_count()
+DEVICE, GPUS = ("cpu", 2) if os.environ.get("PARFOCAL_REHEARSAL") else ("cuda", torch.cuda.device_count())
+ON_CUDA = pytest.mark.skipif(DEVICE != "cuda", reason="nothing can stand in for CUDA here")
 pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a CUDA device")
-ON_GPU = {"execution.device": "cuda", "train.batch_size": 16, "train.norm_batch": 4, "ema": 0.9, "optimizer.clip": 1.0}
+ON_GPU = {"execution.device": DEVICE, "train.batch_size": 16, "train.norm_batch": 4, "ema": 0.9, "optimizer.clip": 1.0}
 SAMPLED = {"recognize.classes": 101, "recognize.sample_ratio": 0.2}
 NETWORKS = pytest.mark.parametrize("network", [TINY_VIT, TINY_RESNET], ids=["vit", "resnet"])
 
@@ -45,6 +48,7 @@ def test_layouts_on_two_gpus(network, layout):
     ).aligned
 
 
+@ON_CUDA
 def test_the_portable_kernels_of_a_synchronised_norm_are_cudas():
     features, gradient = torch.randn(2, 6, 5, 4, 3, device="cuda")
     weight, bias, *running = torch.rand(4, 5, device="cuda")
@@ -60,6 +64,7 @@ def test_the_portable_kernels_of_a_synchronised_norm_are_cudas():
     torch.testing.assert_close(results(_Portable), results(torch), rtol=1e-4, atol=1e-4)
 
 
+@ON_CUDA
 @NETWORKS
 def test_an_update_never_waits_for_the_gpu(network):
     with alone("cuda") as process_group:
@@ -77,7 +82,7 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):
     settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
     parfocal.train(photos, settings, output="cpu")
     parfocal.train(
-        photos, settings | {"execution.device": "cuda", "train.stop_at": 3, "data.workers": 2}, output="both"
+        photos, settings | {"execution.device": DEVICE, "train.stop_at": 3, "data.workers": 2}, output="both"
     )
     parfocal.train(photos, settings, output="both", resume=True)
     assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
@@ -89,7 +94,7 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):
 def test_a_checkpoint_of_two_gpus_resumes_on_the_cpu(photos, layout):
     settings = TINY_VIT | {"train.steps": 6, "optimizer.name": "sgd", "execution.precision": "fp32"}
     parfocal.train(photos, settings, output="cpu")
-    on_gpus = layout | {"execution.device": "cuda", "execution.processes": 2, "train.stop_at": 3}
+    on_gpus = layout | {"execution.device": DEVICE, "execution.processes": 2, "train.stop_at": 3}
     parfocal.train(photos, settings | on_gpus, output="both")
     parfocal.train(photos, settings, output="both", resume=True)
     assert worst_error(last_state("both"), last_state("cpu")) < 1e-4
@@ -108,5 +113,5 @@ def test_a_checkpoint_of_two_gpus_resumes_on_the_cpu(photos, layout):
 def test_the_other_tasks_compute_what_the_cpu_does(settings, processes):
     if processes > GPUS:
         pytest.skip("needs two CUDA devices")
-    on_gpus = {"execution.device": "cuda", "execution.processes": processes, "train.norm_batch": 4}
+    on_gpus = {"execution.device": DEVICE, "execution.processes": processes, "train.norm_batch": 4}
     assert parfocal.align("synthetic", settings | on_gpus, reference_device="cpu").aligned

@@ -22,7 +22,13 @@ def noise(height, width):
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
 @pytest.mark.parametrize(
-    "changes", [{}, {"resize": "squash", "channel_order": "bgr"}, {"channels": 1, "mean": (0.4,), "std": (0.25,)}]
+    "changes",
+    [
+        {},
+        {"resize": "squash", "channel_order": "bgr"},
+        {"resize": "pad", "channel_order": "bgr"},
+        {"channels": 1, "mean": (0.4,), "std": (0.25,)},
+    ],
 )
 def test_the_pixels_are_pillows(interpolation, changes):
     usual = {"resize": "shortest", "channels": 3, "channel_order": "rgb", "mean": (0.3, 0.4, 0.5), "std": (0.25,) * 3}

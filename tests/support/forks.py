@@ -34,6 +34,12 @@ class Forked:
             self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stdout.close()
+
     @property
     def returncode(self):
         return self._process.exitcode
@@ -66,10 +72,14 @@ class ForkedCommand(Forked):
         return tuple(file.read() for file in self._outputs.values())
 
 
-def forked_supervisor(command, env, stdin, pass_fds):
+def forked_supervisor(command, env, stdin, stdout):
     """Stands for the launcher's `Popen`. The commands that tests start still launch a fresh interpreter."""
-    folder, _, _ = ast.literal_eval(command[-1].partition("; supervise")[2])
-    return Forked(_supervise, [folder], env, pass_fds=pass_fds)
+    folder = ast.literal_eval(command[-1].partition("; supervise(")[2].rsplit(",", 2)[0])
+    reading, writing = os.pipe()
+    process = Forked(_supervise, [folder], env, stdout=2, pass_fds=[writing])
+    os.close(writing)
+    process.stdout = os.fdopen(reading, "rb")
+    return process
 
 
 def _run(function, arguments, environment, files, start_new_session):

@@ -1,6 +1,8 @@
 """`train`."""
 
+import gc
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, overload
 
@@ -18,9 +20,10 @@ from parfocal.core.errors import DivergedError, first_line
 from parfocal.core.io.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.stopwatch import began
-from parfocal.core.system.processes import is_main_process
+from parfocal.core.system.processes import is_main_process, launched_by_torchrun
 from parfocal.distributed.launcher import run_job
 from parfocal.distributed.process_group import ProcessGroup
+from parfocal.execution.out_of_memory import DeviceFullError
 from parfocal.exports.preflight import PlannedExports
 from parfocal.inference.calibration import calibrate
 from parfocal.inference.test_split import with_test_scores
@@ -92,7 +95,7 @@ def train(
     deadline = start + in_seconds(recipe.train.budget) if recipe.train.budget else None
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse, deadline)
     try:
-        record = run_job(job, recipe.execution, job.check)
+        record = _within_memory(job)
     except DivergedError:
         report_if_wanted(folder, recipe.execution.device, trust_code=True)
         raise
@@ -121,6 +124,22 @@ def train(
         report=report,
         metric_info=record.all_metrics,
     )
+
+
+def _within_memory(job: TrainingJob) -> RunRecord:
+    """If the automatic layout does not fit after all, go on from the last checkpoint with one that needs less."""
+    asked = job.requested.execution
+    while True:
+        try:
+            return run_job(job, job.requested.execution, job.check)
+        except DeviceFullError as error:
+            # torchrun's other ranks wait in a collective, and cannot be told.
+            if (remedy := error.remedy(asked)) is None or launched_by_torchrun():
+                raise
+        ((key, value),) = remedy.items()
+        log.warning(f"The device ran out of memory. Going on with execution.{key}={str(value).lower()}.")
+        job = replace(job, requested=job.requested.changed(execution=remedy), resume=True)
+        gc.collect()  # the failed step's tensors
 
 
 def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:

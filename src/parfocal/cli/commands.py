@@ -287,6 +287,16 @@ def quantize(
 
 
 @app.command()
+def doctor(
+    device: Annotated[str | None, typer.Option("--device", metavar="DEVICE", help="Check only this one.")] = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Check, offline, that this machine trains rightly and fast."""
+    perform(lambda: parfocal.doctor(device=device), text.diagnosis, as_json, debug)
+
+
+@app.command()
 def align(
     source: Source,
     overrides: Overrides = None,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
     from parfocal.api import results
     from parfocal.api.convert import ConvertResult
+    from parfocal.api.doctor import DoctorResult
     from parfocal.api.plan import PlanResult
     from parfocal.api.report import Headline, ReportResult
     from parfocal.exports.quantized import QuantizeResult
@@ -152,6 +153,29 @@ def conversion(result: ConvertResult) -> str:
     if result.path:
         return "\n".join([*lines, f"Wrote {result.path}."])
     return "\n".join([result.text, *(f"# {' '.join(line.split())}" for line in lines)]).rstrip()
+
+
+def diagnosis(result: DoctorResult) -> str:
+    """In Markdown, to paste into a bug report."""
+    verdicts = {True: "ok", False: "WRONG", None: ""}
+    rows = [
+        (one.device, one.name, verdicts[one.passed], one_cell(one.result).replace("|", "\\|"), f"{one.seconds:.0f}")
+        for one in result.checks
+    ]
+    wrong = sum(one.passed is False for one in result.checks)
+    return "\n".join(
+        [
+            f"{result.system}; " + ", ".join(f"{name} {version}" for name, version in result.versions.items()),
+            *(f"- {name}: {about}" for name, about in result.devices.items()),
+            "",
+            *(
+                f"| {' | '.join(row)} |"
+                for row in [("Device", "Check", "Verdict", "Result", "Seconds"), ("---",) * 5, *rows]
+            ),
+            "",
+            f"{wrong} of the checks went wrong. Please report this table." if wrong else "This machine trains rightly.",
+        ]
+    )
 
 
 def alignment(result: AlignResult) -> str:

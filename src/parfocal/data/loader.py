@@ -8,6 +8,7 @@ import torch
 
 from parfocal.core.contracts import Batch
 from parfocal.core.system.processes import usable_cores
+from parfocal.core.system.spawning import for_workers, is_spawning
 from parfocal.data.workers import Batches, Workers
 
 
@@ -26,8 +27,10 @@ class Loader:
 
     def load(self, batches: Batches, numbers: range) -> Generator[Batch]:
         """Those batches, in order. No other is touched, so a resume decodes nothing that it skips."""
-        if not (count := min(self.workers, len(numbers))):
+        count = min(self.workers, len(numbers))
+        work = for_workers(batches) if count and is_spawning() else batches
+        if not count or work is None:
             yield from (batches[number].pin_memory() if self.pinned else batches[number] for number in numbers)
             return
-        with closing(Workers(batches, numbers, count, self.pinned)) as workers:
+        with closing(Workers(work, numbers, count, self.pinned)) as workers:
             yield from (workers.next_batch() for _ in numbers)

@@ -1,9 +1,10 @@
-"""Noticing that another host has gone. NCCL would wait for it, with this process stuck behind the device."""
+"""Noticing that another host has gone or frozen. NCCL would wait for it, with this process stuck behind the device."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 
 from parfocal.core.messages import log
 
+LONGEST_SILENCE = timedelta(seconds=60)
+"""The time limit for the group of the beats. A frozen host closes no connection, so only this tells of it."""
 _SECONDS_BETWEEN_BEATS = 2.0
 _SECONDS_TO_END_BY_ITSELF = 15.0
 
@@ -36,5 +39,5 @@ def _beat(group: Any, has_left: threading.Event) -> None:
             dist.all_reduce(all_have_left, dist.ReduceOp.MIN, group=group)
     except RuntimeError:
         if not has_left.wait(_SECONDS_TO_END_BY_ITSELF):
-            log.error("error: Another rank has gone; its own error is the cause.")
+            log.error("error: Another rank has gone or does not answer; its own error, or its host, is the cause.")
             os._exit(1)

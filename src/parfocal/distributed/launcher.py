@@ -1,6 +1,6 @@
 """Running a job on the processes that a recipe asks for: this one, torchrun's, or ranks started here.
 
-For the last, a supervisor is started as a fresh interpreter. It imports PyTorch once and forks the ranks, so neither
+For the last, a supervisor is started as a fresh interpreter. It starts the ranks, on Linux by forks, so neither
 the caller's threads nor its `__main__` matter. Outcomes come back through pipes, as the cause may be a full disk.
 """
 
@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -64,11 +65,12 @@ class _Order(Generic[T]):
     count: int
     device: str
     log_level: int
+    start_method: str
 
 
 def launch(job: Job[T], count: int, device: str) -> T:
     """Start `count` ranks that talk over loopback, and wait. If one fails, the others are ended."""
-    loopback = "lo" if sys.platform == "linux" else "lo0"
+    loopback = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
     environment = {
         "OMP_NUM_THREADS": str(max(1, processes.usable_cores() // count)),
         **os.environ,
@@ -80,16 +82,22 @@ def launch(job: Job[T], count: int, device: str) -> T:
     with ExitStack() as stack:
         with writing("in the temporary folder"):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="parfocal-"))
-            Path(folder, "order").write_bytes(pickle.dumps(_Order(job, count, device, log.level)))
-        inbox, outbox = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
-        program = f"from {__name__} import supervise; supervise({folder!r}, {os.getpid()}, {outbox.fileno()})"
+            Path(folder, "order").write_bytes(
+                pickle.dumps(_Order(job, count, device, log.level, processes.START_METHOD))
+            )
+        order = f"{folder!r}, {os.getpid()}, pipe"
+        # The outcome takes the place of its standard output, as Windows can hand on no other descriptor.
+        program = f"import os; pipe = os.dup(1); os.dup2(2, 1); from {__name__} import supervise; supervise({order})"
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.DEVNULL, pass_fds=[outbox.fileno()]
+            [sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
+        stack.enter_context(supervisor)
         stack.callback(supervisor.kill)
-        outbox.close()
-        with processes.on_stop_signals(supervisor.send_signal):
-            outcomes = _received(inbox)
+        assert supervisor.stdout is not None
+        outcomes = []
+        with processes.on_stop_signals(partial(processes.pass_on, supervisor.pid)):
+            with suppress(EOFError, pickle.UnpicklingError):
+                outcomes.append(pickle.load(supervisor.stdout))
             supervisor.wait()
     if not outcomes:
         if -supervisor.returncode in processes.STOP_SIGNALS:
@@ -105,7 +113,7 @@ def supervise(folder: str, parent: int, pipe: int) -> None:
     processes.die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     order: _Order[Any] = pickle.loads(Path(folder, "order").read_bytes())
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context(order.start_method)
     ranks, inboxes = [], {}
     for rank in range(order.count):
         inbox, outbox = context.Pipe(duplex=False)
@@ -117,14 +125,14 @@ def supervise(folder: str, parent: int, pipe: int) -> None:
 
     def listen(seconds: float, *sentinels: int) -> None:
         for ready in wait([*inboxes, *sentinels], seconds):
-            if isinstance(ready, Connection):
+            if not isinstance(ready, int):
                 rank = inboxes.pop(ready)
                 outcomes.update((rank, outcome) for outcome in _received(ready))
 
     def pass_on(number: int) -> None:
         for process in ranks:
             if process.exitcode is None:
-                os.kill(process.pid, number)
+                processes.pass_on(process.pid, number)
 
     with processes.on_stop_signals(pass_on):
         while not any(process.exitcode for process in ranks) and (running := [p for p in ranks if p.is_alive()]):
@@ -134,10 +142,11 @@ def supervise(folder: str, parent: int, pipe: int) -> None:
             process.kill()
             process.join()
         listen(0)
-    Connection(pipe).send_bytes(pickle.dumps(_first_cause(failed, outcomes) if failed else outcomes[0]))
+    with os.fdopen(pipe, "wb") as file:
+        pickle.dump(_first_cause(failed, outcomes) if failed else outcomes[0], file)
 
 
-def _received(inbox: "Connection[Any, Any]") -> list[Any]:
+def _received(inbox: Any) -> list[Any]:
     """The one outcome that a process sends, or none if it has died."""
     try:
         data = inbox.recv_bytes()
@@ -149,6 +158,7 @@ def _received(inbox: "Connection[Any, Any]") -> list[Any]:
 def _rank(order: _Order[Any], folder: str, rank: int, parent: int, outbox: "Connection[Any, Any]") -> None:
     processes.die_with_parent(parent)
     log.setLevel(order.log_level)
+    processes.START_METHOD = order.start_method
     outcome: Any = None
     try:
         store = dist.FileStore(str(Path(folder, "store")), order.count)

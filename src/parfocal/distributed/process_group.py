@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from parfocal.core.errors import BadInputError, ParfocalError
 from parfocal.core.messages import quiet
-from parfocal.distributed.heartbeat import heartbeat
+from parfocal.distributed.heartbeat import LONGEST_SILENCE, heartbeat
 from parfocal.layout.devices import find_device, using
 
 T = TypeVar("T")
@@ -113,13 +113,13 @@ def joined_under_torchrun(device_name: str) -> Iterator[ProcessGroup]:
     host_rank, host_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     with (
         joined(device_name, _fresh_keys(store, rank, size), rank, size, host_rank, host_size) as process_group,
-        heartbeat(new_message_group()),
+        heartbeat(new_message_group(LONGEST_SILENCE)),
     ):
         yield process_group
 
 
-def new_message_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def new_message_group(patience: timedelta = _PATIENCE) -> Any:
+    return dist.new_group(backend="gloo", timeout=patience)
 
 
 def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from parfocal.core.contracts import TRAINED, Batch, Loss, Task, Tensors, all_tensors, first_tensor, map_tensors
-from parfocal.core.errors import BadInputError, DivergedError, RunFailedError, first_line
+from parfocal.core.errors import BadInputError, DivergedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.centers.step import SplitCenters
@@ -22,12 +22,14 @@ from parfocal.execution.fixed_networks import in_precision
 from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.micro_batches import Accumulation, Flow, Pipeline, Work
 from parfocal.execution.optimizer_step import OptimizerStep, clip_factor
+from parfocal.execution.out_of_memory import memory_explained
 from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.execution.running_means import RunningMeans
 from parfocal.execution.running_statistics import RunningStatistics
 from parfocal.execution.step_metrics import MetricSums, Reading, StepSums
 from parfocal.execution.user_optimizer_step import UserOptimizerStep
+from parfocal.layout.devices import holds_back_steps
 from parfocal.layout.partition import Values
 from parfocal.models.layers.noise import sample_keys
 from parfocal.models.profile import NetworkProfile, buffers_kept
@@ -66,7 +68,8 @@ class Executor:
         self.metric_sums = MetricSums()
         counts_on_host = not self.optimizer_step.is_fused or task.centers is not None
         often_skips = self._layout.precision.name == "fp16"
-        self.reads_each_step = mesh.device.type == "cpu" or self._has_user_optimizer or (often_skips and counts_on_host)
+        must_read = self._has_user_optimizer or (often_skips and counts_on_host) or not holds_back_steps(mesh.device)
+        self.reads_each_step = mesh.device.type == "cpu" or must_read
         """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite. It
         cannot hold back an optimizer that counts its steps in Python, which matters where fp16 skips many."""
         self._to_device = CopyStream(mesh.device)
@@ -118,7 +121,7 @@ class Executor:
             if self.centers is not None:
                 self.centers.begin(on_host)
             with (
-                self._memory_explained(),
+                memory_explained(self._layout),
                 self._seeded("unkeyed", batch.step, self.mesh.process_group.rank),
                 self._statistics.collecting(),
                 self._means.collecting(),
@@ -265,19 +268,6 @@ class Executor:
             getattr(torch, self.mesh.device.type).manual_seed(seed)
         with borrowed_globals(seed):
             yield
-
-    @contextmanager
-    def _memory_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
-                raise
-            raise RunFailedError(
-                f"The device ran out of memory with micro-batches of {self._layout.micro_batch}. Lower "
-                "execution.micro_batch or set execution.recompute=true, and add --resume; neither changes the result. "
-                f"({first_line(error.__cause__ or error)})"
-            ) from error
 
 
 def _widened(tensor: Tensor) -> Tensor:

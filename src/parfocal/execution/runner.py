@@ -39,6 +39,8 @@ class EvalLoader:
     """The share of a set that may be so."""
     remembered: dict[int, Images] = field(default_factory=dict)
     """By the `id` of a set that outlives this loader: the same images, quicker to read again."""
+    heed: Callable[[], None] | None = None
+    """Called by all processes together between batches. It may raise."""
 
     def skipped_by(self, process_group: ProcessGroup) -> list[str]:
         """The images that any process could not read."""
@@ -95,6 +97,9 @@ class BatchRunner:
                     outputs = first_tensor(values[0]).float().cpu()
                     not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
                     yield outputs, batch
+                # The stages of a pipeline work at once only while they need not wait for each other.
+                if self.eval_loader.heed and (turn + 1) % (1 if mesh is None else mesh.layout.stages**2) == 0:
+                    self.eval_loader.heed()
                 per_turn = replicas * self.eval_loader.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
         if not_finite:

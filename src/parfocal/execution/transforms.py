@@ -28,7 +28,7 @@ from parfocal.layout.blocks import holds_cut
 from parfocal.layout.partition import cut_network
 from parfocal.layout.precision import Precision
 from parfocal.models.layers.dropout import RandomLayers
-from parfocal.models.memory_format import choose_memory_format, to_channels_last
+from parfocal.models.memory_format import choose_memory_format, is_channels_last, to_channels_last
 
 if TYPE_CHECKING:
     from parfocal.execution.placement import PlacedNetwork
@@ -155,7 +155,7 @@ TRANSFORMS = (
     # These three come before the cut, whose trace must record them.
     Transform(
         "contiguous_inputs",
-        lambda p: not p.layout.settings.uses("channels_last"),
+        lambda p: not is_channels_last(p.layout.settings, p.mesh.device),
         lambda p: choose_memory_format(p.network, fast=False),
     ),
     Transform("random_layers", lambda p: p.profile.drawing, _key_random_layers),

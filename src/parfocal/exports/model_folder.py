@@ -113,7 +113,7 @@ def _timm_config(metadata: ModelMetadata) -> dict[str, Any]:
             "fixed_input_size": own.fixed_input_size,
             "interpolation": steps.interpolation,
             "crop_pct": steps.as_recipe_keys()["crop_fraction"],
-            "crop_mode": "squash" if steps.resize == "squash" else "center",
+            "crop_mode": {"shortest": "center", "squash": "squash", "pad": "border"}[steps.resize],
             "mean": steps.mean,
             "std": steps.std,
             "num_classes": len(metadata.head_names),

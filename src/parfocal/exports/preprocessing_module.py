@@ -50,9 +50,15 @@ class PreprocessingModule(nn.Module):
                 to_height.maximum((height * to_width).div(width, rounding_mode="floor")),
                 to_width.maximum((width * to_height).div(height, rounding_mode="floor")),
             )
+        elif steps.resize == "pad":
+            ratio = (height / to_height).maximum(width / to_width)
+            to_height, to_width = ((side / ratio).round().clamp_min(1).long() for side in (height, width))
         # Pillow, too, clips after each pass.
         pixels = _to_bytes(pixels @ self._weights(image.shape[1], to_width, steps.size[1]).T)
         pixels = _to_bytes(self._weights(image.shape[0], to_height, steps.size[0]) @ pixels)
+        if steps.resize == "pad":
+            rows, columns = map(_is_inside, (to_height, to_width), steps.size)
+            pixels = pixels.where(rows[:, None] & columns, torch.tensor(steps.fill).float()[:, None, None])
         if steps.channel_order == "bgr":
             pixels = pixels.flip(0)
         return Normalizer(steps)(pixels[None])
@@ -60,13 +66,26 @@ class PreprocessingModule(nn.Module):
     def _weights(self, side: int, resized: Tensor, kept: int) -> Tensor:
         """(kept, side): the share of each pixel in each of the resized ones that the centre crop keeps."""
         length, sources = torch.scalar_tensor(side, dtype=torch.int64), torch.arange(side)
-        targets = torch.arange(kept)[:, None] + ((resized - kept) / 2).round().long()
+        targets = _kept_places(resized, kept)[:, None]
+        if self._steps.resize == "pad":
+            targets = targets.minimum(resized - 1).maximum(torch.tensor(0))
         # In whole numbers, of which a pixel is 2 × resized, so that a long side loses no precision.
         distances = (2 * targets + 1) * length - (2 * sources + 1) * resized
         if self._steps.interpolation == "nearest":
             return ((distances + resized).float().ge(0) & (distances - resized).float().lt(0)).float()
         weights = _FILTERS[self._steps.interpolation](distances.abs() / (2 * length.maximum(resized)))
         return weights / weights.sum(1, keepdim=True)
+
+
+def _kept_places(resized: Tensor, kept: int) -> Tensor:
+    """Of the centre crop, along a resized side. Where that is the shorter, some lie outside."""
+    margin = (resized - kept) / 2
+    return torch.arange(kept) + margin.round().where(margin >= 0, margin.ceil()).long()
+
+
+def _is_inside(resized: Tensor, kept: int) -> Tensor:
+    places = _kept_places(resized, kept).float()
+    return (places >= 0) & (places < resized.float())
 
 
 def _to_bytes(values: Tensor) -> Tensor:

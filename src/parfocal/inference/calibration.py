@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor, nn
 
 from parfocal.config.sections.execution import Execution
@@ -44,7 +44,8 @@ def calibrate(record: RunRecord, folder: RunFolder, execution: Execution) -> Non
     if familiar is None:
         images, _, known = _outputs(model, stratified_sample(splits.train, MOST_IMAGES, seed))
         familiar = Familiar.of(known.numpy(), images.group_numbers())
-    weights, temperature = load_file(folder.weights), evaluator.temperature(outputs, held_out, record)
+    weights = load(folder.weights.read_bytes())  # not mapped, as Windows could then not replace the file
+    temperature = evaluator.temperature(outputs, held_out, record)
     # The ranges of a quantized head belong to its weights as they are.
     folded = _folded(network, metadata, temperature) if temperature and metadata.quantization is None else {}
     changes = {

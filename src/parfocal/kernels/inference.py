@@ -10,7 +10,7 @@ from parfocal.config.sections.execution import Execution
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.kernels import class_token, conv_norm, cpu_convolution, cpu_linear
 from parfocal.models.heads import Backbone, WithEmbeddings
-from parfocal.models.memory_format import choose_memory_format
+from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.wiring import sole_readers
 
 _METHODS = {"forward", "_conv_forward"}
@@ -20,7 +20,7 @@ def speed_up(
     network: nn.Module, shape: tuple[int, int, int], settings: Execution, device: torch.device, *, is_constant: bool
 ) -> None:
     """For images of this shape, on a network that is on the device already. `is_constant`: no weight will change."""
-    choose_memory_format(network, fast=settings.uses("channels_last"))
+    choose_memory_format(network, fast=is_channels_last(settings, device))
     if any(hasattr(module, QUANTIZERS) for module in network.modules()):  # a simulation must see the plain calls
         return
     inner = network.network if isinstance(network, Backbone | WithEmbeddings) else network

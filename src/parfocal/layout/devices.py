@@ -43,6 +43,11 @@ def choose_precision(name: str, device: torch.device) -> PrecisionName:
     return "bf16" if device.type == "xpu" else "fp32"
 
 
+def holds_back_steps(device: torch.device) -> bool:
+    """Whether its fused optimizers heed `found_inf`. On MPS they do only since PyTorch 2.13 (pytorch#186360)."""
+    return device.type != "mps" or torch.__version__ >= "2.13"
+
+
 def device_memory(device: torch.device) -> int | None:
     """Bytes. The total and not what is free, so that every process, and every resume, comes to the same layout."""
     if device.type == "mps":

@@ -17,6 +17,7 @@ class HandcraftedFeatures(nn.Module):
     """
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.cpu()  # MPS pools only into grids that divide the image
         grey = functional.pad(images.mean(1), (1, 1, 1, 1), "replicate")
         slopes = torch.stack([grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2], grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]], 3)
         angles = torch.arange(_DIRECTIONS, device=images.device) * (2 * torch.pi / _DIRECTIONS)

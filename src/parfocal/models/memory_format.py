@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from parfocal.config.sections.execution import Execution
 from parfocal.core.contracts import first_tensor
 from parfocal.core.seeding import borrowed_globals
 from parfocal.models.profile import buffers_kept
@@ -20,6 +21,11 @@ def settle_memory_format(network: nn.Module, shape: tuple[int, int, int]) -> Non
         plain = first_tensor(network.eval()(images.clone()))
         if not images.is_meta and not _takes_channels_last(network, images, plain):
             choose_memory_format(network, fast=False)
+
+
+def is_channels_last(settings: Execution, device: torch.device) -> bool:
+    """Not on MPS, where BatchNorm and pooling have been wrong for it in silence (pytorch#174345, #175189)."""
+    return settings.uses("channels_last") and device.type != "mps"
 
 
 def choose_memory_format(network: nn.Module, *, fast: bool) -> None:

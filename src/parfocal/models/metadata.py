@@ -66,7 +66,8 @@ class ModelMetadata(BaseModel):
     @field_serializer("version")
     def _written_version(self, version: int) -> int:
         """A release that reads only 1 and 2 would pass over the tones, and show the network other pictures."""
-        return version if self.preprocessing.tones == USUAL_TONES else max(version, 3)
+        is_usual = self.preprocessing.tones == USUAL_TONES and self.preprocessing.resize != "pad"
+        return version if is_usual else max(version, 3)
 
     @property
     def head_names(self) -> tuple[str, ...]:

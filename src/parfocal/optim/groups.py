@@ -1,6 +1,7 @@
 """Which parameters get which multiples of the learning rate and the weight decay."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from timm.models import group_parameters
@@ -15,11 +16,14 @@ class Scales(NamedTuple):
     decay: float
 
 
-def parameter_scales(network: nn.Module, settings: Optimizer) -> dict[str, Scales]:
-    """The multipliers of each trainable parameter. Patterns are matched against the whole network."""
+def parameter_scales(network: nn.Module, settings: Optimizer, *, wildcards: bool = True) -> dict[str, Scales]:
+    """The multipliers of each trainable parameter. Patterns are matched against the whole network.
+
+    `wildcards`: whether the network's own `no_weight_decay()` may hold them, as timm's do.
+    """
     names = [name for name, _ in network.named_parameters()]
     if settings.no_decay == "auto":
-        exempt = _usually_exempt(network)
+        exempt = _usually_exempt(network, wildcards)
     else:
         exempt = select(settings.no_decay, names, "optimizer.no_decay")
     lr, decay = dict.fromkeys(names, 1.0), {name: float(name not in exempt) for name in names}
@@ -36,12 +40,14 @@ def parameter_scales(network: nn.Module, settings: Optimizer) -> dict[str, Scale
     return {name: Scales(lr[name], decay[name]) for name, weight in network.named_parameters() if weight.requires_grad}
 
 
-def _usually_exempt(network: Any) -> set[str]:
+def _usually_exempt(network: Any, wildcards: bool) -> set[str]:
     own = network.no_weight_decay() if hasattr(network, "no_weight_decay") else ()
     return {
         name
         for name, weight in network.named_parameters()
-        if weight.ndim <= 1 or name.endswith(".bias") or any(is_inside(name, exempt) for exempt in own)
+        if weight.ndim <= 1
+        or name.endswith(".bias")
+        or any(is_inside(name, exempt) or (wildcards and fnmatchcase(name, exempt)) for exempt in own)
     }
 
 

@@ -71,7 +71,8 @@ def peak_in(heat: Values, size: tuple[int, int], preprocessing: Preprocessing) -
     """(x, y) in an image of that size."""
     left, top, right, bottom = _seen_box(size, preprocessing)
     row, column = (np.array(np.unravel_index(heat.argmax(), heat.shape)) + 0.5) / heat.shape
-    return int(left + column * (right - left)), int(top + row * (bottom - top))
+    x, y = np.clip([left + column * (right - left), top + row * (bottom - top)], 0, np.array(size) - 1)  # if padded
+    return int(x), int(y)
 
 
 def overlay(picture: Image.Image, heat: Values, preprocessing: Preprocessing | None = None) -> Image.Image:

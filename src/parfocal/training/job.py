@@ -11,9 +11,11 @@ from parfocal.core.errors import RunFailedError, some_of
 from parfocal.core.io.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.loader import Loader
+from parfocal.data.workers import workers_kept
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.executor import Executor
+from parfocal.execution.out_of_memory import memory_explained
 from parfocal.execution.runner import EvalLoader
 from parfocal.layout.devices import device_name
 from parfocal.models.size import count_parameters
@@ -59,11 +61,13 @@ class TrainingJob:
 
     def _train(self, process_group: ProcessGroup) -> RunRecord:
         with ExitStack() as stack:
+            stack.enter_context(workers_kept())
             # An existing run is locked before it is read; a new folder is made only once all is known to be good.
             existed = process_group.from_main(lambda: self._lock_existing(stack))
             stored = process_group.from_main(lambda: find_stored_run(self.folder, resume=self.resume))
             assembly = self._assemble(stored, process_group)
             layout = assembly.layout(process_group)
+            stack.enter_context(memory_explained(layout))
             if process_group.size > process_group.host_size:
                 check_same_job(assembly, layout, process_group)
                 check_shared_folder(self.folder.path, process_group)

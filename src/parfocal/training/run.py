@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -69,6 +69,11 @@ class Run:
     def has_given_up(self) -> bool:
         return self._selection.has_given_up(self._recipe.train.early_stopping)
 
+    @property
+    def owes_evaluation(self) -> bool:
+        """It was stopped in the middle of one."""
+        return self.step > 0 and self.triggers.evaluates(self.step) and self._selection.evaluated_at != self.step
+
     def restore(self, checkpoint: Checkpoint) -> None:
         state.load_state(self._executor, checkpoint.values["executor"], checkpoint.shapes(), checkpoint.fill)
         if self._centers is not None:
@@ -130,11 +135,11 @@ class Run:
         self.note += f"  data wait {throughput['data_wait']:.0%}"
         self._check_unreadable()
 
-    def evaluate(self) -> None:
-        """Score each candidate, and deploy the best if it beats all before it."""
+    def evaluate(self, heed: Callable[[], None] | None = None) -> None:
+        """Score each candidate, and deploy the best if it beats all before it. `heed` may raise, to give it up."""
         task, metric = self._assembly.task, self._assembly.metric
         with self._throughput.paused():
-            scores = [self._scores(name) for name in task.candidates]
+            scores = [self._scores(name, heed) for name in task.candidates]
             candidates = [
                 candidate(self.step, *pair, task.metric) for pair in zip(task.candidates, scores, strict=True)
             ]
@@ -168,13 +173,13 @@ class Run:
                 self._checkpoints.save(self.step, state.state_tensors(self._executor), values, self._centers)
             self.saved_at, self.triggers.last_save = self.step, time.monotonic()
 
-    def finish(self) -> None:
+    def finish(self, heed: Callable[[], None] | None = None) -> None:
         is_over = self.step >= self.triggers.total or self.has_given_up
         self._executor.check_health(failures_allowed=0)
         self.save()
         # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.
         if self._selection.evaluated_at != self.step:
-            self.evaluate()
+            self.evaluate(heed)
         if is_over and self.step and (best := self._selection.best) and best.step == 0:
             log.warning(f"No later weights beat those of step 0 on {best.chosen_by}, so those are the run's model.")
         if self.has_given_up and is_over:
@@ -206,10 +211,10 @@ class Run:
             self.save()
             raise
 
-    def _scores(self, weights: str) -> dict[str, Scores]:
+    def _scores(self, weights: str, heed: Callable[[], None] | None) -> dict[str, Scores]:
         scores = {}
         for name, images in self._assembly.splits.val.items():
-            runner = self._executor.runner(weights, self._eval_loader)
+            runner = self._executor.runner(weights, replace(self._eval_loader, heed=heed))
             scores[name] = result = self._assembly.task.evaluate(runner, images, "evaluating")
             log.info(self._announcement(name, weights, result, len(images)))
             if self.step == 0:

@@ -68,6 +68,18 @@ def test_a_tracker_that_fails_does_not_end_the_run(photos, monkeypatch, messages
     assert sum("the server is down" in message for message in messages) == 1
 
 
+@pytest.mark.parametrize("key", ["val/../raw/top1", "/a//b", "é: x" * 99, "train/loss"])
+def test_any_name_becomes_a_key_that_mlflow_takes(key):
+    importlib.import_module("mlflow.utils.validation")._validate_metric(services._as_key(key), 1.0, 0, 0)
+    assert (services._as_key(key) == key) == (key == "train/loss")
+
+
+@pytest.mark.parametrize(("name", "project"), [("wandb", "team/trial"), ("wandb", "x" * 129), ("mlflow", "x" * 501)])
+def test_a_project_that_the_service_would_refuse_is_refused_before_the_run(photos, name, project):
+    with pytest.raises(BadInputError, match=f"log.{name}: the name of a project"):
+        parfocal.train(photos, SHORT | {f"log.{name}": project})
+
+
 def test_no_step_waits_for_a_tracker_and_it_still_gets_all(photos, monkeypatch):
     class Stalled:
         id = "x"

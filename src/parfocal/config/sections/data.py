@@ -95,9 +95,10 @@ class Data(Section):
     """What they are then divided by."""
     interpolation: Auto | Interpolation = "auto"
     """The filter for every resize: `nearest`, or with antialiasing `bilinear`, `bicubic` or `lanczos`."""
-    resize: Auto | Literal["shortest", "squash"] = "auto"
-    """For evaluation: keep the aspect ratio and fit the `shortest` side, or `squash` the whole image. `auto` is
-    the model's own if the training images show that cropping is harmless, else `squash`."""
+    resize: Auto | Literal["shortest", "squash", "pad"] = "auto"
+    """For evaluation: keep the aspect ratio and fit the `shortest` side; `squash` the whole image; or fit its longest
+    side and `pad` with the mean. `auto` is the model's own, but `squash` for `shortest` unless the training images
+    show that cropping is harmless."""
     crop_fraction: Auto | Share = "auto"
     """For evaluation: resize to `size` divided by this, then crop the centre. `auto` is likewise the model's own,
     else 1."""
@@ -138,9 +139,10 @@ class Data(Section):
         value = usual(False if value in (None, 0) else str(value) if type(value) is int else value)
         return "auto" if value is True else value
 
-    def uncropped(self) -> dict[str, Any]:
+    def uncropped(self, usual: str = "squash") -> dict[str, Any]:
         """The keys that are still `auto`, set so that evaluation sees the whole image. A crop that is set stays."""
-        return autos(self, resize="squash", crop_fraction=1.0) if self.crop_fraction in ("auto", 1) else {}
+        resize = "pad" if usual == "pad" else "squash"
+        return autos(self, resize=resize, crop_fraction=1.0) if self.crop_fraction in ("auto", 1) else {}
 
     def root_for(self, where: str) -> str | None:
         scored = self.val.values() if isinstance(self.val, dict) else [self.val]

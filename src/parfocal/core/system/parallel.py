@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from parfocal.core.errors import RunFailedError
-from parfocal.core.system.processes import WORKER_CONTEXT, become_worker, usable_cores
+from parfocal.core.system.processes import become_worker, usable_cores
+from parfocal.core.system.spawning import for_workers, is_spawning, starting
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,12 +23,15 @@ _function: Callable[[Any], Any]
 def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
     """The results, in order. Enter this before a progress bar, whose thread a fork must not catch holding a lock."""
     workers = min(usable_cores(), len(items))
-    if workers < 2 or multiprocessing.current_process().daemon:
+    if workers < 2 or multiprocessing.current_process().daemon or (is_spawning() and for_workers(function) is None):
         yield map(function, items)
         return
-    pool = ProcessPoolExecutor(workers, WORKER_CONTEXT, _start_worker, (function, os.getpid()))
+    with starting() as context:
+        pool = ProcessPoolExecutor(workers, context, _start_worker, (function, os.getpid()))
     try:
-        yield pool.map(_call, items)
+        with starting():  # it starts its processes as it is given work
+            results = pool.map(_call, items)
+        yield results
     except BrokenProcessPool as error:
         raise RunFailedError("A worker process died: memory ran out, or a decoder crashed.") from error
     finally:

@@ -7,13 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-WORKER_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-"""Forked workers share the index of a data set, and do not import PyTorch again."""
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+"""Forked workers share the index of a data set, and do not import PyTorch again. Elsewhere a fork is not safe."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -38,11 +37,32 @@ def is_main_process() -> bool:
 
 
 def die_with_parent(parent: int | None = None) -> None:
-    """Have Linux end this process when its parent ends, even by SIGKILL. `parent` is who that was at the start."""
+    """End this process when its parent ends, even by SIGKILL. `parent` is who that was at the start."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if parent is not None and os.getppid() != parent:
             os._exit(1)
+    elif (process := multiprocessing.parent_process()) is not None:
+        _end_after(process.join)
+    else:  # its parent holds the other end of its standard input, which libraries must not find busy
+        pipe = os.dup(0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        _end_after(lambda: os.read(pipe, 1))
+
+
+def _end_after(wait: Callable[[], object]) -> None:
+    def watch() -> None:
+        wait()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
+
+
+def pass_on(process_id: int, number: int) -> None:
+    """A stop signal. On Windows, Ctrl-C has reached the whole console already, and any other would kill."""
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError):
+            os.kill(process_id, number)
 
 
 def become_worker(parent: int) -> None:

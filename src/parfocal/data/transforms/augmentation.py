@@ -149,9 +149,7 @@ class _Custom:
 
 
 def _policy(name: str, preprocessing: Preprocessing) -> PillowStep:
-    mean = preprocessing.mean[:: -1 if preprocessing.channel_order == "bgr" else 1]
-    fill = tuple(min(255, max(0, round(255 * value))) for value in mean)
-    config = _POLICIES.get(name.lower(), name)
+    config, fill = _POLICIES.get(name.lower(), name), preprocessing.fill
     if not config:
         mode = transforms.InterpolationMode.BILINEAR
         return transforms.TrivialAugmentWide(interpolation=mode, fill=list(fill))  # type: ignore[no-any-return]

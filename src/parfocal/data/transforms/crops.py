@@ -149,6 +149,8 @@ class ShiftedCrop:
         pixels = decode_pixels(image, self.preprocessing.channels, tones=self.preprocessing.tones)
         height, width = self.preprocessing.size
         whole = self.preprocessing.resized_size(pixels.shape[1], pixels.shape[0])
+        if whole[0] < width or whole[1] < height:  # it is padded, so there is nothing to shift to
+            return self.preprocessing.fitted(Decoded(pixels))
         box = (random.randint(0, whole[0] - width), random.randint(0, whole[1] - height), width, height)
         return resized(_cut_out(pixels, whole, box), (height, width), self.preprocessing.interpolation)
 

@@ -27,9 +27,9 @@ class Preprocessing(BaseModel):
 
     size: tuple[int, int]
     """(height, width) of the centre crop."""
-    resize: Literal["shortest", "squash"]
+    resize: Literal["shortest", "squash", "pad"]
     resize_to: tuple[int, int]
-    """(height, width) that the resized image covers (`shortest`) or has (`squash`)."""
+    """(height, width) that the resized image covers (`shortest`), has (`squash`) or fits into (`pad`)."""
     interpolation: Interpolation
     channels: Literal[1, 3]
     channel_order: Literal["rgb", "bgr"]
@@ -85,6 +85,12 @@ class Preprocessing(BaseModel):
         return Tones(self.white_level, self.background)
 
     @property
+    def fill(self) -> tuple[int, ...]:
+        """The mean as a colour, in the picture's own order of channels."""
+        mean = self.mean[:: -1 if self.channel_order == "bgr" else 1]
+        return tuple(min(255, max(0, round(255 * value))) for value in mean)
+
+    @property
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
@@ -96,6 +102,9 @@ class Preprocessing(BaseModel):
         to_height, to_width = self.resize_to
         if self.resize == "squash":
             return to_width, to_height
+        if self.resize == "pad":
+            ratio = max(height / to_height, width / to_width)
+            return max(1, round(width / ratio)), max(1, round(height / ratio))
         if to_height * width >= to_width * height:
             return width * to_height // height, to_height
         return to_width, height * to_width // width
@@ -112,7 +121,13 @@ class Preprocessing(BaseModel):
             return as_pixels(picture.resize((width, height), self.filter, box))
         if picture.size != (resized_width, resized_height):
             picture = picture.resize((resized_width, resized_height), self.filter)
-        return as_pixels(picture)[top : top + height, left : left + width]
+        pixels = as_pixels(picture)[max(top, 0) :, max(left, 0) :][:height, :width]
+        if pixels.shape[:2] == self.size:
+            return pixels
+        padded = np.full((height, width, self.channels), self.fill, np.uint8)
+        top, left = (height - pixels.shape[0]) // 2, (width - pixels.shape[1]) // 2
+        padded[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return padded
 
     def ordered(self, pixels: Pixels) -> Pixels:
         return pixels[..., ::-1] if self.channel_order == "bgr" else pixels

@@ -98,7 +98,7 @@ def data_defaults(config: PretrainedCfg | None) -> dict[str, Any]:
         "mean": list(config.mean),
         "std": list(config.std),
         "interpolation": config.interpolation,
-        "resize": "squash" if config.crop_mode == "squash" else "shortest",
+        "resize": {"squash": "squash", "border": "pad"}.get(config.crop_mode, "shortest"),
         "crop_fraction": min(1.0, config.crop_pct),
     }
 

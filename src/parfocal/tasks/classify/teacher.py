@@ -13,7 +13,8 @@ from parfocal.core.contracts import Task
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.messages import log
 from parfocal.inference.trained_model import TrainedModel, load_trained, trained_on_disk, trained_on_hub
-from parfocal.models.memory_format import choose_memory_format
+from parfocal.layout.devices import find_device
+from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import read_tensors
 from parfocal.models.weights.pretrained import is_hub_name
@@ -39,7 +40,8 @@ def with_teacher(task: Classification, student: ModelMetadata, request: BuildReq
     if request.device is not None or not request.download:  # a plan or a dry run
         return task
     network = load_trained(found.fetch(), metadata, name)
-    choose_memory_format(network, fast=request.recipe.execution.uses("channels_last"))
+    execution = request.recipe.execution
+    choose_memory_format(network, fast=is_channels_last(execution, find_device(execution.device)))
     teacher, head = Teacher(network, metadata.preprocessing, student.preprocessing, columns), None
     if columns is None:
         with request.initialising("teacher"), torch.no_grad():

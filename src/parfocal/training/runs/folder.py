@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from parfocal.config.formats import to_yaml
 from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run
@@ -122,15 +123,12 @@ class RunFolder:
             with writing(f"in {self.path}"):
                 self.path.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context((self.path / _LOCK).open("a"))
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forked workers do not inherit it
-                except OSError as error:
-                    if error.errno in (errno.EACCES, errno.EAGAIN):
-                        raise BadInputError(f"Another process {refusal}") from error
-                    log.warning(f"{self.path} cannot be locked ({error.strerror}), so start no second run in it.")
+            try:
+                _lock(file)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise BadInputError(f"Another process {refusal}") from error
+                log.warning(f"{self.path} cannot be locked ({error.strerror}), so start no second run in it.")
             yield
 
     def amend(self, record: RunRecord) -> None:
@@ -146,6 +144,18 @@ class RunFolder:
         write_text(self.recipe, to_yaml(recipe.as_tree()))
         if is_ours:
             record.write(self.record)
+
+
+def _lock(file: IO[str]) -> None:
+    """Until the file is closed. `filelock` would use flock, which forked workers inherit."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def step_of(checkpoint: Path) -> int:

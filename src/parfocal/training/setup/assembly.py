@@ -151,7 +151,7 @@ def _optimization(built: BuiltTask) -> Optimization:
     recipe, task = built.recipe, built.task
     return Optimization(
         recipe.optimizer,
-        parameter_scales(task.network, recipe.optimizer)
+        parameter_scales(task.network, recipe.optimizer, wildcards=not recipe.train.is_of_first_release)
         | range_scales(built)
         | ({CENTERS: Scales(1.0, 1.0)} if task.centers else {}),
         TimedSchedule(recipe.schedule, built.clock),

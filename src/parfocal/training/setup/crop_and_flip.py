@@ -102,7 +102,11 @@ def with_crop_and_flip(
         return request
     usual = Draft({"task": asked.task}).validated().augment
     is_settled = asked.augment.shapes_crop(usual) or recipe.augment.crop == "center"
-    evaluation = {key: value for key, value in asked.data.uncropped().items() if value != getattr(recipe.data, key)}
+    evaluation = {
+        key: value
+        for key, value in asked.data.uncropped(recipe.data.resize).items()
+        if value != getattr(recipe.data, key)
+    }
     crop = {} if is_settled else autos(asked.augment, crop=safe_crop)
     # A model of these very classes has learned them in its own frame, so that one changes only for a reason.
     has_own_frame = pretrained is not None and pretrained.names_classes(tuple(train.classes))

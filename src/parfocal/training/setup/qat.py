@@ -13,7 +13,7 @@ from parfocal.config.sections.fields import autos, decided
 from parfocal.config.sections.quantization import QUANTIZERS, Quantization, Training
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.models.memory_format import choose_memory_format
+from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.weights.files import read_tensors
 from parfocal.optim.groups import Scales
 from parfocal.quantization.qat import QuantizationAware
@@ -68,7 +68,7 @@ def range_scales(built: BuiltTask) -> dict[str, Scales]:
 def calibrated_state(built: BuiltTask, device: torch.device) -> dict[str, Tensor]:
     """The whole state of the network, once a copy of it has been calibrated."""
     network = copy.deepcopy(built.task.network)
-    choose_memory_format(network, fast=built.recipe.execution.uses("channels_last"))
+    choose_memory_format(network, fast=is_channels_last(built.recipe.execution, device))
     simulation, images = simulation_of(network), _images(built, device)
     calibrator = images.calibrator(network, simulation, built.metadata)
     if built.recipe.model.pretrained is False:

@@ -33,7 +33,8 @@ class EventWriter:
                 records.write(_event(step, scalars, times.get((step, next(iter(scalars), "")), now)))
         with writing(f"in {folder}"):
             for stale in earlier:
-                stale.unlink()
+                with suppress(PermissionError):  # on Windows, while TensorBoard reads it; the new file's start voids it
+                    stale.unlink()
 
     def add(self, step: int, scalars: Scalars) -> None:
         with writing(self._path), self._path.open("ab") as file:

@@ -21,7 +21,11 @@ from parfocal.training.runs.record import Status
 
 TRACKERS_VERSION = 1
 _USUAL_PROJECT = "parfocal"
-_LONGEST_PARAMETER = 6000
+_LONGEST_PARAMETER, _LONGEST_KEY = 6000, 250
+_PROJECTS = {
+    "mlflow": (r".{0,500}", "at most 500 characters"),
+    "wandb": (r"[^/\\#?%:]{0,128}", "at most 128 characters, and none of / \\ # ? % :"),
+}
 
 
 class Tracker(Protocol):
@@ -46,15 +50,23 @@ class _MLflow:
         experiment = found.experiment_id if found else client.create_experiment(project)
         self.id = client.create_run(experiment, run_name=folder.path.resolve().name).info.run_id
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in flat_keys(recipe)}
-        client.log_batch(self.id, params=[mlflow.entities.Param(k, v[:_LONGEST_PARAMETER]) for k, v in texts.items()])
+        client.log_batch(
+            self.id, params=[mlflow.entities.Param(_as_key(k), v[:_LONGEST_PARAMETER]) for k, v in texts.items()]
+        )
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
         now = int(time.time() * 1000)
-        metrics = [self._entities.Metric(re.sub(r"[^\w\-. /]", "_", k), v, now, step) for k, v in scalars.items()]
+        metrics = [self._entities.Metric(_as_key(k), v, now, step) for k, v in scalars.items()]
         self._client.log_batch(self.id, metrics)
 
     def end(self, status: Status) -> None:
         self._client.set_terminated(self.id, {"failed": "FAILED", "interrupted": "KILLED"}.get(status, "FINISHED"))
+
+
+def _as_key(name: str) -> str:
+    """MLflow takes a key for a path, and refuses a whole batch for one that is not in normal form."""
+    parts = re.sub(r"[^\w\-. /]", "_", name)[-_LONGEST_KEY:].split("/")
+    return "/".join(part if part.strip(".") else part.replace(".", "_") for part in parts if part)
 
 
 class _WandB:
@@ -90,6 +102,8 @@ def check_trackers(settings: Log) -> None:
     for name in _KINDS:
         if getattr(settings, name) and importlib.util.find_spec(name) is None:
             raise BadInputError(needs_extra(f"log.{name}", name))
+        if isinstance(project := getattr(settings, name), str) and not re.fullmatch(_PROJECTS[name][0], project):
+            raise BadInputError(f"log.{name}: the name of a project has {_PROJECTS[name][1]}.")
 
 
 class Trackers:

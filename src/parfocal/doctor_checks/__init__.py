@@ -1,0 +1,1 @@
+"""What `parfocal doctor` tries on each device."""
