@@ -2,7 +2,7 @@ import pytest
 
 import parfocal
 
-from support import TINY_CNN, TINY_RESNET, TINY_VIT, VIT_SHAPE
+from support import TINY_CNN, TINY_FACES, TINY_RESNET, TINY_VIT, VIT_SHAPE
 from support.ranks import Align, on_ranks
 
 FULL = {"train.batch_size": 24, "train.norm_batch": 4, "augment.mixup": 0.8, "ema": 0.99, "optimizer.clip": 1.0}
@@ -174,3 +174,10 @@ def test_a_wider_precision_does_not_excuse_a_fault_that_it_lacks():
 def test_a_compiled_network_is_aligned():
     args = VIT_SHAPE | {"depth": 1, "drop_path_rate": 0.0, "proj_drop_rate": 0.1}
     assert_aligned(1, {"compiled": VIT | {"model.args": args} | execution(compile=True, micro_batch=12)})
+
+
+def test_centres_in_bf16_can_be_compared_in_fp64(monkeypatch):
+    monkeypatch.setattr("parfocal.alignment.job._may_be_rounding", lambda _: True)
+    assert (
+        parfocal.align("synthetic", TINY_FACES | {"execution.centers.precision": "bf16"}, updates=1).precision == "fp64"
+    )

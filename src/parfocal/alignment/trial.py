@@ -207,10 +207,10 @@ class Trial:
     def _state(self) -> State:
         executor = self._executor
         whole = state.gathered(executor, state.state_tensors(executor))
-        for key, rows in state.gathered_rows(
-            executor, executor.centers.table.tensors if executor.centers else {}
-        ).items():
-            whole[f"{TRAINED}/{CENTERS}" if key == WEIGHT else f"optimizer/{CENTERS}/{key}"] = rows
+        if (centers := executor.centers) is not None:
+            for key, rows in state.gathered_rows(executor, centers.table.tensors).items():
+                name = f"{TRAINED}/{CENTERS}" if key == WEIGHT else f"optimizer/{CENTERS}/{key}"
+                whole[name] = rows.to(centers.table.wide)
         return whole
 
     def _whole_batch(self, step: int) -> Batch:
