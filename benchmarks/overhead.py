@@ -2,9 +2,9 @@
 
 from measuring import device
 
+from parfocal.alignment.speed import beside_a_plain_loop
 from parfocal.config.loader import load_recipe
 from parfocal.distributed.process_group import alone
-from parfocal.doctor_checks.speed import beside_a_plain_loop
 
 
 def overhead(recipe, updates):

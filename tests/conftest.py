@@ -35,7 +35,7 @@ def _with_own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def _with_forked_ranks():
     with pytest.MonkeyPatch.context() as patch:
-        stand_in = SimpleNamespace(Popen=forked_supervisor, PIPE=subprocess.PIPE)
+        stand_in = SimpleNamespace(Popen=forked_supervisor, PIPE=subprocess.PIPE, DEVNULL=subprocess.DEVNULL)
         patch.setattr("parfocal.distributed.launcher.subprocess", stand_in)
         yield
 

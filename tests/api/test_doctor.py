@@ -3,14 +3,14 @@ import json
 import pytest
 
 import parfocal
-from parfocal.doctor_checks import recipes
+from parfocal.api import doctor
 from parfocal.execution.executor import Executor
 from parfocal.training.run import Run
 
 
 @pytest.fixture(autouse=True)
 def _with_a_quick_timing(monkeypatch):
-    monkeypatch.setitem(recipes.TIMED, "data.size", 32)
+    monkeypatch.setitem(doctor._TIMED, "data.size", 32)
     monkeypatch.setattr("parfocal.api.doctor.is_slow", lambda *_: True)
 
 
@@ -22,7 +22,7 @@ def test_a_sound_machine_passes_every_check(command):
 
 def test_a_wrong_gradient_a_wrong_resume_and_a_crash_are_each_found(command, monkeypatch):
     loss, restore = Executor._loss, Run.restore
-    monkeypatch.setattr(recipes, "by_task", lambda _: {"classify": ("synthetic", recipes.CLASSIFIER)})
+    monkeypatch.setattr(doctor, "usable_tasks", lambda: ["classify"])
     monkeypatch.setattr(Executor, "_loss", lambda *arguments: 1.1 * loss(*arguments))
     monkeypatch.setattr(Run, "restore", lambda run, saved: (restore(run, saved), setattr(run, "step", run.step + 1)))
     monkeypatch.setattr("parfocal.api.doctor.beside_a_plain_loop", lambda *_: 1 / 0)

@@ -12,6 +12,7 @@ from parfocal import BadInputError, RunFailedError
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.exports import preprocessing_module
 from parfocal.exports.preprocessing_module import PreprocessingModule
+from parfocal.exports.with_preprocessing import preprocessing_model
 
 from support import PROJECT, TINY_CNN
 
@@ -33,11 +34,20 @@ def noise(height, width):
 def test_the_pixels_are_pillows(interpolation, changes):
     usual = {"resize": "shortest", "channels": 3, "channel_order": "rgb", "mean": (0.3, 0.4, 0.5), "std": (0.25,) * 3}
     steps = Preprocessing(size=(24, 32), resize_to=(27, 36), interpolation=interpolation, **usual | changes)
-    for size in (27, 36), (333, 101), (49, 1201), (7, 5), (1, 1):
+    for size in (27, 36), (333, 101), (49, 1201), (7, 5), (1, 1), (25, 72):
         expected = steps.normalized(steps(Image.fromarray(noise(*size)))[0][None])
         levels = np.abs(PreprocessingModule(steps)(torch.from_numpy(noise(*size))).numpy() - expected) * 255 * 0.25
         assert levels.mean() < 0.3, size  # Pillow may take the passes in the other order
         assert levels.max() < 2.01, size
+
+
+def test_a_padded_image_is_the_same_inside_a_file():
+    keys = {"channels": 3, "channel_order": "rgb", "mean": (0.3, 0.4, 0.5), "std": (0.25,) * 3}
+    steps = Preprocessing(size=(24, 24), resize="pad", resize_to=(24, 24), interpolation="bilinear", **keys)
+    session = onnxruntime.InferenceSession(preprocessing_model(steps, 18).SerializeToString())
+    for pixels in noise(25, 48), noise(90, 31):
+        expected = steps.normalized(steps(Image.fromarray(pixels))[0][None])
+        np.testing.assert_allclose(session.run(None, {"image": pixels})[0], expected, atol=2.01 / 255 / 0.25)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("export", ["--opset", 13]), ("quantize", [])])

@@ -16,6 +16,7 @@ from parfocal.optim.groups import parameter_scales
 def test_wildcards_exempt_what_they_do_in_timm_but_not_in_a_stored_run():
     with torch.device("meta"):
         network = timm.create_model("xcit_nano_12_p16_224")
+    network.no_weight_decay = lambda: {"pos_embed.*", "cls_token"}  # as timm's later versions have it
     groups = param_groups_weight_decay(network, 1.0, no_weight_decay_list=network.no_weight_decay())
     theirs = [weight for group in groups if not group["weight_decay"] for weight in group["params"]]
     now, stored = (

@@ -101,6 +101,8 @@ def test_power_of_two_is_exact_and_every_convolution_runs_on_integers(photos, na
     ],
 )
 def test_bits_and_storage(run, settings, opset, dtype, most, command):
+    if opset == 23 and onnxruntime.__version__.startswith("1.22."):
+        pytest.skip("this ONNX Runtime ends at opset 22")
     flags = ["--opset", opset] if opset else []
     code, output, errors = command(
         "quantize", run.run, *as_arguments({"quantization": settings | {"max_drop": 0.99}}), "-o", "q.onnx", *flags
@@ -149,7 +151,7 @@ def test_a_budget_moves_the_most_sensitive_layers_to_float_or_fails(photos, comm
 
 
 def test_by_default_as_few_layers_stay_in_float_as_keep_the_noise_low_or_no_file_is_written(run, monkeypatch):
-    coarse = QUICK | {"quantization.weight_bits": 3}
+    coarse = QUICK | {"quantization.weight_bits": 2}
     result = parfocal.quantize(run.run, coarse, output="q.onnx")
     assert next(iter(result.sensitivity)) in result.float_layers
     fewer = {"quantization.keep_float": [name for name in result.sensitivity if name in result.float_layers][:-1]}

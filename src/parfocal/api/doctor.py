@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load
 
+from parfocal.alignment.speed import beside_a_plain_loop
 from parfocal.api.align import align
 from parfocal.api.recipes import recipe_from
 from parfocal.api.train import train
@@ -17,16 +19,19 @@ from parfocal.config.sections.execution import check_device_name
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.messages import log, quiet
 from parfocal.distributed.process_group import ProcessGroup, alone
-from parfocal.doctor_checks import recipes
-from parfocal.doctor_checks.speed import beside_a_plain_loop
 from parfocal.kernels.cpu_half import is_slow
 from parfocal.layout.devices import choose_precision, device_count, device_name, find_device
+from parfocal.tasks import DEFAULT_TASK, task_spec, usable_tasks
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import describe_environment
 
 _RESUME_LIMIT = 1e-3
 """On an accelerator, whose sums have no fixed order. A CPU must give the same bits."""
 
+_USUAL = {"model.pretrained": False, "train.batch_size": 16, "log.report": False, "log.tensorboard": False}
+_TIMED = _USUAL | {"model.name": "resnet18", "data.size": 224, "optimizer.name": "sgd"}
+
+Trial = tuple[str, dict[str, Any]]
 Verdict = tuple[bool | None, str]
 
 
@@ -80,11 +85,12 @@ def doctor(*, device: str | None = None) -> DoctorResult:
 
 
 def _checks(device: torch.device, folder: Path) -> Iterator[tuple[str, Callable[[], Verdict]]]:
-    for task, (source, settings) in recipes.by_task(folder).items():
+    trials = {name: trial(folder) for name in usable_tasks() if (trial := task_spec(name).trial)}
+    for task, (source, settings) in trials.items():
         for precision in _precisions(device):
-            keys = settings | {"execution.device": str(device), "execution.precision": precision}
+            keys = _USUAL | settings | {"task": task, "execution.device": str(device), "execution.precision": precision}
             yield f"align: {task}, {precision}", partial(_aligned, source, keys)
-    yield "resume", partial(_resumed, device, folder)
+    yield "resume", partial(_resumed, trials[DEFAULT_TASK], device, folder)
     yield "speed: ResNet-18", partial(_speed, device)
 
 
@@ -105,19 +111,20 @@ def _outcome(device: torch.device, name: str, check: Callable[[], Verdict]) -> C
     return Check(str(device), name, passed, result, round(time.perf_counter() - start, 1))
 
 
-def _aligned(source: str, settings: recipes.Settings) -> Verdict:
+def _aligned(source: str, settings: dict[str, Any]) -> Verdict:
     found = align(source, settings, updates=2, reference_device="cpu")
     place = f", first in {found.first_departure}" if found.first_departure and not found.aligned else ""
     return found.aligned, f"error {found.worst.error:.0e}, limit {found.limit:.0e} in {found.precision}{place}"
 
 
-def _resumed(device: torch.device, folder: Path) -> Verdict:
-    settings = recipes.CLASSIFIER | {"train.steps": 6, "optimizer.name": "sgd", "data.val": 0, "data.workers": 1}
+def _resumed(trial: Trial, device: torch.device, folder: Path) -> Verdict:
+    source, settings = trial
+    settings = _USUAL | settings | {"train.steps": 6, "optimizer.name": "sgd", "data.val": 0, "data.workers": 1}
     settings |= {"execution.device": str(device), "execution.precision": "fp32"}
     whole, parts = (RunFolder(folder / f"{name}-{device.type}-{device.index}") for name in ("whole", "parts"))
-    train("synthetic", settings, output=whole.path)
+    train(source, settings, output=whole.path)
     for stop in (3, None):
-        train("synthetic", settings | {"train.stop_at": stop, "data.workers": 0}, output=parts.path, resume=True)
+        train(source, settings | {"train.stop_at": stop, "data.workers": 0}, output=parts.path, resume=True)
     expected, found = (
         torch.cat([tensor.flatten().double() for _, tensor in sorted(load(run.weights.read_bytes()).items())])
         for run in (whole, parts)
@@ -129,7 +136,7 @@ def _resumed(device: torch.device, folder: Path) -> Verdict:
 def _speed(device: torch.device) -> Verdict:
     batch, rounds, steps = (8, 4, 1) if device.type == "cpu" else (64, 6, 10)
     recipe = recipe_from(
-        "synthetic", recipes.TIMED | {"train.batch_size": batch, "execution.device": str(device)}, trust_code=False
+        "synthetic", _TIMED | {"train.batch_size": batch, "execution.device": str(device)}, trust_code=False
     )
     with alone(str(device)) as process_group:
         speed = beside_a_plain_loop(recipe, process_group, rounds, steps)

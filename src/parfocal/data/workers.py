@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
@@ -28,7 +29,7 @@ from parfocal.core.errors import ParfocalError, RunFailedError, first_line
 from parfocal.core.seeding import derive_seed, seed_globals
 from parfocal.core.system.exit_status import how_it_ended
 from parfocal.core.system.processes import STOP_SIGNALS, become_worker
-from parfocal.core.system.spawning import starting
+from parfocal.core.system.spawning import is_spawning, starting
 
 _BATCHES_AHEAD = 2
 """For each worker."""
@@ -212,6 +213,8 @@ def _stop_signals_blocked() -> Iterator[None]:
     """Workers inherit the mask. Ctrl-C and schedulers signal them too, and they must outlive the last save."""
     with ExitStack() as stack:
         if sys.platform != "win32":
+            if is_spawning():
+                resource_tracker.ensure_running()  # or its start would lift the mask
             before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield

@@ -36,6 +36,7 @@ from parfocal.layout.devices import find_device
 T = TypeVar("T")
 Job = Callable[[ProcessGroup], T]
 
+_OUTCOME = b"parfocal: the outcome follows\n"
 _LOST_PEER = (
     "Connection closed by peer",
     "Connection reset by peer",
@@ -88,8 +89,9 @@ def launch(job: Job[T], count: int, device: str) -> T:
         order = f"{folder!r}, {os.getpid()}, pipe"
         # The outcome takes the place of its standard output, as Windows can hand on no other descriptor.
         program = f"import os; pipe = os.dup(1); os.dup2(2, 1); from {__name__} import supervise; supervise({order})"
+        lifeline = subprocess.DEVNULL if sys.platform == "linux" else subprocess.PIPE  # see `die_with_parent`
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-c", program], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [sys.executable, "-P", "-c", program], env=environment, stdin=lifeline, stdout=subprocess.PIPE
         )
         stack.enter_context(supervisor)
         stack.callback(supervisor.kill)
@@ -97,6 +99,7 @@ def launch(job: Job[T], count: int, device: str) -> T:
         outcomes = []
         with processes.on_stop_signals(partial(processes.pass_on, supervisor.pid)):
             with suppress(EOFError, pickle.UnpicklingError):
+                any(line == _OUTCOME for line in supervisor.stdout)  # Python's start-up files may print first
                 outcomes.append(pickle.load(supervisor.stdout))
             supervisor.wait()
     if not outcomes:
@@ -143,6 +146,7 @@ def supervise(folder: str, parent: int, pipe: int) -> None:
             process.join()
         listen(0)
     with os.fdopen(pipe, "wb") as file:
+        file.write(b"\n" + _OUTCOME)
         pickle.dump(_first_cause(failed, outcomes) if failed else outcomes[0], file)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Protocol
 
 import torch
@@ -61,6 +61,8 @@ class Pipeline:
         self._micro_batches = mesh.layout.micro_batches(mesh.replica)
         self._schedule: Any = None
         self._incoming: list[Outline] = []
+        self._dtypes: list[torch.dtype] = []
+        self._takes: list[bool] = []
         entry.register_forward_pre_hook(_number_as_int, prepend=True, with_kwargs=True)
 
     def prepare(self, work: Work) -> None:
@@ -70,13 +72,19 @@ class Pipeline:
         mesh, rows = self._mesh, self._micro_batches[0]
         values = work.inputs(rows) if mesh.is_first else receive(mesh)[0]
         self._incoming = [Outline.of(one)[0] for one in values]
+        self._dtypes = [tensor.dtype for one in values for tensor in Outline.of(one)[1]]
+        self._takes = [takes_gradient for _, takes_gradient in self._flat(values)]
         takes = (torch.zeros(1, dtype=torch.int64),) if mesh.is_first else self._examples(values)
         root = self._entry.module if isinstance(self._entry, DistributedDataParallel) else self._entry
         with torch.no_grad():
             outputs = root(work=partial(work.forward, values, rows))
         if not mesh.is_last:
             send(mesh, outputs, None)
-        gives = (torch.zeros((), device="meta", requires_grad=True),) if mesh.is_last else self._examples(outputs)
+        wide = reduce(
+            torch.promote_types, (one.dtype for one, trained in self._flat(outputs) if trained), torch.float32
+        )
+        loss = torch.zeros((), dtype=wide, device="meta", requires_grad=True)
+        gives = (loss,) if mesh.is_last else self._examples(outputs)
         stage = PipelineStage(
             self._entry, mesh.stage, mesh.layout.stages, mesh.device, takes, gives, group=mesh.pipeline
         )
@@ -99,23 +107,28 @@ class Pipeline:
     def _stage(self, work: Work, *received: Tensor, number: int) -> Tensor | tuple[Tensor, ...]:
         rows = self._micro_batches[number]
         # Cloned, because the piece may start with an in-place operation.
-        tensors = (tensor.clone() for tensor in received)
+        tensors = (tensor.to(dtype, copy=True) for tensor, dtype in zip(received, self._dtypes, strict=False))
         values = work.inputs(rows) if self._mesh.is_first else [outline.filled(tensors) for outline in self._incoming]
         outputs = work.forward(values, rows)
-        if self._mesh.is_last:
-            return work.loss(outputs, rows)
-        return tuple(
+        flat = [(work.loss(outputs, rows), True)] if self._mesh.is_last else self._flat(outputs)
+        # PyTorch 2.11 sends a gradient back for these too, and fails if there is none.
+        if idle := [one for one, takes in zip(received, self._takes, strict=False) if one.requires_grad and not takes]:
+            place = [takes for _, takes in flat].index(True)
+            flat[place] = flat[place][0] + sum(one.flatten()[:0].sum() for one in idle).to(flat[place][0]), True  # type: ignore[union-attr]
+        sent = tuple(
             # What comes from frozen layers has no history, but the next stage still sends back a gradient.
             tensor.detach().requires_grad_() if takes_gradient and not tensor.requires_grad else tensor
-            for tensor, takes_gradient in self._flat(outputs)
+            for tensor, takes_gradient in flat
         )
+        return sent[0] if self._mesh.is_last else sent
 
     def _examples(self, values: list[Values]) -> tuple[Tensor, ...]:
         return tuple(torch.empty_like(t, device="meta", requires_grad=gradient) for t, gradient in self._flat(values))
 
     def _flat(self, values: list[Values]) -> list[tuple[Tensor, bool]]:
+        """Masks and indices travel as floats, as PyTorch 2.11 asks for a gradient of all that a stage receives."""
         return [
-            (tensor, trained and tensor.is_floating_point())
+            (tensor, trained) if tensor.is_floating_point() else (tensor.double(), False)
             for one, trained in zip(values, self._trained, strict=True)
             for tensor in Outline.of(one)[1]
         ]

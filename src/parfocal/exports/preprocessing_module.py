@@ -51,8 +51,10 @@ class PreprocessingModule(nn.Module):
                 to_width.maximum((width * to_height).div(height, rounding_mode="floor")),
             )
         elif steps.resize == "pad":
-            ratio = (height / to_height).maximum(width / to_width)
-            to_height, to_width = ((side / ratio).round().clamp_min(1).long() for side in (height, width))
+            to_height, to_width = (
+                own.minimum((2 * side * to + other).div(2 * other, rounding_mode="floor")).maximum(torch.tensor(1))
+                for own, side, to, other in ((to_height, height, to_width, width), (to_width, width, to_height, height))
+            )
         # Pillow, too, clips after each pass.
         pixels = _to_bytes(pixels @ self._weights(image.shape[1], to_width, steps.size[1]).T)
         pixels = _to_bytes(self._weights(image.shape[0], to_height, steps.size[0]) @ pixels)

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any
 
 import anyio
+from python_multipart.exceptions import FormParserError
 from starlette.applications import Starlette
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -78,7 +79,7 @@ def application(model: Model, hosts: Sequence[str]) -> Starlette:
         routes=routes,
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)],
         exception_handlers=dict.fromkeys(
-            (HTTPException, BadInputError, MultiPartException, ClientDisconnect), _refusal
+            (HTTPException, BadInputError, MultiPartException, FormParserError, ClientDisconnect), _refusal
         ),
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,3 +34,5 @@ class TaskSpec:
     report: type[TaskReport]
     claim: Callable[[Recipe], str | None] | None = None
     """For a recipe that names no task: why its data is for this one, if it is."""
+    trial: Callable[[Path], tuple[str, dict[str, Any]]] | None = None
+    """For `doctor`: a source and the overrides of a small run that downloads nothing. It may write into the folder."""

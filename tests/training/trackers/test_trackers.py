@@ -92,7 +92,7 @@ def test_no_step_waits_for_a_tracker_and_it_still_gets_all(photos, monkeypatch):
 
     sent, has_trained, finish = [], threading.Event(), Run.finish
     monkeypatch.setitem(services._KINDS, "mlflow", lambda *_: Stalled())
-    monkeypatch.setattr(Run, "finish", lambda run: (has_trained.set(), finish(run)))
+    monkeypatch.setattr(Run, "finish", lambda *arguments: (has_trained.set(), finish(*arguments)))
     parfocal.train(photos, SHORT | {"log.mlflow": True})
     assert list(dict.fromkeys(sent)) == [(1, True), (2, True), (3, True), (4, True), "end"]
 

@@ -16,13 +16,15 @@ from parfocal.core.system.spawning import for_workers, is_spawning, starting
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MOST_WORKERS = 61
+"""Windows can wait for no more."""
 _function: Callable[[Any], Any]
 
 
 @contextmanager
 def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
     """The results, in order. Enter this before a progress bar, whose thread a fork must not catch holding a lock."""
-    workers = min(usable_cores(), len(items))
+    workers = min(usable_cores(), len(items), _MOST_WORKERS)
     if workers < 2 or multiprocessing.current_process().daemon or (is_spawning() and for_workers(function) is None):
         yield map(function, items)
         return

@@ -36,7 +36,7 @@ def for_workers(work: object) -> bytes | None:
     """Pickled. None where a spawned process could not load it, so that this one must do it."""
     try:
         data = pickle.dumps(work)
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except Exception:  # what cannot be pickled raises many kinds
         data = b"__main__"
     if b"__main__" in data:
         _say_that_none_can_help()

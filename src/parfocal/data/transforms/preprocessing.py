@@ -103,8 +103,8 @@ class Preprocessing(BaseModel):
         if self.resize == "squash":
             return to_width, to_height
         if self.resize == "pad":
-            ratio = max(height / to_height, width / to_width)
-            return max(1, round(width / ratio)), max(1, round(height / ratio))
+            fitting = (2 * width * to_height + height) // (2 * height), (2 * height * to_width + width) // (2 * width)
+            return max(1, min(to_width, fitting[0])), max(1, min(to_height, fitting[1]))
         if to_height * width >= to_width * height:
             return width * to_height // height, to_height
         return to_width, height * to_width // width

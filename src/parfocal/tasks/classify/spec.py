@@ -7,6 +7,7 @@ from parfocal.tasks.classify.evaluate import ClassifyEvaluator
 from parfocal.tasks.classify.metrics import METRICS
 from parfocal.tasks.classify.model import ClassifierMetadata
 from parfocal.tasks.classify.report import ClassifyReport
+from parfocal.tasks.common.trial import SMALL_RESNET
 from parfocal.tasks.spec import TaskSpec
 
 TASK = TaskSpec(
@@ -18,4 +19,5 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=ClassifyEvaluator,
     report=ClassifyReport,
+    trial=lambda _: ("synthetic", SMALL_RESNET | {"ema": 0.9, "optimizer.clip": 1.0, "augment.mixup": 0.8}),
 )

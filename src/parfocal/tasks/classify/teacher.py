@@ -13,7 +13,6 @@ from parfocal.core.contracts import Task
 from parfocal.core.errors import BadInputError, similar_path
 from parfocal.core.messages import log
 from parfocal.inference.trained_model import TrainedModel, load_trained, trained_on_disk, trained_on_hub
-from parfocal.layout.devices import find_device
 from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.metadata import ModelMetadata
 from parfocal.models.weights.files import read_tensors
@@ -40,8 +39,9 @@ def with_teacher(task: Classification, student: ModelMetadata, request: BuildReq
     if request.device is not None or not request.download:  # a plan or a dry run
         return task
     network = load_trained(found.fetch(), metadata, name)
-    execution = request.recipe.execution
-    choose_memory_format(network, fast=is_channels_last(execution, find_device(execution.device)))
+    # A resume has no process group yet, but this machine's accelerator tells as much.
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    choose_memory_format(network, fast=is_channels_last(request.recipe.execution, device))
     teacher, head = Teacher(network, metadata.preprocessing, student.preprocessing, columns), None
     if columns is None:
         with request.initialising("teacher"), torch.no_grad():

@@ -1,5 +1,6 @@
 """The parts of the task."""
 
+from parfocal.tasks.common.trial import SMALL_VIT
 from parfocal.tasks.dino.build import build_dino
 from parfocal.tasks.dino.config import DinoRecipe
 from parfocal.tasks.dino.data import DinoData
@@ -18,4 +19,5 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=DinoEvaluator,
     report=DinoReport,
+    trial=lambda _: ("synthetic", SMALL_VIT | {"dino": {"views": {"local_crops": 2}, "head": {"outputs": 64}}}),
 )

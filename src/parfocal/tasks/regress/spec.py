@@ -8,6 +8,7 @@ from parfocal.tasks.regress.evaluate import RegressEvaluator
 from parfocal.tasks.regress.metrics import METRICS
 from parfocal.tasks.regress.model import RegressorMetadata
 from parfocal.tasks.regress.report import RegressReport
+from parfocal.tasks.regress.trial import trial
 from parfocal.tasks.spec import TaskSpec
 
 TASK = TaskSpec(
@@ -20,4 +21,5 @@ TASK = TaskSpec(
     evaluator=RegressEvaluator,
     report=RegressReport,
     claim=claim,
+    trial=trial,
 )

@@ -1,1 +1,0 @@
-"""What `parfocal doctor` tries on each device."""
