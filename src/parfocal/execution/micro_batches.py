@@ -15,6 +15,9 @@ from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.send_receive import Outline, receive, send
 from parfocal.layout.partition import Values
 
+_NEEDS_EVERY_GRADIENT = torch.__version__ < "2.14"
+"""A stage of PyTorch 2.11 fails on an input that got none, so each is given zeros."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -62,7 +65,6 @@ class Pipeline:
         self._schedule: Any = None
         self._incoming: list[Outline] = []
         self._dtypes: list[torch.dtype] = []
-        self._takes: list[bool] = []
         entry.register_forward_pre_hook(_number_as_int, prepend=True, with_kwargs=True)
 
     def prepare(self, work: Work) -> None:
@@ -73,7 +75,6 @@ class Pipeline:
         values = work.inputs(rows) if mesh.is_first else receive(mesh)[0]
         self._incoming = [Outline.of(one)[0] for one in values]
         self._dtypes = [tensor.dtype for one in values for tensor in Outline.of(one)[1]]
-        self._takes = [takes_gradient for _, takes_gradient in self._flat(values)]
         takes = (torch.zeros(1, dtype=torch.int64),) if mesh.is_first else self._examples(values)
         root = self._entry.module if isinstance(self._entry, DistributedDataParallel) else self._entry
         with torch.no_grad():
@@ -111,10 +112,9 @@ class Pipeline:
         values = work.inputs(rows) if self._mesh.is_first else [outline.filled(tensors) for outline in self._incoming]
         outputs = work.forward(values, rows)
         flat = [(work.loss(outputs, rows), True)] if self._mesh.is_last else self._flat(outputs)
-        # PyTorch 2.11 sends a gradient back for these too, and fails if there is none.
-        if idle := [one for one, takes in zip(received, self._takes, strict=False) if one.requires_grad and not takes]:
+        if _NEEDS_EVERY_GRADIENT and (inputs := [one for one in received if one.requires_grad]):
             place = [takes for _, takes in flat].index(True)
-            flat[place] = flat[place][0] + sum(one.flatten()[:0].sum() for one in idle).to(flat[place][0]), True  # type: ignore[union-attr]
+            flat[place] = flat[place][0] + sum(one.flatten()[:0].sum() for one in inputs).to(flat[place][0]), True  # type: ignore[union-attr]
         sent = tuple(
             # What comes from frozen layers has no history, but the next stage still sends back a gradient.
             tensor.detach().requires_grad_() if takes_gradient and not tensor.requires_grad else tensor
