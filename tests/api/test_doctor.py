@@ -17,6 +17,7 @@ def _with_a_quick_timing(monkeypatch):
 def test_a_sound_machine_passes_every_check(command):
     code, output, _ = command("doctor", "--device", "cpu")
     assert (code, output.count("| ok |"), output.splitlines()[-1]) == (0, 5, "This machine trains rightly.")
+    assert "fp64" not in output  # which MPS does not have
     assert all(word in output for word in ("torch 2.", "classify", "regress", "recognize", "dino", "a plain loop"))
 
 

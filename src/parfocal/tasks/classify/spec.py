@@ -19,5 +19,8 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=ClassifyEvaluator,
     report=ClassifyReport,
-    trial=lambda _: ("synthetic", SMALL_RESNET | {"ema": 0.9, "optimizer.clip": 1.0, "augment.mixup": 0.8}),
+    trial=lambda _: (
+        "synthetic",
+        SMALL_RESNET | {"ema": 0.9, "optimizer.clip": 1.0, "augment.mixup": 0.8, "evaluate.calibrate": False},
+    ),
 )

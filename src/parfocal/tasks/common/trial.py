@@ -12,7 +12,6 @@ SMALL_RESNET: dict[str, Any] = {
     "data.crop_fraction": 1.0,
     "augment.crop": "resized",
     "augment.flip": 0.5,
-    "evaluate.calibrate": False,
 }
 SMALL_VIT: dict[str, Any] = {
     "model.name": "vit_mini",

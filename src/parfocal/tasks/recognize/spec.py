@@ -1,6 +1,6 @@
 """The parts of the task."""
 
-from parfocal.tasks.common.trial import SMALL_VIT
+from parfocal.tasks.common.trial import SMALL_RESNET
 from parfocal.tasks.recognize.build import build_recognition
 from parfocal.tasks.recognize.config import RecognizeRecipe
 from parfocal.tasks.recognize.data.splits import RecognizeData
@@ -19,5 +19,5 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=RecognizeEvaluator,
     report=RecognizeReport,
-    trial=lambda _: ("synthetic", SMALL_VIT | {"recognize.embedding_size": 16}),
+    trial=lambda _: ("synthetic", SMALL_RESNET),
 )
