@@ -3,7 +3,7 @@
 from parfocal.alignment.job import AlignmentJob, AlignResult
 from parfocal.api.recipes import AnySource, recipe_from
 from parfocal.config.draft import Overrides
-from parfocal.config.sections.execution import check_device_name
+from parfocal.config.sections.execution import check_device_option
 from parfocal.core.errors import BadInputError
 from parfocal.distributed.launcher import run_job
 
@@ -22,10 +22,7 @@ def align(
     """
     if updates < 1:
         raise BadInputError(f"--updates should be at least 1, not {updates}.")
-    try:
-        check_device_name(reference_device or "auto")
-    except ValueError as error:
-        raise BadInputError(f"--reference-device cannot be {reference_device!r}: {error}.") from error
+    check_device_option("--reference-device", reference_device)
     recipe = recipe_from(source, overrides, trust_code=trust_code)
     job = AlignmentJob(recipe, updates, reference_device, trust_code)
     return run_job(job, recipe.execution, job.check)

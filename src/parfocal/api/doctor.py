@@ -15,8 +15,8 @@ from parfocal.alignment.speed import beside_a_plain_loop
 from parfocal.api.align import align
 from parfocal.api.recipes import recipe_from
 from parfocal.api.train import train
-from parfocal.config.sections.execution import check_device_name
-from parfocal.core.errors import BadInputError, first_line
+from parfocal.config.sections.execution import check_device_option
+from parfocal.core.errors import first_line
 from parfocal.core.messages import log, quiet
 from parfocal.distributed.process_group import ProcessGroup, alone
 from parfocal.kernels.cpu_half import is_slow
@@ -63,10 +63,7 @@ def doctor(*, device: str | None = None) -> DoctorResult:
 
     Each task is aligned against the CPU in each precision, a run is resumed, and a step is timed beside a plain loop.
     """
-    try:
-        check_device_name(device or "auto")
-    except ValueError as error:
-        raise BadInputError(f"--device cannot be {device!r}: {error}.") from error
+    check_device_option("--device", device)
     present = [torch.device(kind, index) for kind in ("cuda", "xpu", "mps") for index in range(device_count(kind))]
     names = {str(one): device_name(one) for one in present}
     # One of each model: eight alike would take eight times as long, and tell little more.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from parfocal.config.sections.fields import Auto, Count, Patterns, Positive, Section
-from parfocal.core.errors import suggestion
+from parfocal.core.errors import BadInputError, suggestion
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 
@@ -28,6 +28,14 @@ def check_device_name(name: str) -> str:
     if kind not in ("auto", "cuda", "mps", "xpu", "cpu") or (colon and (kind == "auto" or not index.isdecimal())):
         raise ValueError("choose auto, cuda, mps, xpu or cpu, with an index if you like (cuda:1)")
     return name
+
+
+def check_device_option(option: str, name: str | None) -> None:
+    """For a device that a command's option names, and not a recipe."""
+    try:
+        check_device_name(name or "auto")
+    except ValueError as error:
+        raise BadInputError(f"{option} cannot be {name!r}: {error}.") from error
 
 
 def _check_fast_paths(switches: dict[str, bool]) -> dict[str, bool]:
