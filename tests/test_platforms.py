@@ -38,6 +38,15 @@ settings = {SETTINGS!r}
 if sys.argv[2] == "workers":
     parfocal.train(sys.argv[1], settings | {{"data.workers": 1}}, output="spawned")
     parfocal.train(Own(), settings | {{"data.workers": 1, "data.val": 0, "data.cache": False}}, output="own")
+elif sys.argv[2] == "commands":
+    run = parfocal.train(sys.argv[1], settings | {{"data.workers": 1, "log.report": True}}).run
+    assert not parfocal.check(sys.argv[1]).has_failed
+    exported = parfocal.export(run).path
+    parfocal.quantize(run, {{"quantization.max_drop": 0.99, "quantization.calibration.samples": 8}})
+    assert parfocal.eval(exported, sys.argv[1], {{"data.workers": 1}}).metrics == parfocal.eval(run).metrics
+    assert len(parfocal.predict(run, [sys.argv[1] + "/val"]).predictions) == 15
+    parfocal.embed(run, [sys.argv[1] + "/val"], output="embeddings.npz")
+    parfocal.report(run)
 else:
     settings |= {{"execution.processes": 2, "execution.pipeline": 2}}
     assert parfocal.align("synthetic", settings, updates=1).aligned
@@ -62,6 +71,11 @@ def test_spawned_workers_start_once_and_a_script_needs_no_guard(photos):
     assert (log.count("began"), log.count("_serve")) == (1, 2)  # one for training, and one for three evaluations
     assert errors.count("workers could not import your data set") == 1
     assert_identical(last_state("spawned"), last_state(parfocal.train(photos, SETTINGS | {"data.workers": 0}).run))
+
+
+@pytest.mark.slow
+def test_the_other_commands_work_with_spawning(photos):
+    assert run_unguarded(photos, "commands")[0].count("began") == 1
 
 
 @pytest.mark.slow

@@ -266,6 +266,18 @@ def test_two_hosts_restart_after_a_killed_rank_and_end_as_if_undisturbed(photos)
 
 
 @pytest.mark.slow
+def test_two_hosts_restart_with_half_the_micro_batch_when_one_runs_out_of_memory(photos):
+    settings = TINY_VIT | {"train.steps": 6, "checkpoint.every": 2, "optimizer.name": "sgd"}
+    roomy = parfocal.train(photos, settings, output="roomy")
+    arguments = as_arguments(settings | {"custom_task": "support.user_code:TooLargeOnRankOne"})
+    with TwoHosts(["train", photos, *arguments, "-o", "run", "--resume"], restarts=2) as hosts:
+        assert hosts.exit_codes(240) == [0, 0]
+        printed = "".join(log.read_text() for log in hosts.logs)
+    assert printed.count("Going on with execution.micro_batch=2.") == 1
+    assert worst_error(last_state("run"), last_state(roomy.run)) < 1e-4
+
+
+@pytest.mark.slow
 def test_two_hosts_without_restarts_end_soon_and_show_the_cause(photos):
     Path("gate").touch()
     with TwoHosts(["train", photos, *as_arguments(TINY_VIT | HELD_BACK), "-o", "run"], restarts=0) as hosts:

@@ -72,10 +72,11 @@ def test_an_update_never_waits_for_the_gpu(network):
         bench.executor.step(bench.batch(0).pin_memory())
         torch.cuda.set_sync_debug_mode("error")
         try:
+            reading = bench.executor.ask()
             bench.executor.step(bench.batch(1).pin_memory())
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert bench.executor.read().means["loss"] > 0
+    assert 0 < reading().means["loss"] != bench.executor.read().means["loss"] > 0
 
 
 def test_a_run_moves_from_the_gpu_to_the_cpu_and_exports(photos):

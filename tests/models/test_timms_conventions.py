@@ -6,11 +6,13 @@ from PIL import Image
 from timm.models import PretrainedCfg
 from timm.optim import param_groups_weight_decay
 
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.data import Data
 from parfocal.config.sections.optimization import Optimizer
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.weights.pretrained import data_defaults
 from parfocal.optim.groups import parameter_scales
+from parfocal.training.setup.defaults import resolve_network
 
 
 def test_wildcards_exempt_what_they_do_in_timm_but_not_in_a_stored_run():
@@ -29,6 +31,15 @@ def test_wildcards_exempt_what_they_do_in_timm_but_not_in_a_stored_run():
     )
     assert now == {name for name, weight in network.named_parameters() if any(weight is one for one in theirs)}
     assert now - stored == {"pos_embed.token_projection.weight"}
+
+
+@pytest.mark.parametrize("task", ["classify", "regress", "dino"])
+@pytest.mark.parametrize(("asked", "resize"), [("auto", "pad"), ("squash", "squash")])
+def test_every_task_keeps_the_border_mode(task, asked, resize, monkeypatch):
+    config = PretrainedCfg(input_size=(3, 32, 32), crop_mode="border")
+    monkeypatch.setattr("parfocal.training.setup.defaults.input_config", lambda _: config)
+    recipe = Recipe.of({"task": task, "model": {"name": "vit_mini"}, "data": {"resize": asked}})
+    assert resolve_network(recipe, trust_code=False, download=False)[0].data.resize == resize
 
 
 @pytest.mark.parametrize("fraction", [1.0, 0.8])

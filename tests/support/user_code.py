@@ -8,6 +8,8 @@ import torch
 from PIL import ImageOps
 from torch import nn
 
+import parfocal
+
 
 def small_network(num_classes, width=8):
     return nn.Sequential(
@@ -162,3 +164,20 @@ def three_convolutions(num_classes):
 
 def flat_features():
     return small_network(2)[:-1]
+
+
+class SlowToPrepare(parfocal.WrappedTask):
+    """Fits its head for as long as the file `gate` is there."""
+
+    def prepare(self, runner_for):
+        Path("fitting").touch()
+        while Path("gate").exists():
+            time.sleep(0.02)
+        return super().prepare(runner_for)
+
+
+class TooLargeOnRankOne(parfocal.WrappedTask):
+    def inputs(self, batch, rows):
+        if len(rows) > 2 and batch.step >= 3 and os.environ.get("RANK") == "1":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().inputs(batch, rows)

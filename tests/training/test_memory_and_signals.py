@@ -1,4 +1,4 @@
-"""A device that is too small, and a signal in the middle of a long evaluation."""
+"""A device that is too small or must not be kept waiting, and a signal in the middle of long work."""
 
 import json
 import signal
@@ -12,7 +12,18 @@ from parfocal import Interrupted, RunFailedError
 from parfocal.execution.executor import Executor
 from parfocal.execution.placement import PlacedNetwork
 
-from support import TINY_CNN, TINY_VIT, assert_identical, last_state, logged, worst_error
+from support import (
+    TINY_CNN,
+    TINY_VIT,
+    as_arguments,
+    assert_identical,
+    last_state,
+    logged,
+    start_command,
+    wait_until,
+    worst_error,
+)
+from support.faults import timeless
 
 SHORT = {"train.steps": 4, "optimizer.name": "sgd", "checkpoint.every": 2}
 
@@ -71,3 +82,40 @@ def test_a_long_evaluation_is_given_up_at_a_signal_and_made_up_for(photos, monke
     resumed = parfocal.train(photos, settings, output="parts", resume=True)
     assert (resumed.metrics, logged("parts", "eval")) == (whole.metrics, logged("whole", "eval"))
     assert_identical(last_state("parts"), last_state("whole"))
+
+
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGTERM, 2)])
+def test_a_signal_ends_a_head_fit_at_once_and_a_resume_starts_over(photos, number, processes):
+    settings = TINY_CNN | SHORT | {"classify.fit_head": True, "custom_task": "support.user_code:SlowToPrepare"}
+    Path("gate").touch()
+    process = start_command("train", photos, *as_arguments(settings), f"execution.processes={processes}", "-o", "run")
+    wait_until(Path("fitting").exists)
+    process.send_signal(number)
+    assert process.wait(20) in (-number, 128 + number)
+    assert "Traceback" not in process.communicate()[1]
+    Path("gate").unlink()
+    parfocal.train(photos, settings, output="run", resume=True)
+    assert_identical(last_state("run"), last_state(parfocal.train(photos, settings, output="whole").run))
+
+
+def test_an_accelerator_is_read_a_step_later_and_logs_the_same(photos, monkeypatch):
+    settings = TINY_CNN | {"train.steps": 9, "log.every": 2, "evaluate.every": 4, "checkpoint.every": 6}
+    settings |= {"execution": {"precision": "fp16", "device": "cpu", "loss_scale": {"growth_interval": 2}}}
+    parfocal.train(photos, settings, output="at once")
+    queued, waits, step = [], [], Executor.step
+
+    def counted(executor, batch):
+        executor.reads_each_step = False
+        step(executor, batch)
+        queued.append(batch.step + 1)
+
+    def download(tensor):
+        asked = len(queued)
+        return lambda: (waits.append((asked, len(queued))) if tensor.numel() else None, tensor)[1]
+
+    monkeypatch.setattr(Executor, "step", counted)
+    monkeypatch.setattr("parfocal.execution.step_metrics.download", download)
+    parfocal.train(photos, settings, output="later")
+    # Steps 4 and 8 are followed by an evaluation, 6 by a checkpoint, and 9 by the end.
+    assert waits == [(1, 2), (2, 3), (4, 4), (6, 6), (8, 8), (9, 9)]
+    assert timeless("later") == timeless("at once")

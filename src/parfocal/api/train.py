@@ -1,8 +1,6 @@
 """`train`."""
 
-import gc
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal, overload
 
@@ -20,16 +18,15 @@ from parfocal.core.errors import DivergedError, first_line
 from parfocal.core.io.files import user_path
 from parfocal.core.messages import log
 from parfocal.core.stopwatch import began
-from parfocal.core.system.processes import is_main_process, launched_by_torchrun
-from parfocal.distributed.launcher import run_job
+from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.execution.out_of_memory import DeviceFullError
 from parfocal.exports.preflight import PlannedExports
 from parfocal.inference.calibration import calibrate
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
 from parfocal.models.size import count_macs, count_parameters
 from parfocal.training.job import TrainingJob
+from parfocal.training.memory_retries import run_within_memory
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
 from parfocal.training.setup.assembly import assemble
@@ -95,7 +92,7 @@ def train(
     deadline = start + in_seconds(recipe.train.budget) if recipe.train.budget else None
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse, deadline)
     try:
-        record = _within_memory(job)
+        record = run_within_memory(job)
     except DivergedError:
         report_if_wanted(folder, recipe.execution.device, trust_code=True)
         raise
@@ -124,22 +121,6 @@ def train(
         report=report,
         metric_info=record.all_metrics,
     )
-
-
-def _within_memory(job: TrainingJob) -> RunRecord:
-    """If the automatic layout does not fit after all, go on from the last checkpoint with one that needs less."""
-    asked = job.requested.execution
-    while True:
-        try:
-            return run_job(job, job.requested.execution, job.check)
-        except DeviceFullError as error:
-            # torchrun's other ranks wait in a collective, and cannot be told.
-            if (remedy := error.remedy(asked)) is None or launched_by_torchrun():
-                raise
-        ((key, value),) = remedy.items()
-        log.warning(f"The device ran out of memory. Going on with execution.{key}={str(value).lower()}.")
-        job = replace(job, requested=job.requested.changed(execution=remedy), resume=True)
-        gc.collect()  # the failed step's tensors
 
 
 def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:

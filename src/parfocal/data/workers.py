@@ -5,6 +5,7 @@ can hang as it shuts down after one.
 """
 
 import atexit
+import ctypes
 import os
 import pickle
 import signal
@@ -212,7 +213,10 @@ def _failure(error: BaseException) -> RunFailedError:
 def _stop_signals_blocked() -> Iterator[None]:
     """Workers inherit the mask. Ctrl-C and schedulers signal them too, and they must outlive the last save."""
     with ExitStack() as stack:
-        if sys.platform != "win32":
+        if sys.platform == "win32":  # there they inherit that Ctrl-C is ignored
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)
+            stack.callback(ctypes.windll.kernel32.SetConsoleCtrlHandler, None, False)
+        else:
             if is_spawning():
                 resource_tracker.ensure_running()  # or its start would lift the mask
             before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

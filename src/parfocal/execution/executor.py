@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from parfocal.core.contracts import TRAINED, Batch, Loss, Task, Tensors, all_tensors, first_tensor, map_tensors
 from parfocal.core.errors import BadInputError, DivergedError, first_line
 from parfocal.core.seeding import borrowed_globals, derive_seed
+from parfocal.core.system.transfers import download
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.copy_stream import CopyStream
@@ -66,7 +67,8 @@ class Executor:
         self.optimizer_step = kind(optimization, trained.weights, mesh)
         self.scaler = LossScaler(self._layout.precision.name, self._layout.settings.loss_scale, mesh.device)
         self.metric_sums = MetricSums()
-        counts_on_host = not self.optimizer_step.is_fused or task.centers is not None
+        is_stepped_apart = not self.optimizer_step.is_fused or task.centers is not None
+        counts_on_host = is_stepped_apart and optimization.settings.name not in ("sgd", "nesterov")
         often_skips = self._layout.precision.name == "fp16"
         must_read = self._has_user_optimizer or (often_skips and counts_on_host) or not holds_back_steps(mesh.device)
         self.reads_each_step = mesh.device.type == "cpu" or must_read
@@ -166,8 +168,18 @@ class Executor:
 
     def read(self) -> Reading:
         """What the steps since the last call have reported. This waits for the device."""
-        self.check_health()
-        return self.metric_sums.take()
+        return self.ask()()
+
+    def ask(self) -> Callable[[], Reading]:
+        """The same, to be called once the next step is queued, so that the device has work while the host waits."""
+        sums, scale = self.metric_sums.ask(), download(torch.as_tensor(self.scaler.scale))
+
+        def reading() -> Reading:
+            if (found := sums()).failing >= FAILURES_TO_DIVERGE:
+                self.check_health()
+            return replace(found, loss_scale=float(scale()))
+
+        return reading
 
     def is_healthy(self) -> bool:
         return not self.metric_sums.failing

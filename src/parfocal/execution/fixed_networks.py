@@ -1,6 +1,6 @@
 """A network that a loss calls and nothing trains, such as a teacher, in half precision."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from parfocal.distributed.mesh import Mesh
 from parfocal.kernels import cpu_half
-from parfocal.kernels.forward import replace_forward
+from parfocal.kernels.forward import replace_forward, replacements_undone
 from parfocal.layout.precision import Precision
 
 
@@ -22,18 +22,12 @@ def follows_precision(mesh: Mesh) -> bool:
 
 
 @contextmanager
-def in_precision(networks: Iterable[nn.Module], mesh: Mesh) -> Iterator[None]:
+def in_precision(networks: Sequence[nn.Module], mesh: Mesh) -> Iterator[None]:
     """For a step alone, so that whoever else calls them, as `align`'s plain loop does, gets fp32."""
-    own = {network: vars(network).get("forward") for network in networks if follows_precision(mesh)}
-    for network in own:
-        replace_forward(network, _in_half, network.forward, mesh.layout.precision, mesh.device)
-    try:
+    with replacements_undone(networks):
+        for network in networks if follows_precision(mesh) else ():
+            replace_forward(network, _in_half, network.forward, mesh.layout.precision, mesh.device)
         yield
-    finally:
-        for network, forward in own.items():
-            del network.forward
-            if forward is not None:
-                network.forward = forward
 
 
 def _in_half(

@@ -16,7 +16,7 @@ from parfocal.distributed.send_receive import Outline, receive, send
 from parfocal.layout.partition import Values
 
 _NEEDS_EVERY_GRADIENT = torch.__version__ < "2.14"
-"""A stage of PyTorch 2.11 fails on an input that got none, so each is given zeros."""
+"""A stage of PyTorch 2.11 fails on an input that got none, and one of 2.14 does not. Until then each is given zeros."""
 
 
 @dataclass(frozen=True)

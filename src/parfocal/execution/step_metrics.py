@@ -1,12 +1,13 @@
 """Sums of what the steps report, kept on the device until someone asks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from parfocal.core.system.transfers import download
 from parfocal.distributed.mesh import Mesh, summed
 
 _MOST_UNREAD = 1000
@@ -52,6 +53,7 @@ class Reading:
     """Steps since then that were not applied, because their gradients were not finite."""
     failing: int
     """How many of the latest steps in a row have failed, other than while the loss scale backs off."""
+    loss_scale: float = 1.0
 
 
 class MetricSums:
@@ -83,11 +85,20 @@ class MetricSums:
 
     def take(self) -> Reading:
         """Read from the device, and start anew."""
-        self._fetch()
-        *sums, applied, skipped = self._totals or [0, 0]
-        self._totals = None
-        means = {name: total / applied for name, total in zip(self._names, sums, strict=True)} if applied else {}
-        return Reading(means, int(skipped), self._failing)
+        return self.ask()()
+
+    def ask(self) -> Callable[[], Reading]:
+        """The same, for later. Steps may be added meanwhile, which are for the next reading."""
+        rows = self._sent_for()
+
+        def reading() -> Reading:
+            self._add_up(rows())
+            *sums, applied, skipped = self._totals or [0, 0]
+            self._totals = None
+            means = {name: total / applied for name, total in zip(self._names, sums, strict=True)} if applied else {}
+            return Reading(means, int(skipped), self._failing)
+
+        return reading
 
     def state(self) -> dict[str, object]:
         self._fetch()
@@ -97,9 +108,16 @@ class MetricSums:
         self._names, self._totals = state["names"], state["totals"]
 
     def _fetch(self) -> None:
+        self._add_up(self._sent_for()())
+
+    def _sent_for(self) -> Callable[[], Tensor]:
+        """A row for each unread step."""
         columns = [torch.stack(column).float() for column in zip(*self._unread, strict=True)]
         self._unread = []
-        for *values, finite, excused in torch.column_stack(columns).tolist() if columns else ():
+        return download(torch.column_stack(columns) if columns else torch.empty(0, device="cpu"))
+
+    def _add_up(self, rows: Tensor) -> None:
+        for *values, finite, excused in rows.tolist():
             step = [value if finite else 0.0 for value in values] + [finite, 1 - finite]
             self._totals = step if self._totals is None else [a + b for a, b in zip(self._totals, step, strict=True)]
             self._failing = 0 if finite or excused else self._failing + 1

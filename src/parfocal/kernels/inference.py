@@ -9,11 +9,10 @@ from torch import nn
 from parfocal.config.sections.execution import Execution
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.kernels import class_token, conv_norm, cpu_convolution, cpu_linear
+from parfocal.kernels.forward import replacements_undone
 from parfocal.models.heads import Backbone, WithEmbeddings
 from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.wiring import sole_readers
-
-_METHODS = {"forward", "_conv_forward"}
 
 
 def speed_up(
@@ -40,11 +39,6 @@ def sped_up(
     network: nn.Module, shape: tuple[int, int, int], settings: Execution, device: torch.device
 ) -> Iterator[None]:
     """For a while, as the network is yet to be trained."""
-    before = {module: set(vars(module)) for module in network.modules()}
-    speed_up(network, shape, settings, device, is_constant=False)
-    replaced = [(module, name) for module, own in before.items() for name in _METHODS & (vars(module).keys() - own)]
-    try:
+    with replacements_undone(network.modules()):
+        speed_up(network, shape, settings, device, is_constant=False)
         yield
-    finally:
-        for module, name in replaced:
-            delattr(module, name)

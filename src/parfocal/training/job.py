@@ -99,7 +99,7 @@ class TrainingJob:
                     run.restore(stored.checkpoint)
                 elif assembly.recipe.evaluate.at_start:
                     run.evaluate()
-                if start.was_prepared:
+                if start.was_prepared or (stored is None and self.deadline):  # neither is to be repeated
                     run.save()
                 run_loop(run)
             except Exception as error:

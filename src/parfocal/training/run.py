@@ -17,6 +17,7 @@ from parfocal.data.splits.assignment import VAL
 from parfocal.execution import state
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
+from parfocal.execution.step_metrics import Reading
 from parfocal.models.weights.stored import write_weights
 from parfocal.training.best_model import Selection, candidate
 from parfocal.training.checkpoints.centers import load_centers
@@ -56,6 +57,7 @@ class Run:
         eval_loader.remembered.update({id(one): assembly.remembered(one) for one in assembly.splits.val.values()})
         self._replaced: set[str] = set()
         self._ends_as_before = False
+        self._owed_line: Callable[[], None] | None = None
         self.saved_at: int | None = None
         self._selection, self._throughput = (
             Selection(evidence=Evidence(head=start.head)),
@@ -104,6 +106,7 @@ class Run:
 
     def train_step(self, batch: Batch) -> None:
         self._executor.step(batch)
+        self._finish_logging()
         self.step += 1
         self._replaced.update(batch.skipped)
         if new := sorted(set(batch.skipped) - self._eval_loader.skipped):
@@ -111,7 +114,19 @@ class Run:
             self._eval_loader.skipped.update(new)
 
     def log(self) -> None:
-        reading, throughput = self._executor.read(), self._throughput.take(self._recipe.train.batch)
+        """On an accelerator the line is written once the next step is queued, so that the device never runs dry."""
+        self._owed_line = partial(self._log, self._executor.ask(), self._throughput.take(self._recipe.train.batch))
+        if self._executor.reads_each_step:
+            self._finish_logging()
+        self._check_unreadable()
+
+    def _finish_logging(self) -> None:
+        owed, self._owed_line = self._owed_line, None
+        if owed is not None:
+            owed()
+
+    def _log(self, read: Callable[[], Reading], throughput: dict[str, float]) -> None:
+        reading = read()
         metrics = {
             "epoch": self.step / self._assembly.clock.epoch,
             **reading.means,
@@ -119,7 +134,7 @@ class Run:
             **throughput,
         }
         if is_scaled := self._executor.mesh.layout.precision.name == "fp16":
-            metrics["loss_scale"] = float(self._executor.scaler.scale)
+            metrics["loss_scale"] = reading.loss_scale
         if reading.skipped:
             metrics["skipped_updates"] = reading.skipped
             if not is_scaled:
@@ -133,11 +148,11 @@ class Run:
         loss = f"loss {metrics['loss']:.4f}" if "loss" in metrics else "no step applied"
         self.note = f"at {self.step}: {loss}  lr {metrics['lr']:.2e}  {throughput['images_per_second']:,.1f} images/s"
         self.note += f"  data wait {throughput['data_wait']:.0%}"
-        self._check_unreadable()
 
     def evaluate(self, heed: Callable[[], None] | None = None) -> None:
         """Score each candidate, and deploy the best if it beats all before it. `heed` may raise, to give it up."""
         task, metric = self._assembly.task, self._assembly.metric
+        self._finish_logging()
         with self._throughput.paused():
             scores = [self._scores(name, heed) for name in task.candidates]
             candidates = [
@@ -162,6 +177,7 @@ class Run:
                 self._write_record("running")
 
     def save(self) -> None:
+        self._finish_logging()
         # While steps are failing, the last good checkpoint must not make way for this state.
         if self.saved_at != self.step and self._executor.is_healthy():
             with self._throughput.paused():
@@ -175,6 +191,7 @@ class Run:
 
     def finish(self, heed: Callable[[], None] | None = None) -> None:
         is_over = self.step >= self.triggers.total or self.has_given_up
+        self._finish_logging()
         self._executor.check_health(failures_allowed=0)
         self.save()
         # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.

@@ -4,7 +4,7 @@ import multiprocessing
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -34,14 +34,11 @@ def starting() -> Iterator[Any]:
 
 def for_workers(work: object) -> bytes | None:
     """Pickled. None where a spawned process could not load it, so that this one must do it."""
-    try:
-        data = pickle.dumps(work)
-    except Exception:  # what cannot be pickled raises many kinds
-        data = b"__main__"
-    if b"__main__" in data:
-        _say_that_none_can_help()
-        return None
-    return data
+    with suppress(Exception):  # what cannot be pickled raises many kinds
+        if b"__main__" not in (data := pickle.dumps(work)):
+            return data
+    _say_that_none_can_help()
+    return None
 
 
 @cache

@@ -65,6 +65,10 @@ class RunFolder:
     def assignment(self) -> Path:
         return self.path / "splits.npz"
 
+    @property
+    def remedies(self) -> Path:
+        return self.path / "out_of_memory.jsonl"
+
     def fold(self, number: int) -> Path:
         return self.path / "folds" / str(number)
 

@@ -52,10 +52,13 @@ def resolve_inputs(recipe: Recipe, *, trust_code: bool, download: bool = False) 
 
 def resolve_network(recipe: R, *, trust_code: bool, download: bool) -> tuple[R, Pretrained | None]:
     """The part of `resolve_inputs` that follows from the network."""
-    recipe = recipe.with_task_autos()
+    asked, recipe = recipe.data, recipe.with_task_autos()
     model, pretrained = _resolve_model(recipe, trust_code, download)
     defaults = data_defaults(input_config(model["name"])) | asdict(USUAL_TONES)
-    data = resolve_preprocessing(recipe.data, defaults | (pretrained.data if pretrained else {}), model["args"])
+    defaults |= pretrained.data if pretrained else {}
+    data = resolve_preprocessing(recipe.data, defaults, model["args"])
+    if defaults["resize"] == "pad":  # which shows the whole image too, as a task's `squash` is meant to
+        data |= autos(asked, resize="pad")
     is_small = (size if isinstance(size := data["size"], int) else max(size)) <= _SMALL_IMAGE
     crop = "center" if is_face_network(model["name"]) else "padded" if is_small else "resized"
     augment = autos(recipe.augment, crop=crop, flip=0.5) if reads(recipe.task, "augment") else {}

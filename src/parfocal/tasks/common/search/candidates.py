@@ -48,7 +48,8 @@ def settled(request: BuildRequest[R], recipe: R) -> BuildRequest[R]:
 def whole_images(request: BuildRequest[R], crop: str = "center") -> BuildRequest[R]:
     """With the crops and flips that are `auto` turned off, and so without their trial."""
     asked = request.as_asked
-    keys: dict[str, Any] = {"data": asked.data.uncropped(), "augment": autos(asked.augment, crop=crop, flip=0.0)}
+    data = asked.data.uncropped(request.recipe.data.resize)
+    keys: dict[str, Any] = {"data": data, "augment": autos(asked.augment, crop=crop, flip=0.0)}
     return replace(settled(request, request.recipe.changed(**keys)), asked=asked.changed(**keys))
 
 
