@@ -119,7 +119,9 @@ def start(folder, options):
         "Parfocal, which first tries crops and flips": partial(
             ours, named | {"augment": {}, "data": {"train": folder}}
         ),
-        "Parfocal, which first fits a head on pretrained weights": partial(ours, named | {"model": {"name": "resnet18"}}),
+        "Parfocal, which first fits a head on pretrained weights": partial(
+            ours, named | {"model": {"name": "resnet18"}}
+        ),
     }
     rounds = [[side() for side in sides.values()] for _ in range(1 + options.rounds)][1:]
     ratios = [statistics.median(one[place] / one[0] for one in rounds) for place in range(len(sides))]

@@ -7,10 +7,11 @@ from parfocal.config.loader import load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.messages import log
 from parfocal.core.system.processes import is_main_process
-from parfocal.distributed.launcher import run_job
 from parfocal.inference.test_split import with_test_scores
+from parfocal.teaching.stages import with_pseudo_labels
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.training.job import TrainingJob
+from parfocal.training.memory_retries import run_within_memory
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
 
@@ -23,7 +24,7 @@ def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) ->
         fold, recipe = RunFolder(folder.fold(number)), _recipe_of(number, record, resolved)
         log.info(f"Fold {number} of {count}:")
         job = TrainingJob(recipe, fold, resume=True, trust_code=trust_code)
-        done = run_job(job, recipe.execution, job.check)
+        done = run_within_memory(with_pseudo_labels(job))
         if is_main_process():
             fold.amend(done := with_test_scores(done, fold, recipe.execution))
             measurements.append(done.current_test and done.current_test.measurement)
@@ -40,7 +41,10 @@ def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
     first = Recipe.of(record.requested)
     is_moved = isinstance(start := first.model.pretrained, str) and Path(start).is_absolute()
     return first.changed(
-        data={key: now["data"][key] for key in ("train", "val", "root", "val_root", "workers", "max_unreadable")}
+        data={
+            key: now["data"][key]
+            for key in ("train", "val", "root", "val_root", "unlabelled", "workers", "max_unreadable")
+        }
         | {"test": False},
         model={"pretrained": now["model"]["pretrained"]} if is_moved else {},
         train={key: now["train"][key] for key in ("epochs", "steps") if not record.search} | {"stop_at": None},

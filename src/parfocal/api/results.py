@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from parfocal.core.metrics import Metrics
 from parfocal.training.estimate.measurement import Estimate
+from parfocal.training.setup.teaching_record import TeachingRecord
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
@@ -32,6 +33,8 @@ class TrainResult:
     """Why there is none."""
     test: dict[str, float] | None = field(default=None, kw_only=True)
     """The metrics on the test split, if the run has one and has finished."""
+    teaching: TeachingRecord | None = field(default=None, kw_only=True)
+    """With `data.unlabelled`: the teacher, the student and the student alone, and the images to label next."""
     exports: list["ExportResult"] = field(default_factory=list, kw_only=True)
     """Those that the recipe's `export` asks for."""
     report: Path | None = field(default=None, kw_only=True)

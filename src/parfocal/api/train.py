@@ -13,18 +13,18 @@ from parfocal.config.draft import Overrides
 from parfocal.config.durations import in_seconds
 from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
 from parfocal.config.recipe import Recipe
-from parfocal.config.task_keys import reads
-from parfocal.core.errors import DivergedError, first_line
+from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
-from parfocal.core.messages import log
 from parfocal.core.stopwatch import began
 from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.exports.preflight import PlannedExports
-from parfocal.inference.calibration import calibrate
+from parfocal.inference.calibration import calibrate_if_wanted
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
 from parfocal.models.size import count_macs, count_parameters
+from parfocal.teaching.conclusion import with_students_estimate, with_students_row
+from parfocal.teaching.stages import with_pseudo_labels
 from parfocal.training.job import TrainingJob
 from parfocal.training.memory_retries import run_within_memory
 from parfocal.training.runs.folder import RunFolder
@@ -92,7 +92,7 @@ def train(
     deadline = start + in_seconds(recipe.train.budget) if recipe.train.budget else None
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse, deadline)
     try:
-        record = run_within_memory(job)
+        record = run_within_memory(with_pseudo_labels(job))
     except DivergedError:
         report_if_wanted(folder, recipe.execution.device, trust_code=True)
         raise
@@ -117,6 +117,7 @@ def train(
         estimate=record.estimate,
         no_estimate=record.no_estimate,
         test=record.current_test.metrics if record.current_test else None,
+        teaching=record.teaching,
         exports=exports,
         report=report,
         metric_info=record.all_metrics,
@@ -125,14 +126,14 @@ def train(
 
 def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
     """With what needs the finished model: its calibration, the test scores, and the runs of the folds."""
-    evaluate, estimate = job.requested.evaluate, record.estimate
+    evaluate = job.requested.evaluate
     if is_main_process():
-        try:
-            if evaluate.calibrate is not False and reads(record.task, "evaluate.calibrate"):
-                calibrate(record, job.folder, job.requested.execution)
-        except Exception as error:  # such as a model that does not fit on one device
-            log.warning(f"The run is unharmed, but its model is not calibrated: {first_line(error)}")
-        job.folder.amend(record := with_test_scores(record, job.folder, job.requested.execution))
+        is_taught = job.requested.data.unlabelled is not None
+        record = with_students_estimate(record, job.folder, job.requested) if is_taught else record
+        calibrate_if_wanted(record, job.folder, job.requested)
+        record = with_test_scores(record, job.folder, job.requested.execution)
+        job.folder.amend(record := with_students_row(record, job.folder, job.requested) if is_taught else record)
+    estimate = record.estimate
     if evaluate.folds and not evaluate.fold and record.status == "finished":
         estimate = cross_validate(record, job.folder, trust_code=job.trust_code)
     elif estimate is None and (tested := record.current_test) and (measured := tested.measurement):
@@ -158,6 +159,7 @@ def _dry_run(recipe: Recipe, planned: PlannedExports, trust_code: bool) -> DryRu
         class_names=list(assembly.classes[:_MOST_CLASS_NAMES]),
         samples={"train": len(splits.train)}
         | ({name: len(images) for name, images in splits.val.items()} or {"val": 0})
-        | {"test": len(splits.test or ())},
+        | {"test": len(splits.test or ())}
+        | ({} if splits.unlabelled is None else {"unlabelled": len(splits.unlabelled)}),
         layout=str(assembly.layout(process_group)),
     )

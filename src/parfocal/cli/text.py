@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 def training(result: results.TrainResult) -> str:
     lines = [
+        *_comparison(result),
         *_expectation(result),
         f"{result.status.capitalize()} after {result.steps:,} steps.",
         f"{result.run / 'model.safetensors'} holds the {result.weights} weights of step {result.best_step:,}"
@@ -38,6 +39,12 @@ def training(result: results.TrainResult) -> str:
     if result.status == "stopped":
         lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} --resume")
     return "\n".join(lines)
+
+
+def _comparison(result: results.TrainResult) -> list[str]:
+    if (teaching := result.teaching) is None:
+        return []
+    return [columns(teaching.rows(metric_named(result.metric_info, teaching.metric)), 1), ""]
 
 
 def _expectation(result: results.TrainResult) -> list[str]:

@@ -15,7 +15,7 @@ from parfocal.config.sections.optimization import Schedule
 def shortened(recipe: Recipe, folder: Path) -> dict[str, Any]:
     """The tree of a file in `folder` that loads as this recipe."""
     defaults = Draft({"task": recipe.task}).validated()
-    tree = {"version": recipe.version, "task": recipe.task} | _differences(recipe, defaults)
+    tree = {"version": recipe.version, "task": recipe.task} | differences(recipe, defaults)
     for *sections, name in (key.split(".") for key in path_keys(recipe.task)):
         owner: Any = tree
         for section in sections:
@@ -29,7 +29,8 @@ def shortened(recipe: Recipe, folder: Path) -> dict[str, Any]:
     return tree
 
 
-def _differences(section: BaseModel, defaults: BaseModel | None) -> dict[str, Any]:
+def differences(section: BaseModel, defaults: BaseModel | None) -> dict[str, Any]:
+    """The keys that turn the `defaults` into this section."""
     tree: dict[str, Any] = {}
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
@@ -37,11 +38,11 @@ def _differences(section: BaseModel, defaults: BaseModel | None) -> dict[str, An
         if value == usual:
             continue
         if isinstance(value, Schedule) and value.windows:
-            tree[name] = [{"kind": window.kind} | _differences(window, None) for window in value.windows]
+            tree[name] = [{"kind": window.kind} | differences(window, None) for window in value.windows]
         elif isinstance(value, BaseModel):
-            tree[name] = _differences(value, usual)
+            tree[name] = differences(value, usual)
         elif isinstance(value, tuple) and any(isinstance(item, BaseModel) for item in value):
-            tree[name] = [_differences(item, None) for item in value]
+            tree[name] = [differences(item, None) for item in value]
         else:
             tree[name] = _whole(section.model_dump(mode="json", include={name})[name])
     return tree

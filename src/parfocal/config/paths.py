@@ -9,8 +9,13 @@ def root_keys(task: str | None) -> tuple[str, ...]:
 
 
 def data_keys(task: str | None) -> tuple[str, ...]:
-    return "data.train", "data.val", "data.test", *root_keys(task)
+    return "data.train", "data.val", "data.test", "data.unlabelled", *root_keys(task)
 
 
 def path_keys(task: str | None) -> tuple[str, ...]:
-    return *data_keys(task), "data.classes", "model.pretrained", *(recipe_class(task).MODEL_PATHS if task else ())
+    models = (
+        "model.pretrained",
+        "unlabelled.teacher.model.pretrained",
+        *(recipe_class(task).MODEL_PATHS if task else ()),
+    )
+    return *data_keys(task), "data.classes", *models

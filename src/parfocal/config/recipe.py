@@ -28,6 +28,7 @@ from parfocal.config.sections.fields import (
 )
 from parfocal.config.sections.optimization import Ema, Optimizer, Schedule, WeightDecaySchedule
 from parfocal.config.sections.quantization import Quantization
+from parfocal.config.sections.unlabelled import Unlabelled
 from parfocal.config.task_keys import without_other_sections
 from parfocal.core.callables import names_code
 from parfocal.tasks import DEFAULT_TASK, task_spec, usable_tasks
@@ -223,6 +224,7 @@ class Recipe(Section):
     """Every random choice follows from it."""
     model: Model = Model()
     data: Data = Data()
+    unlabelled: Unlabelled = Unlabelled()
     augment: Augment = Augment()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
@@ -263,6 +265,12 @@ class Recipe(Section):
         """The models that the run learns from, beside its starting weights."""
         return ()
 
+    def source_models(self) -> list[str]:
+        """All that the run starts or learns from, and that may have seen some of its images."""
+        model = self.unlabelled.teacher.get("model")
+        named = self.model.pretrained, *self.teachers(), model.get("pretrained") if isinstance(model, dict) else None
+        return [name for name in named if isinstance(name, str)]
+
     def as_tree(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"quantization"} if self.quantization is None else None)
 
@@ -273,6 +281,7 @@ class Recipe(Section):
             **{f"custom_task.{place}": name for place, name in enumerate(self.custom_task)},
             **{f"augment.custom.{place}.name": custom.name for place, custom in enumerate(self.augment.custom)},
             "optimizer.name": self.optimizer.name,
+            **self.unlabelled.named_code(),
         }
         return {key: value for key, value in named.items() if names_code(value)}
 

@@ -20,7 +20,12 @@ PER_IMAGE = ("data.group", "evaluate.fold", "evaluate.folds", "evaluate.samples"
 MIXING = ("augment.mixup", "augment.cutmix", "augment.mix_probability", "augment.cutmix_share", "augment.mix_partner")
 SEARCHING = ("model.max_latency", "model.max_size", "train.budget")
 """Of one that chooses its own network."""
-OPTIONAL_KEYS = (*ONE_VIEW, *PER_IMAGE, *MIXING, *SEARCHING, "augment.size", "evaluate.top_k", "execution.centers")
+TEACHING = ("data.unlabelled", "unlabelled")
+"""Of one whose model can label images for another."""
+OPTIONAL_KEYS = (
+    *(*ONE_VIEW, *PER_IMAGE, *MIXING, *SEARCHING, *TEACHING),
+    *("augment.size", "evaluate.top_k", "execution.centers"),
+)
 """A task reads those in its `READS`. The innermost entry counts, and every task reads the other keys."""
 _ALWAYS_READ = ("augment.crop_ratio", "augment.custom", "augment.repeats")
 _EARLIER_DEFAULTS: dict[str, object] = {"augment.flip": 0.5}
@@ -42,6 +47,9 @@ def refuse_unread_keys(recipe: "Recipe", given: Collection[str] | None = None) -
         if not reads(recipe.task, key)
         if given is None or any(is_inside(key, one) or is_inside(one, key) for one in given)
     ]
+    if not problems and given is None and recipe.data.unlabelled is None:
+        keys = _changed_keys(recipe.unlabelled, type(recipe.unlabelled)(), "unlabelled.")
+        problems = [f"{key} has no effect without data.unlabelled." for key in keys]
     if problems:
         raise BadInputError("\n".join(problems))
 

@@ -60,6 +60,11 @@ def run_job(job: Job[T], execution: Execution, check: Callable[[ProcessGroup], o
     return launch(job, execution.processes, execution.device)
 
 
+def on_main(action: Callable[[], T], execution: Execution) -> T:
+    """Between jobs: torchrun's main process acts, and all get its result or its error."""
+    return run_job(lambda group: group.from_main(action), execution, id) if launched_by_torchrun() else action()
+
+
 @dataclass(frozen=True)
 class _Order(Generic[T]):
     job: Job[T]

@@ -5,8 +5,11 @@ import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
+from parfocal.config.recipe import Recipe
 from parfocal.config.sections.execution import Execution
-from parfocal.core.messages import quiet
+from parfocal.config.task_keys import reads
+from parfocal.core.errors import first_line
+from parfocal.core.messages import log, quiet
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import VAL
 from parfocal.data.splits.sampling import stratified_sample
@@ -23,6 +26,14 @@ from parfocal.models.weights.stored import write_weights
 from parfocal.prediction.model import Model
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
+
+
+def calibrate_if_wanted(record: RunRecord, folder: RunFolder, recipe: Recipe) -> None:
+    try:
+        if recipe.evaluate.calibrate is not False and reads(record.task, "evaluate.calibrate"):
+            calibrate(record, folder, recipe.execution)
+    except Exception as error:  # such as a model that does not fit on one device
+        log.warning(f"The run is unharmed, but its model is not calibrated: {first_line(error)}")
 
 
 def calibrate(record: RunRecord, folder: RunFolder, execution: Execution) -> None:

@@ -19,6 +19,7 @@ from parfocal.reports.sections.overview import choice, facts, overview, subtitle
 from parfocal.reports.sections.quantization import findings_of, quantized_files
 from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
 from parfocal.reports.sections.suspects import suspects_of_run
+from parfocal.reports.sections.unlabelled import label_next, teacher_and_student
 from parfocal.reports.task_report import Makers, report_of
 
 
@@ -32,6 +33,9 @@ class Document:
 def report_of_one(context: ReportContext) -> Document:
     run = context.run
     makers: Makers = {"Curves": partial(curves_of_one, run)} | report_of(run).sections(context)
+    if run.record.teaching is not None:
+        makers = {"Teacher and student": partial(teacher_and_student, run)} | makers
+        makers["Label these next"] = partial(label_next, context)
     if run.record.suspects is not None:
         makers["Suspect labels"] = partial(suspects_of_run, context)
     if run.recipe.quantization is not None or findings_of(run):

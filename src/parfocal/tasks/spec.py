@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from parfocal.inference.evaluator import Evaluator
     from parfocal.models.metadata import ModelMetadata
     from parfocal.reports.task_report import TaskReport
+    from parfocal.teaching.teacher import Teacher
     from parfocal.training.setup.request import BuildRequest, BuiltTask
 
 
@@ -36,3 +37,5 @@ class TaskSpec:
     """For a recipe that names no task: why its data is for this one, if it is."""
     trial: Callable[[Path], tuple[str, dict[str, Any]]] | None = None
     """For `doctor`: a source and the overrides of a small run that downloads nothing. It may write into the folder."""
+    teacher: type[Teacher] | None = None
+    """For a task that reads `data.unlabelled`: how its model labels images."""

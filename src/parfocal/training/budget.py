@@ -96,7 +96,7 @@ def _seconds_per_step(executor: Executor, assembly: Assembly, eval_loader: EvalL
 
 
 def _announced(steps: int, spare_seconds: float, recipe: Recipe) -> int:
-    if not steps and not recipe.evaluate.at_start:
+    if not steps and not (recipe.evaluate.at_start or recipe.data.unlabelled):
         raise BadInputError("train.budget is over before the first step. Raise it.")
     if spare_seconds < 0:
         log.warning(

@@ -1,16 +1,18 @@
 """One process's part in a training job, from the request to the finished run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import RunFailedError, some_of
 from parfocal.core.io.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.loader import Loader
+from parfocal.data.splits.assignment import Seen
 from parfocal.data.workers import workers_kept
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
@@ -30,6 +32,7 @@ from parfocal.training.runs.inventory import write_inventory
 from parfocal.training.runs.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.assembly import Assembly, assemble
+from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.start import Start, prepare
 from parfocal.training.trackers.metrics_log import MetricsLog
 from parfocal.training.trackers.services import Trackers, check_trackers
@@ -45,6 +48,10 @@ class TrainingJob:
     """Refuses what would otherwise fail only after training."""
     deadline: float | None = None
     """When `train.budget` is spent, on the wall clock."""
+    decided: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For a new run, by section: keys that the request leaves open, and that earlier work has settled."""
+    seen: tuple[Seen, ...] | None = None
+    """The images not to score, where the split must be that of another run."""
 
     def check(self, process_group: ProcessGroup) -> None:
         self._assemble(find_stored_run(self.folder, resume=self.resume)).layout(process_group)
@@ -126,10 +133,12 @@ class TrainingJob:
         check_trackers(self.requested.log)
         if stored is None:
             return assemble(
-                for_restart(self.requested, self.folder),
+                for_restart(self.requested.changed(**self.decided), self.folder),
                 trust_code=self.trust_code,
                 process_group=process_group,
                 deadline=self.deadline,
+                seen=self.seen,
+                pseudo_labels=PseudoLabels.read(self.folder.pseudo_labels) if self.requested.data.unlabelled else None,
             )
         return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
 

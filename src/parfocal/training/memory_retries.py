@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from parfocal.config.sections.fields import autos
 from parfocal.core.errors import RunFailedError
 from parfocal.core.messages import log
-from parfocal.core.system.processes import is_main_process, launched_by_torchrun
+from parfocal.core.system.processes import is_main_process, launched_by_torchrun, torchrun_size
 from parfocal.distributed.launcher import run_job
 from parfocal.execution.out_of_memory import DeviceFullError
 from parfocal.training.job import TrainingJob
@@ -50,7 +49,7 @@ def _as_overrides(remedy: dict[str, Any]) -> str:
 def _note(job: TrainingJob, remedy: dict[str, Any]) -> None:
     """Appended, as several ranks may fail at once."""
     with suppress(OSError), job.folder.remedies.open("a", encoding="utf-8") as file:
-        file.write(json.dumps({"processes": int(os.environ["WORLD_SIZE"]), "execution": remedy}) + "\n")
+        file.write(json.dumps({"processes": torchrun_size(), "execution": remedy}) + "\n")
 
 
 def _noted(job: TrainingJob) -> dict[str, Any]:
@@ -59,5 +58,5 @@ def _noted(job: TrainingJob) -> dict[str, Any]:
     for line in job.folder.remedies.read_bytes().splitlines() if job.folder.remedies.is_file() else ():
         with suppress(ValueError):  # cut short by a kill
             note = json.loads(line)
-            remedy |= note["execution"] if note["processes"] == int(os.environ["WORLD_SIZE"]) else {}
+            remedy |= note["execution"] if note["processes"] == torchrun_size() else {}
     return remedy

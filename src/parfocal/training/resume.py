@@ -24,6 +24,7 @@ from parfocal.training.runs.lineage import lineage_of, seen_by_sources
 from parfocal.training.runs.record import RunRecord, describe_splits
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS
+from parfocal.training.setup.pseudo_labels import PseudoLabels
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
 
@@ -118,7 +119,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
             f"--resume cannot change what is computed: {some_of(changes)}. Put that back, or start a new run with -o."
         )
     for key, reference in stored.recipe.named_code().items():
-        if requested.named_code().get(key) != reference:
+        if reference not in requested.named_code().values():
             raise BadInputError(f"The stored run names Python code. To import it, say so: {key}={reference}")
     tree, train = requested.as_tree(), requested.train
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
@@ -129,11 +130,14 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     moved.override({key: given[key] for key in root_keys(requested.task)})
     recipe = Recipe.of(moved.tree).changed(
         **{section: tree[section] for section in NEUTRAL_KEYS if "." not in section},
-        data=requested.data.model_dump(include={"workers", "max_unreadable", "table", "encoding"})
+        data=requested.data.model_dump(include={"workers", "max_unreadable", "table", "encoding", "unlabelled"})
         | _located(requested, stored, lineage),
         train={"stop_at": train.stop_at, "epochs": length.epochs, "steps": length.steps},
     )
-    assembly = assemble_resolved(recipe, lineage=lineage, trust_code=trust_code)
+    if (recipe.data.unlabelled is None) != (before.data.unlabelled is None):
+        raise BadInputError("--resume cannot add or remove data.unlabelled. Put that back, or start a new run with -o.")
+    pseudo_labels = PseudoLabels.read(stored.folder.pseudo_labels) if recipe.data.unlabelled else None
+    assembly = assemble_resolved(recipe, lineage=lineage, trust_code=trust_code, pseudo_labels=pseudo_labels)
     if change := _data_change(assembly, stored.folder, stored.record):
         raise BadInputError(f"--resume needs the same data: {change}. Put it back, or start a new run with -o.")
     _check_same_teacher(assembly, stored.record)

@@ -50,11 +50,13 @@ def prepare(assembly: Assembly, eval_loader: EvalLoader, process_group: ProcessG
 
     start = Start(assembly.needs_calibration)
     with ExitStack() as fast_paths:
-        if was_prepared := assembly.task.prepare(runner_for):
+        # A teacher's labels can neither score a head nor be suspect.
+        if (was_prepared := assembly.task.prepare(runner_for)) and assembly.splits.unlabelled is None:
             _cross_validate(start, assembly, runner_for)
     if was_prepared:
         start.was_prepared = True
-        if (found := assembly.task.head_features()) and process_group.is_main and isinstance(found[0], Dataset):
+        found = assembly.task.head_features()
+        if found and process_group.is_main and isinstance(found[0], Dataset) and assembly.splits.unlabelled is None:
             _study(start, assembly, found[0], found[1].numpy())
         for weight in assembly.task.network.cpu().parameters():
             weight.data = weight.data.contiguous()

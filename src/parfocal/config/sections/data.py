@@ -66,6 +66,9 @@ class Data(Section):
     test: bool | Text = "auto"
     """Images that are scored once, at the end, and choose nothing. `auto` is the data's own test split, if it has
     labels. `false` is none."""
+    unlabelled: Text | None = None
+    """More images, without labels, in any of the forms of `train`. A teacher labels them, and the network learns from
+    both sets."""
     group: bool | Text = "auto"
     """What no split may part, beside copies and near-duplicates: a table's column, `folder`, or a regular expression
     whose match in the path names the group. `auto` takes what the data shows. `false` parts anything."""
@@ -150,6 +153,7 @@ class Data(Section):
 
     @property
     def places(self) -> list[str]:
-        """What `train`, `val` and `test` name."""
-        named = [self.train, self.test, *(self.val.values() if isinstance(self.val, dict) else [self.val])]
+        """What `train`, `val`, `test` and `unlabelled` name."""
+        val = self.val.values() if isinstance(self.val, dict) else [self.val]
+        named = [self.train, self.test, *val, self.unlabelled]
         return [place for place in named if isinstance(place, str)]

@@ -31,6 +31,11 @@ def launched_by_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def torchrun_size() -> int | None:
+    """How many processes it has launched, if it has launched this one."""
+    return int(os.environ["WORLD_SIZE"]) if launched_by_torchrun() else None
+
+
 def is_main_process() -> bool:
     """Outside a job: whether this is not one of torchrun's other ranks."""
     return not launched_by_torchrun() or os.environ["RANK"] == "0"

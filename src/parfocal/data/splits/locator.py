@@ -35,7 +35,7 @@ def locate_splits(recipe: Recipe, lineage: Lineage | None = None, *, search: boo
         located["val"] = own.own_validation(train, val) or (0.0 if recipe.evaluate.folds else own.HOLD_OUT)
     if data.test == "auto":
         # Someone who validates on the test split has no other.
-        is_taken = test != train and str(test) in data.model_copy(update=located).places
+        is_taken = test != train and str(test) in data.model_copy(update=located | {"unlabelled": None}).places
         is_usable = test and not (is_taken or is_seeded) and (test == train or _can_be_scored(test, train, own))
         located["test"] = str(test) if is_usable else False
     return located

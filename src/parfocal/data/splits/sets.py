@@ -28,6 +28,8 @@ class Splits:
     test: Dataset | None = None
     assignment: Assignment | None = None
     """None for a run of version 1."""
+    unlabelled: Dataset | None = None
+    """Opened only for training."""
 
     @classmethod
     def of(cls, train: Dataset, given: Mapping[str, Dataset], assignment: Assignment) -> Self:

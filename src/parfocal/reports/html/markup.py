@@ -1,10 +1,13 @@
 """HTML from parts. Plain text is always escaped, so no class name or path can become markup."""
 
+import base64
+import io
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from markupsafe import Markup, escape
 
+from parfocal.core.io.csv_table import Rows, write_rows
 from parfocal.core.messages import printable
 
 Content: TypeAlias = "str | Iterable[Content] | None"
@@ -55,6 +58,13 @@ def tiles(*content: Content) -> Markup:
 
 def folded(summary: str, *content: Content) -> Markup:
     return tag("details", tag("summary", summary), content)
+
+
+def csv_link(text: str, name: str, rows: Rows) -> Markup:
+    """The file lies inside the page."""
+    write_rows(written := io.StringIO(), rows)
+    address = f"data:text/csv;base64,{base64.b64encode(written.getvalue().encode()).decode()}"
+    return tag("a", text, href=address, download=name)
 
 
 def table(heading: Sequence[Content], rows: Iterable[Sequence[Content]], kind: str = "figures") -> Markup:

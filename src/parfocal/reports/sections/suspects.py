@@ -1,18 +1,15 @@
 """The labels that look wrong, for a person to review."""
 
-import base64
-import io
 from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from parfocal.core.io.csv_table import write_rows
 from parfocal.data.audit.wrong_labels import Suspect, labelled, located, suspect_table
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import TRAIN
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.reports.context import ReportContext, UnavailableError
-from parfocal.reports.html.markup import joined, note, tag
+from parfocal.reports.html.markup import csv_link, joined, note, tag
 from parfocal.reports.html.page import page
 from parfocal.reports.html.pictures import captioned
 
@@ -45,8 +42,6 @@ def _suspects(sets: Sequence[Dataset], suspects: Sequence[Suspect], preprocessin
             tag("span", f"may be {one.suggested} ({one.score:.2f})"),
         )
         figures.append(captioned(images, [index], preprocessing, caption))
-    write_rows(text := io.StringIO(), suspect_table(labels))
-    address = f"data:text/csv;base64,{base64.b64encode(text.getvalue().encode()).decode()}"
     reading = f"The {len(figures):,} that the other images speak against most. Hard images turn up here too. "
-    link = tag("a", f"All {len(suspects):,} as a CSV file", href=address, download="suspect-labels.csv")
+    link = csv_link(f"All {len(suspects):,} as a CSV file", "suspect-labels.csv", suspect_table(labels))
     return joined(note(reading, link, "."), tag("div", figures, class_="pictures"))

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+import torch
+
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
-from parfocal.data.decode.image_cache import with_caches
-from parfocal.data.splits.sampling import sampled
+from parfocal.data.label_sets import LabelSets
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.tasks.classify.config import ClassifyRecipe
 from parfocal.tasks.classify.model import ClassifierMetadata
@@ -15,6 +17,7 @@ from parfocal.tasks.classify.multi_label import MultiLabelClassification
 from parfocal.tasks.classify.stored_head import load_start
 from parfocal.tasks.classify.task import Classification, activation_of
 from parfocal.tasks.classify.teacher import teacher_fingerprint, with_teacher
+from parfocal.tasks.common.both_sets import BothSets, ready_to_train
 from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
 from parfocal.tasks.common.search.choice import with_network
@@ -35,22 +38,37 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     request = replace(request, recipe=_resolve_labels(recipe, splits.train))
     multi_label, describe = request.recipe.data.multi_label is True, partial(_metadata, classes)
     probe: Probe = ValueProbe(lambda sample: sample.truth.astype(float)) if multi_label else ClassProbe()
-    request = with_fine_tuning(with_network(request, splits, probe, describe), len(splits.train))
-    request = with_crop_and_flip(request, splits.train, Separability(len(classes), multi_label=multi_label))
+    both = BothSets.of(request, splits, lambda images: images.all_labels().flags(len(classes)))
+    images = splits.train if both is None else _with_labels(both, multi_label)
+    request = with_fine_tuning(with_network(request, splits, probe, describe), len(images))
+    request = with_crop_and_flip(request, images, Separability(len(classes), multi_label=multi_label))
     recipe, preprocessing = request.recipe, request.preprocessing
-    splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
-    splits = with_caches(splits, recipe, preprocessing)
+    splits, images = ready_to_train(request, splits, images, both)
     transform = Augmentation.of(recipe, preprocessing)
     network = network_with_head(request, len(classes))
     new_head = load_start(request, network, splits.train)
     recipe = with_head_settings(recipe, network, len(classes), recipe.classify.fit_head, new_head=new_head)
     metadata = describe(request)
     kind = MultiLabelClassification if metadata.multi_label else Classification
-    plain = kind(recipe, network, splits.train, preprocessing.for_training(recipe.augment), request.features)
+    known, soft_labels = (
+        (both.known_features(request), torch.from_numpy(both.targets)) if both else (request.features, None)
+    )
+    plain = kind(recipe, network, images, preprocessing.for_training(recipe.augment), known, soft_labels)
     task = with_teacher(plain, metadata, request)
-    clock, teacher = clock_of(recipe.train, len(splits.train)), recipe.classify.distill.teacher
+    clock, teacher = clock_of(recipe.train, len(images)), recipe.classify.distill.teacher
     fingerprint = partial(teacher_fingerprint, teacher) if teacher else None
-    return BuiltTask(recipe, splits, metadata, transform, task, clock, fingerprint, search=request.search)
+    return BuiltTask(
+        recipe, splits, metadata, transform, task, clock, fingerprint, search=request.search, images=images
+    )
+
+
+def _with_labels(both: BothSets, multi_label: bool) -> Dataset:
+    """The likeliest ones, to sample and to balance by."""
+    if not multi_label:
+        return replace(both.images, labels=both.targets.argmax(1))
+    owners, members = np.nonzero(both.targets > 0.5)
+    sets = LabelSets.of_pairs(owners, members, len(both.images))
+    return replace(both.images, labels=sets.rarest(), label_sets=sets)
 
 
 def _metadata(classes: tuple[str, ...], request: BuildRequest[ClassifyRecipe]) -> ClassifierMetadata:

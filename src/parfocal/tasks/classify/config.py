@@ -19,7 +19,7 @@ from parfocal.config.sections.fields import (
     Text,
     autos,
 )
-from parfocal.config.task_keys import MIXING, ONE_VIEW, PER_IMAGE, SEARCHING
+from parfocal.config.task_keys import MIXING, ONE_VIEW, PER_IMAGE, SEARCHING, TEACHING
 from parfocal.core.callables import names_code
 from parfocal.models.freeze import BACKBONE
 
@@ -86,7 +86,7 @@ class Classify(Section):
 
 
 class ClassifyRecipe(Recipe):
-    READS = (*ONE_VIEW, *PER_IMAGE, *MIXING, *SEARCHING, "augment.size", "evaluate.top_k")
+    READS = (*ONE_VIEW, *PER_IMAGE, *MIXING, *SEARCHING, *TEACHING, "augment.size", "evaluate.top_k")
     MODEL_PATHS = ("classify.distill",)
 
     classify: Classify = Classify()

@@ -79,9 +79,10 @@ class MultiLabelClassification(Classification):
         train: Dataset,
         preprocessing: Preprocessing,
         known: KnownFeatures | None = None,
+        soft_labels: Tensor | None = None,
     ) -> None:
-        super().__init__(recipe, network, train, preprocessing, known)
-        sets, self.train_targets = train.all_labels(), torch.arange(len(train))
+        super().__init__(recipe, network, train, preprocessing, known, soft_labels)
+        sets, self.train_targets = train.all_labels(), torch.arange(len(train)) if soft_labels is None else soft_labels
         self._most_labels = int(sets.sizes.max())
         # One more member, so that there is something to read past the last image's.
         self._sets = torch.from_numpy(sets.offsets), torch.from_numpy(np.append(sets.members, 0))
@@ -99,6 +100,8 @@ class MultiLabelClassification(Classification):
 
     def _flags(self, indices: Tensor, logits: Tensor) -> Tensor:
         """Like `logits`, with a 1 for each label. All shapes are known beforehand, so nothing waits for the device."""
+        if self._soft_labels is not None:
+            return indices.to(logits.dtype)
         offsets, members = self._sets = self._sets[0].to(logits.device), self._sets[1].to(logits.device)
         places = offsets[indices, None] + torch.arange(self._most_labels, device=logits.device)
         is_own = places < offsets[indices + 1, None]

@@ -6,6 +6,7 @@ from parfocal.tasks.classify.data import ClassifyData
 from parfocal.tasks.classify.evaluate import ClassifyEvaluator
 from parfocal.tasks.classify.metrics import METRICS
 from parfocal.tasks.classify.model import ClassifierMetadata
+from parfocal.tasks.classify.pseudo_labels import ClassifyTeacher
 from parfocal.tasks.classify.report import ClassifyReport
 from parfocal.tasks.common.trial import SMALL_RESNET
 from parfocal.tasks.spec import TaskSpec
@@ -19,6 +20,7 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=ClassifyEvaluator,
     report=ClassifyReport,
+    teacher=ClassifyTeacher,
     trial=lambda _: (
         "synthetic",
         SMALL_RESNET | {"ema": 0.9, "optimizer.clip": 1.0, "augment.mixup": 0.8, "evaluate.calibrate": False},

@@ -48,7 +48,9 @@ class Classification(Task):
         train: Dataset,
         preprocessing: Preprocessing,
         known: KnownFeatures | None = None,
+        soft_labels: Tensor | None = None,
     ) -> None:
+        """`soft_labels` has each class's probability for each image, in the place of its own label."""
         self._recipe, self._train, self._shape = recipe, train, preprocessing.shape
         self._normalize = Normalizer(preprocessing)
         self._loss = ClassificationLoss(
@@ -60,7 +62,7 @@ class Classification(Task):
         self._mixer = Mixer(recipe.augment, recipe.seed, recipe.train.batch, group, preprocessing.size)
         self._for_folds: Embedded | None = None
         self._fitted_on: tuple[Images, Tensor] | None = None
-        self._known = known
+        self._known, self._soft_labels, self.train_targets = known, soft_labels, soft_labels
 
         self.network = network
         self.ema_models = averaged_weights(recipe.ema)
@@ -86,7 +88,10 @@ class Classification(Task):
         names = metric_names(self._recipe.evaluate.top_k)
         leading = logits.detach().topk(min(max(names.values()), logits.shape[1])).indices
         for labels, share in shares:
-            targets.scatter_(1, labels[:, None], share, reduce="add")
+            if self._soft_labels is None:
+                targets.scatter_(1, labels[:, None], share, reduce="add")
+            else:
+                targets.add_(labels, alpha=share)
         # A mixed image counts for each of its labels by that label's share.
         within = targets.gather(1, leading).sum(0).cumsum(0)
         return Loss(self._loss(logits, targets).sum(), {name: within[:k][-1] for name, k in names.items()})
@@ -142,7 +147,10 @@ class Classification(Task):
         return self._fit(self._embedded(runner, title), runner, with_bias=with_bias)
 
     def _embedded(self, runner: Runner, title: str, known: KnownFeatures | None = None) -> Embedded:
-        return Embedded.of(runner, self._sample(), title, known)
+        embedded = Embedded.of(runner, sample := self._sample(), title, known)
+        if self._soft_labels is None:
+            return embedded
+        return replace(embedded, truth=self._soft_labels[sample.rows[embedded.indices]])
 
     def _sample(self) -> Dataset:
         return stratified_sample(self._train, self._recipe.classify.fit_head_samples, self._recipe.seed)

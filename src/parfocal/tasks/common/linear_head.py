@@ -1,6 +1,6 @@
 """Fitting a linear head on frozen features: to start a fine-tune from, or as a probe of the features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -73,18 +73,27 @@ def fit_linear_head(images: Embedded, loss: PerSampleLoss, seed: int, *, with_bi
 
 def out_of_fold_logits(images: Embedded, loss: PerSampleLoss, seed: int, *, with_bias: bool) -> tuple[Tensor, Tensor]:
     """The indices of the images that can be left out, and the logits of each from a head fitted without its group."""
-    scaled, targets = _standardised(images.features, with_bias)[0], images.truth.to(images.features.dtype)
+    logits, is_scored = torch.zeros_like(images.truth, dtype=images.features.dtype), torch.zeros(len(images.truth)) > 0
+    for held, head in heads_without_folds(images, loss, seed, with_bias=with_bias):
+        logits[held], is_scored = functional.linear(images.features[held], *head), is_scored | held
+    return is_scored.nonzero().flatten(), logits[is_scored]
+
+
+def heads_without_folds(
+    images: Embedded, loss: PerSampleLoss, seed: int, *, with_bias: bool
+) -> Iterator[tuple[Tensor, Head]]:
+    """For each fold a flag for its images, and the head that is fitted on the others."""
+    (scaled, centre, length), targets = (
+        _standardised(images.features, with_bias),
+        images.truth.to(images.features.dtype),
+    )
     head, spread = _choose_penalty(images, scaled, loss, seed, with_bias)
     # Each fit starts from nothing: another's weights would bring the images along that it has seen.
-    start, logits = (torch.zeros_like(head[0]), torch.zeros_like(head[1])), torch.zeros_like(targets)
-    fold_of = images.folds(_FOLDS, seed + 1)
+    start, fold_of = (torch.zeros_like(head[0]), torch.zeros_like(head[1])), images.folds(_FOLDS, seed + 1)
     for fold in fold_of[fold_of >= 0].unique():
         held = fold_of == fold
-        logits[held] = functional.linear(
-            scaled[held], *_minimise(start, scaled[~held], targets[~held], loss, spread, with_bias)
-        )
-    indices = (fold_of >= 0).nonzero().flatten()
-    return indices, logits[indices]
+        weight, bias = _minimise(start, scaled[~held], targets[~held], loss, spread, with_bias)
+        yield held, (weight / length, bias - weight @ centre / length)
 
 
 def _standardised(features: Tensor, with_bias: bool) -> tuple[Tensor, Tensor, Tensor]:

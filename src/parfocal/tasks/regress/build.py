@@ -9,10 +9,9 @@ from torch import nn
 from parfocal.config.sections.fields import autos
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
-from parfocal.data.decode.image_cache import with_caches
-from parfocal.data.splits.sampling import sampled
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.models.heads import head_modules
+from parfocal.tasks.common.both_sets import BothSets, ready_to_train
 from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
 from parfocal.tasks.common.search.choice import with_network
@@ -33,21 +32,27 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     targets = _targets(train := valued(splits.train))
     request = replace(request, recipe=_with_metric(request.recipe, len(targets)))
     describe, probe = partial(_metadata, targets), ValueProbe(partial(scaled_values, targets))
+    if both := BothSets.of(request, splits, lambda images: valued(images).values):
+        train = _with_values(both, train)
     request = with_fine_tuning(with_network(request, splits, probe, describe), len(train))
     request = with_crop_and_flip(request, train, Invariance(targets), safe_crop="center")
     recipe, preprocessing = request.recipe, request.preprocessing
-    splits = replace(splits, val=sampled(splits.val, recipe.evaluate.samples, recipe.seed))
-    splits = with_caches(splits, recipe, preprocessing)
+    splits, images = ready_to_train(request, splits, train, both)
 
     metadata = describe(request)
     network = network_with_head(request, len(targets))
     new_head = _load_start(request, network, metadata)
     recipe = with_head_settings(recipe, network, len(targets), recipe.regress.fit_head, new_head=new_head)
-    task = Regression(recipe, network, valued(splits.train), metadata, request.features)
-    transform = Augmentation.of(recipe, preprocessing)
-    return BuiltTask(
-        recipe, splits, metadata, transform, task, clock_of(recipe.train, len(train)), search=request.search
+    task = Regression(
+        recipe, network, valued(images), metadata, both.known_features(request) if both else request.features
     )
+    transform, clock = Augmentation.of(recipe, preprocessing), clock_of(recipe.train, len(images))
+    return BuiltTask(recipe, splits, metadata, transform, task, clock, search=request.search, images=images)
+
+
+def _with_values(both: BothSets, train: ValuedImages) -> ValuedImages:
+    values = np.concatenate([train.values, both.targets[len(train) :]])
+    return ValuedImages(**vars(both.images), values=values, targets=train.targets, units=train.units)
 
 
 def _metadata(targets: tuple[Target, ...], request: BuildRequest[RegressRecipe]) -> RegressorMetadata:

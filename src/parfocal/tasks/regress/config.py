@@ -7,7 +7,7 @@ from pydantic import model_validator
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.augment import Augment
 from parfocal.config.sections.fields import Auto, Count, Positive, Section, autos
-from parfocal.config.task_keys import ONE_VIEW, PER_IMAGE, SEARCHING
+from parfocal.config.task_keys import ONE_VIEW, PER_IMAGE, SEARCHING, TEACHING
 from parfocal.models.freeze import BACKBONE
 
 
@@ -27,7 +27,7 @@ class Regress(Section):
 
 class RegressRecipe(Recipe):
     DEFAULTS: ClassVar = {"evaluate": {"metric": "auto"}}
-    READS = (*ONE_VIEW, *PER_IMAGE, *SEARCHING)
+    READS = (*ONE_VIEW, *PER_IMAGE, *SEARCHING, *TEACHING)
     SECTION_ACTS_ON_TRAINED = True
 
     regress: Regress = Regress()

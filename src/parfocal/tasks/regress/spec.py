@@ -8,6 +8,7 @@ from parfocal.tasks.regress.evaluate import RegressEvaluator
 from parfocal.tasks.regress.metrics import METRICS
 from parfocal.tasks.regress.model import RegressorMetadata
 from parfocal.tasks.regress.report import RegressReport
+from parfocal.tasks.regress.teacher import RegressTeacher
 from parfocal.tasks.regress.trial import trial
 from parfocal.tasks.spec import TaskSpec
 
@@ -20,6 +21,7 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=RegressEvaluator,
     report=RegressReport,
+    teacher=RegressTeacher,
     claim=claim,
     trial=trial,
 )

@@ -69,6 +69,19 @@ class RunFolder:
     def remedies(self) -> Path:
         return self.path / "out_of_memory.jsonl"
 
+    @property
+    def pseudo_labels(self) -> Path:
+        return self.path / "pseudo_labels.npz"
+
+    @property
+    def teacher(self) -> "RunFolder":
+        return RunFolder(self.path / "teacher")
+
+    @property
+    def alone(self) -> "RunFolder":
+        """Of the student without its teacher."""
+        return RunFolder(self.path / "alone")
+
     def fold(self, number: int) -> Path:
         return self.path / "folds" / str(number)
 

@@ -26,7 +26,7 @@ def lineage_of(folder: RunFolder | None) -> Lineage:
 
 def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:
     """The labelled images of the runs that the starting weights and the teacher come from."""
-    sources = [Path(one) for one in (recipe.model.pretrained, *recipe.teachers()) if isinstance(one, str)]
+    sources = map(Path, recipe.source_models())
     runs = [next(filter(is_run, (path, *path.parents[:_DEEPEST_WEIGHTS])), None) for path in sources if path.exists()]
     return tuple(seen for run in dict.fromkeys(runs) if run and (seen := seen_by(RunFolder(run))))
 

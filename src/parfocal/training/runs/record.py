@@ -10,18 +10,20 @@ from pydantic import BaseModel, Field, ValidationError
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_text, read_versioned_json, write_json
-from parfocal.core.metrics import Metric, Metrics
+from parfocal.core.metrics import Metric, Metrics, metric_named
 from parfocal.core.system.processes import usable_cores
 from parfocal.data.audit.wrong_labels import Suspect
 from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import TEST, TRAIN, VAL
 from parfocal.data.splits.sets import Splits
+from parfocal.data.splits.unlabelled import UNLABELLED
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name
 from parfocal.tasks import DEFAULT_TASK, task_spec
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.training.setup.search_record import SearchRecord
+from parfocal.training.setup.teaching_record import TeachingRecord
 from parfocal.version import __version__
 
 RUN_VERSION = 2
@@ -68,6 +70,7 @@ class RunRecord(BaseModel):
     """Why there is none."""
     test: TestScores | None = None
     search: SearchRecord | None = None
+    teaching: TeachingRecord | None = None
     head: dict[str, float] = Field(default_factory=dict)
     """What cross-validating the fitted head found, beside its scores."""
     suspects: list[Suspect] | None = None
@@ -93,6 +96,11 @@ class RunRecord(BaseModel):
         return {**task_spec(self.task).metrics, **self.metrics}
 
     @property
+    def metric(self) -> Metric:
+        """The one that the estimate is of."""
+        return metric_named(self.all_metrics, self.estimate.metric if self.estimate else "")
+
+    @property
     def current_test(self) -> TestScores | None:
         """A run that went on may have another model by now."""
         model, test = self.model, self.test
@@ -112,6 +120,7 @@ class RunRecord(BaseModel):
 def named_sets(splits: Splits) -> dict[str, Dataset]:
     named = {TRAIN: splits.train} | {VAL + name: images for name, images in splits.val.items()}
     named |= {} if splits.test is None else {TEST: splits.test}
+    named |= {} if splits.unlabelled is None else {UNLABELLED: splits.unlabelled}
     return named | {f"the gallery of {name}": images for name, images in splits.galleries.items()}
 
 

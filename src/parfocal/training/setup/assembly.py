@@ -18,7 +18,7 @@ from parfocal.data.decode.image_cache import Cached
 from parfocal.data.decode.small_images import remembered
 from parfocal.data.decode.unreadable import check_readable
 from parfocal.data.loader import Loader
-from parfocal.data.splits.assignment import Lineage
+from parfocal.data.splits.assignment import Lineage, Seen
 from parfocal.data.splits.sets import Splits
 from parfocal.data.stores import Arrays, OnDisk
 from parfocal.data.transforms.batched import BatchedAugmentation
@@ -35,6 +35,7 @@ from parfocal.optim.schedules import TimedSchedule
 from parfocal.tasks import task_spec
 from parfocal.training.runs.lineage import seen_by_sources
 from parfocal.training.setup.defaults import resolve_inputs
+from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.setup.qat import range_scales, with_quantization
 from parfocal.training.setup.request import BuildRequest, BuiltTask
 from parfocal.training.setup.tones import with_tones
@@ -69,9 +70,8 @@ class Assembly(BuiltTask):
         recipe, images, data = self.recipe, self._training_images, self.recipe.data
         order = Order(len(images), recipe.seed, recipe.augment.repeats, data.shuffle, Balance.of(images, data.balance))
         # A user's data set may draw from generators that the batched way does not seed.
-        may_batch = (
-            isinstance(self.splits.train.store, OnDisk | Arrays | Cached) and not recipe.train.is_of_first_release
-        )
+        store = (self.images or self.splits.train).store
+        may_batch = isinstance(store, OnDisk | Arrays | Cached) and not recipe.train.is_of_first_release
         batched = BatchedAugmentation.of(self.transform) if may_batch else None
         targets = self.task.train_targets
         return loader.load(
@@ -86,7 +86,7 @@ class Assembly(BuiltTask):
 
     @cached_property
     def _training_images(self) -> Dataset:
-        return self.remembered(self.splits.train)
+        return self.remembered(self.images or self.splits.train)
 
 
 def assemble(
@@ -96,24 +96,28 @@ def assemble(
     download: bool = True,
     process_group: ProcessGroup | None = None,
     deadline: float | None = None,
+    seen: tuple[Seen, ...] | None = None,
+    pseudo_labels: PseudoLabels | None = None,
 ) -> Assembly:
     """For a new run. Without `download`, weights that are not on this machine are left unloaded.
 
     The main process of a `process_group` measures what is left to the training images, and all take its answer.
+    The images that are `seen` are not scored. By default they are those of the recipe's own source models.
     """
     resolved, pretrained = resolve_inputs(recipe, trust_code=trust_code, download=download)
     assembly = assemble_resolved(
         resolved,
         pretrained,
-        lineage=Lineage(seen=seen_by_sources(resolved)),
+        lineage=Lineage(seen=seen_by_sources(resolved) if seen is None else seen),
         download=download,
         trust_code=trust_code,
         asked=recipe,
         process_group=process_group,
         deadline=deadline,
+        pseudo_labels=pseudo_labels,
     )
     splits = assembly.splits
-    for images in filter(None, (splits.train, *splits.val.values(), splits.test)):
+    for images in filter(None, (splits.train, *splits.val.values(), splits.test, splits.unlabelled)):
         check_readable(images)
     return assembly
 
@@ -130,13 +134,14 @@ def assemble_resolved(
     process_group: ProcessGroup | None = None,
     splits: Splits | None = None,
     deadline: float | None = None,
+    pseudo_labels: PseudoLabels | None = None,
 ) -> Assembly:
     """A resume comes straight here, with no starting weights: they may be long gone."""
     preprocessing = Preprocessing.from_recipe(recipe.data)
     request = BuildRequest(
         recipe, preprocessing, pretrained, download, device, trust_code, asked, process_group, lineage or Lineage()
     )
-    request = with_tones(replace(request, splits=splits, deadline=deadline))
+    request = with_tones(replace(request, splits=splits, deadline=deadline, pseudo_labels=pseudo_labels))
     built = with_quantization(task_spec(recipe.task).build(request), request)
     for name in recipe.custom_task:
         built = replace(built, task=_custom_task(name, built.task))

@@ -33,7 +33,7 @@ _MILD: dict[str, dict[str, Any]] = {
     "turn": {"affine": {"degrees": 10, "fill": 128}},
     "light": {"color_jitter": {"brightness": 0.2, "contrast": 0.2}},
 }
-"""What differs between two takes of one thing. A network that Parfocal chose gets each, if it is harmless."""
+"""What differs between two takes of one thing. A network that Parfocal chose or teaches gets each, if harmless."""
 _WORDS = {
     "flip": ("a flip", "flipped"),
     "crop": ("a crop", "cropped"),
@@ -115,7 +115,7 @@ def with_crop_and_flip(
         "own frame": {"data": evaluation if has_own_frame else {}},
         "flip": {"augment": autos(asked.augment, flip=0.0) if recipe.augment.flip else {}},
     }
-    for question, keys in _MILD.items() if request.search and asked.augment == usual else ():
+    for question, keys in _MILD.items() if (request.search or asked.data.unlabelled) and asked.augment == usual else ():
         safe_keys[question] = {"augment": usual.model_dump(include=set(keys))}
         recipe = recipe.changed(augment=keys)
     if not (questions := [question for question, sections in safe_keys.items() if any(sections.values())]):

@@ -116,7 +116,9 @@ def _with_freezing(recipe: Recipe, training: Training, clock: Clock) -> Recipe:
 def _images(built: BuiltTask, device: torch.device) -> CalibrationImages:
     assert built.recipe.quantization is not None
     count = built.recipe.quantization.calibration.samples
-    return CalibrationImages.choose(built.splits.train, count, built.recipe.seed, built.metadata, device)
+    return CalibrationImages.choose(
+        built.images or built.splits.train, count, built.recipe.seed, built.metadata, device
+    )
 
 
 def _stored_ranges(built: BuiltTask, request: BuildRequest[Any]) -> dict[str, Tensor] | None:

@@ -17,6 +17,7 @@ from parfocal.core.messages import log
 from parfocal.core.metrics import Metric, Metrics, metric_named
 from parfocal.core.seeding import borrowed_globals, derive_seed
 from parfocal.data.batches import Transform
+from parfocal.data.dataset import Dataset
 from parfocal.data.splits.assignment import Lineage
 from parfocal.data.splits.sets import Splits
 from parfocal.data.splits.task_data import task_data
@@ -30,6 +31,7 @@ from parfocal.models.weights.state_dict import load_weights
 from parfocal.optim.optimizers import usual_decay, usual_rate
 from parfocal.tasks import task_spec
 from parfocal.training.setup.known_features import KnownFeatures
+from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.setup.search_record import SearchRecord
 
 R = TypeVar("R", bound=Recipe)
@@ -59,6 +61,7 @@ class BuildRequest(Generic[R]):
     """When `train.budget` is spent, on the wall clock."""
     search: SearchRecord | None = None
     known_features: KnownFeatures | None = None
+    pseudo_labels: PseudoLabels | None = None
 
     @property
     def origin(self) -> object:
@@ -122,6 +125,8 @@ class BuiltTask:
     """Gives the fingerprint of the model that it learns from, which a resume must find unchanged."""
     needs_calibration: bool = field(default=False, kw_only=True)
     search: SearchRecord | None = field(default=None, kw_only=True)
+    images: Dataset | None = field(default=None, kw_only=True)
+    """Those that batches are drawn from, if not just `splits.train`."""
 
     @property
     def metrics(self) -> Metrics:
