@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from safetensors.torch import load
 from torch import Tensor
 from torch.nn import functional
 
 from parfocal.config.recipe import Recipe
-from parfocal.core.messages import log, quiet
-from parfocal.core.metrics import metric_named
+from parfocal.core.messages import quiet
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.sampling import stratified_sample
@@ -22,14 +20,12 @@ from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.features import indexed_features
 from parfocal.inference.runner import forward_of, model_runner
 from parfocal.inference.source import ModelSource, find_model
-from parfocal.models.heads import head_modules, is_linear
-from parfocal.models.weights.stored import write_weights
+from parfocal.teaching.refinement import refined
 from parfocal.teaching.suggestions import worth_labelling
-from parfocal.teaching.teacher import RefinedHead, teacher_of
-from parfocal.training.estimate.measurement import Estimate, Measurement
+from parfocal.teaching.teacher import teacher_of
+from parfocal.training.estimate.measurement import Estimate
 from parfocal.training.runs.folder import RunFolder
 
-REFINED_WEIGHTS = "refined.safetensors"
 _MOST_STUDIED = 4000
 """Images of each set whose embeddings are kept, to refine the head and to suggest images."""
 _AT_ONCE = 20_000
@@ -77,57 +73,46 @@ class LabellingJob:
         ranks = numpy_random(seed, "unlabelled").permutation(screening.groups.max() + 1)[screening.groups]
         usable = (order := np.argsort(ranks, kind="stable"))[~(screening.is_scored | screening.is_repeat)[order]]
 
-        run, start = _Pass(source, process_group), time.time()
+        ask, start = _Pass(source, process_group), time.time()
         train = stratified_sample(splits.train, _MOST_STUDIED, seed)
-        read, _, labelled = run(train, np.arange(len(train)), "the teacher reads the labelled images")
+        labelled = ask(train, np.arange(len(train)), "the teacher reads the labelled images")
         seconds = (time.time() - start) / len(train)
         samples = process_group.from_main(lambda: self._samples(seconds, len(usable)))
-        chosen, familiar = usable[:samples], source.metadata.familiar
+        chosen, estimate = usable[:samples], self.teacher.read_record().estimate
 
-        def are_known(embeddings: Tensor) -> Tensor:
-            flags = familiar.are_unknown(embeddings.numpy()) if familiar and len(embeddings) else []
-            return ~torch.tensor(flags or [False] * len(embeddings), dtype=torch.bool)
-
-        first, outputs, features = run(images, chosen[:_MOST_STUDIED], "the teacher labels")
-        is_known = are_known(features)
-        strange = worth_labelling(features[~is_known], labelled, torch.ones(int((~is_known).sum())), _UNKNOWN_SHOWN)
-        unknown, readable = first[~is_known.numpy()][strange].tolist(), len(first)
-        first, outputs, features = first[is_known.numpy()], outputs[is_known], features[is_known]
-        head, estimate = process_group.from_main(
-            lambda: self._refined(source, splits, train.subset(read), labelled, features, process_group.device)
-        )
-        if head is not None:
-            source = replace(source, file=self.teacher.path / REFINED_WEIGHTS)
-            run, outputs = _Pass(source, process_group), functional.linear(features, head.weight, head.bias)
-        teacher = teacher_of(source)
-        parts = [(first, teacher.labels(outputs))]
+        first, unknown = ask(images, chosen[:_MOST_STUDIED]).by_familiarity(source)
+        both = train.subset(labelled.indices), labelled.features, first.features
+        if better := process_group.from_main(lambda: refined(source, splits, *both, process_group.device)):
+            source, estimate, ask = better.source, better.estimate, _Pass(better.source, process_group)
+            first = replace(first, outputs=functional.linear(first.features, better.head.weight, better.head.bias))
+        parts, unknowns = [(first.indices, first.outputs)], len(unknown.indices)
         for begin in range(_MOST_STUDIED, len(chosen), _AT_ONCE):
-            more, outputs, embeddings = run(images, chosen[begin : begin + _AT_ONCE], "the teacher labels")
-            is_known, readable = are_known(embeddings), readable + len(more)
-            parts.append((more[is_known.numpy()], teacher.labels(outputs[is_known])))
-        indices, targets = np.concatenate([one for one, _ in parts]), torch.cat([one for _, one in parts])
+            known, others = ask(images, chosen[begin : begin + _AT_ONCE]).by_familiarity(source)
+            parts.append((known.indices, known.outputs))
+            unknowns += len(others.indices)
+
+        indices = np.concatenate([one for one, _ in parts])
         held_out = _held_out(source, splits, screening.groups[indices])
         left_out = {
             "among the validation or test images": int(screening.is_scored.sum()),
             "copies of other images": int(screening.is_repeat.sum()),
             "beyond the limit": len(usable) - len(chosen),
-            "unreadable": len(chosen) - readable,
-            "unlike any labelled image": readable - len(indices),
+            "unreadable": len(chosen) - len(indices) - unknowns,
+            "unlike any labelled image": unknowns,
             "held out": held_out,
         }
-        suggested = worth_labelling(features, labelled, teacher.doubt(parts[0][1]), _SUGGESTED)
         return Labelled(
             source,
             estimate,
             images,
             indices,
-            targets,
-            features,
+            teacher_of(source).labels(torch.cat([one for _, one in parts])),
+            first.features,
             held_out,
             samples,
             {reason: count for reason, count in left_out.items() if count},
-            first[suggested].tolist(),
-            unknown,
+            first.indices[worth_labelling(first.features, labelled.features, _SUGGESTED)].tolist(),
+            unknown.indices[worth_labelling(unknown.features, labelled.features, _UNKNOWN_SHOWN)].tolist(),
         )
 
     def _samples(self, seconds: float, usable: int) -> int | None:
@@ -136,42 +121,6 @@ class LabellingJob:
             return asked
         count = max(1, int(_SHARE_OF_TIME * (self.deadline - time.time()) / seconds))
         return count if count < usable else None
-
-    def _refined(
-        self,
-        source: ModelSource,
-        splits: Splits,
-        train: Dataset,
-        labelled: Tensor,
-        features: Tensor,
-        device: torch.device,
-    ) -> tuple[RefinedHead | None, Estimate | None]:
-        """And the teacher's estimate. Only features that have learned no label can be cross-validated."""
-        record, metadata = self.teacher.read_record(), source.metadata
-        is_frozen = record.model and not record.model.step and splits.assignment and splits.assignment.is_fresh
-        heads = head_modules(source.load_network().get_submodule("network"), len(metadata.head_names))
-        is_plain = metadata.quantization is None and all(
-            is_linear(one) and one.bias is not None for one in heads.values()
-        )
-        if not (is_frozen and heads and is_plain) or not (
-            head := teacher_of(source).refined_head(train, labelled, features)
-        ):
-            return None, record.estimate
-        weights = load(source.file.read_bytes())
-        for name in heads:
-            weights |= {f"{name}.weight": head.weight.view_as(weights[f"{name}.weight"]), f"{name}.bias": head.bias}
-        write_weights(file := self.teacher.path / REFINED_WEIGHTS, weights, metadata)
-        log.info("The unlabelled images have refined the teacher's head.")
-        if record.estimate is None:
-            return head, None
-        evaluator, name = evaluator_of(source := replace(source, file=file)), record.estimate.metric
-        scores, images, method = head.scores, train, "cross-validation of the refined head on {:,} images"
-        if not isinstance(source.settings.data.val, float):  # the user's own validation images say what new data is
-            images, method = next(iter(splits.val.values())), "{:,} validation images"
-            runner = model_runner(source, evaluator.output, ProcessGroup(device))
-            scores = evaluator.score(runner, images, "evaluating")
-        measured = Measurement.of(scores, name, metric_named(evaluator.metrics, name), images.groups)
-        return head, measured.estimate(name, method.format(measured.samples)) if measured else None
 
 
 def model_in(run: RunFolder, student: Recipe) -> ModelSource:
@@ -189,20 +138,36 @@ def _held_out(source: ModelSource, splits: Splits, groups: Indices) -> int:
     return count * (count >= _FEWEST_HELD_OUT)
 
 
-class _Pass:
-    """Gives the indices of the images that can be read, with the model's first output and its embeddings."""
+@dataclass(frozen=True)
+class _Answers:
+    indices: Indices
+    """Of the images that can be read."""
+    outputs: Tensor
+    features: Tensor
 
+    def by_familiarity(self, source: ModelSource) -> tuple["_Answers", "_Answers"]:
+        """Those for the images that the model knows, and those for the ones that it calls unknown."""
+        familiar, is_unknown = source.metadata.familiar, np.zeros(len(self.indices), bool)
+        if familiar and len(self.indices):
+            is_unknown[:] = familiar.are_unknown(self.features.numpy())
+        known, unknown = (
+            _Answers(self.indices[own], self.outputs[own], self.features[own]) for own in (~is_unknown, is_unknown)
+        )
+        return known, unknown
+
+
+class _Pass:
     def __init__(self, source: ModelSource, process_group: ProcessGroup) -> None:
         forward, self._width = forward_of(source, process_group.device), len(source.metadata.head_names)
 
-        def both(images: Tensor) -> list[Tensor]:
+        def side_by_side(images: Tensor) -> list[Tensor]:
             outputs = forward(images)
             return [torch.cat([outputs[0].float(), outputs[-1].float()], 1)]
 
-        self._runner = model_runner(source, source.metadata.outputs[0], process_group, both)
+        self._runner = model_runner(source, source.metadata.outputs[0], process_group, side_by_side)
 
-    def __call__(self, images: Dataset, indices: Indices, title: str) -> tuple[Indices, Tensor, Tensor]:
+    def __call__(self, images: Dataset, indices: Indices, title: str = "the teacher labels") -> _Answers:
         if not len(indices):
-            return indices, torch.empty(0, self._width), torch.empty(0, 0)
+            return _Answers(indices, torch.empty(0, self._width), torch.empty(0, 0))
         read, values = indexed_features(self._runner, images.subset(indices), title)
-        return indices[read.numpy()], values[:, : self._width], values[:, self._width :]
+        return _Answers(indices[read.numpy()], values[:, : self._width], values[:, self._width :])

@@ -1,21 +1,23 @@
-"""Which images to label next: those that stand for the most of what the teacher doubts and no label is near."""
+"""Which images to label next: those that stand for the most others that no labelled image is like.
 
-import torch
+While labels are few, that gains more than labelling what the teacher is least sure of, which is often an odd image.
+"""
+
 from torch import Tensor
 from torch.nn import functional
 
 
-def worth_labelling(candidates: Tensor, labelled: Tensor, doubt: Tensor, count: int) -> list[int]:
+def worth_labelling(candidates: Tensor, labelled: Tensor, count: int) -> list[int]:
     """Greedy facility location on the embeddings, so that no two suggestions are alike. The best is first."""
     if not len(candidates):
         return []
     centre = candidates.mean(0)
     candidates, labelled = (functional.normalize(one - centre) for one in (candidates, labelled))
     cosines = candidates @ candidates.T
-    covered = (candidates @ labelled.T).amax(1) if len(labelled) else torch.full((len(candidates),), -1.0)
+    covered = (candidates @ labelled.T).amax(1)
     chosen: list[int] = []
     for _ in range(min(count, len(candidates))):
-        gains = (cosines - covered).clamp_min_(0) @ doubt
+        gains = (cosines - covered).clamp_min_(0).sum(1)
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
         covered = covered.maximum(cosines[chosen[-1]])

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from parfocal.core.contracts import Scores
@@ -32,10 +31,6 @@ class Teacher(ABC):
     def labels(self, outputs: Tensor) -> Tensor:
         """From the deployed model's first output to the student's targets."""
         return outputs
-
-    def doubt(self, labels: Tensor) -> Tensor:
-        """For each image, up to 1: how much a true label would tell."""
-        return torch.ones(len(labels))
 
     def refined_head(self, train: Dataset, features: Tensor, unlabelled: Tensor) -> RefinedHead | None:
         """A better linear head for the frozen embeddings of both sets, if there is one."""

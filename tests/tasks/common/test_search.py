@@ -19,7 +19,7 @@ from parfocal.models.portfolio import Backbone
 from parfocal.tasks.common.search import comparison
 from parfocal.training import budget
 
-from support import assert_identical, last_state, write_photos
+from support import assert_identical, last_state, worst_error, write_photos
 
 QUIET = {"execution.device": "cpu", "data.workers": 0, "log.tensorboard": False, "log.report": False}
 CHEAP = Backbone("test_resnet", "hf-hub:timm/test_resnet.r160_in1k", 32, (24,), (48,), frozen=("*.running_mean",))
@@ -187,3 +187,40 @@ def test_the_luck_of_choosing_among_equals_is_taken_out():
         corrected.append(chosen[-1] * comparison.luck(errors, errors, folds))
     assert np.mean(chosen) < 0.275
     assert np.mean(corrected) == pytest.approx(0.3, abs=0.015)
+
+
+@pytest.mark.parametrize("student", ["named", "limited", "chosen"])
+def test_unlabelled_images_need_no_other_setting(photos, hub, monkeypatch, student):
+    monkeypatch.setattr("parfocal.teaching.comparison._costs", lambda _: (1.0, 1.0))
+    monkeypatch.setattr("parfocal.tasks.common.fine_tuning._FEWEST_STEPS", 2)
+    monkeypatch.setattr("parfocal.config.recipe.Recipe.DEFAULT_EPOCHS", 1)
+    monkeypatch.setattr(
+        "parfocal.tasks.common.search.trials.exceeded_limit", lambda *one: "slow" * (one[2].network == "test_vit")
+    )
+    hub.blind = {"test_resnet"}
+    settings = {"named": {"model.name": "test_resnet"}, "limited": {"model.max_latency": "5 ms"}, "chosen": {}}[student]
+    settings |= {"data.unlabelled": write_photos(Path("more"), per_class=14, seed=2)}
+    result, recipe = trained(photos, settings)
+    teacher, own, alone = result.teaching.models
+    assert (teacher.network, teacher.model) == ("test_vit", "teacher/refined.safetensors")
+    assert parfocal.eval(Path("run", teacher.model), photos / "val").metrics["top1"] > 0.9
+    assert own.network == alone.network == recipe.model.name == ("test_vit" if student == "chosen" else "test_resnet")
+    assert (recipe.data.size, recipe.model.max_latency, result.steps > 0) == (32, None, student != "chosen")
+    assert recipe.unlabelled.teacher["model"]["name"] == "test_vit"
+    if student == "chosen":  # whose features are the teacher's
+        trained("run/recipe.yaml", output="again")
+        assert worst_error(last_state("again"), last_state("run")) < 0.02
+
+
+def test_a_student_that_is_better_alone_labels_the_images_itself(photos, hub, monkeypatch):
+    monkeypatch.setattr("parfocal.teaching.comparison._costs", lambda _: (1.0, 1.0))
+    hub.blind = {"test_resnet", "test_vit"}
+    settings = {
+        "model.name": "cnn_mini",
+        "data.size": 16,
+        "train": {"steps": 30, "batch_size": 8},
+        "optimizer.lr": 0.02,
+    }
+    result, recipe = trained(photos, settings | {"data.unlabelled": write_photos(Path("more"), per_class=6, seed=2)})
+    assert (result.teaching.models[0].model, result.weights) == ("alone/model.safetensors", "raw")
+    assert (recipe.unlabelled.teacher["model"]["name"], result.metrics["top1"] > 0.9) == ("cnn_mini", True)

@@ -45,7 +45,7 @@ def label_next(context: ReportContext) -> Markup:
 
     count, rows = len(teaching.label_next), [("path", "label"), *((name, "") for name in teaching.label_next)]
     link = csv_link(f"All {count:,} as a CSV file", "label-next.csv", iter(rows))
-    why = "Each stands for many images that the teacher is unsure of, and that no labelled image is like. "
+    why = "Each stands for many images that no labelled one is like. "
     other = "These were left out, as they are unlike all labelled images. If they belong, label some of their kind."
     return joined(
         [note(why, link, "."), pictures(about.shown[: min(count, _SHOWN)])] if count else None,

@@ -21,9 +21,6 @@ class ClassifyTeacher(Teacher):
             return outputs.softmax(1)
         return outputs.sigmoid() if metadata.multi_label else torch.nn.functional.logsigmoid(outputs).softmax(1)
 
-    def doubt(self, labels: Tensor) -> Tensor:
-        return 1 - ((2 * labels - 1).abs().amin(1) if self.source.metadata.multi_label else labels.amax(1))
-
     def refined_head(self, train: Dataset, features: Tensor, unlabelled: Tensor) -> RefinedHead | None:
         settings = self.source.settings
         if self.source.metadata.activation != "softmax":
