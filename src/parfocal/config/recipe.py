@@ -267,8 +267,7 @@ class Recipe(Section):
 
     def source_models(self) -> list[str]:
         """All that the run starts or learns from, and that may have seen some of its images."""
-        model = self.unlabelled.teacher.get("model")
-        named = self.model.pretrained, *self.teachers(), model.get("pretrained") if isinstance(model, dict) else None
+        named = self.model.pretrained, *self.teachers(), self.unlabelled.teachers_weights
         return [name for name in named if isinstance(name, str)]
 
     def as_tree(self) -> dict[str, Any]:

@@ -73,7 +73,9 @@ def _training(source: ModelSource, recipe: Recipe | None) -> Iterator[tuple[str,
     if source.run is None or recipe is None or (model := (record := source.run.read_record()).model) is None:
         return
     sizes = [split.samples for split in record.data.values()]
-    yield "Training", f"{model.step:,} steps of {recipe.train.batch}, on {sizes[0]:,} images"
+    is_taught = record.teaching and any(one.role == "student" and one.model for one in record.teaching.models)
+    taught = f", and {record.teaching.taught:,} that a teacher labelled" if record.teaching and is_taught else ""
+    yield "Training", f"{model.step:,} steps of {recipe.train.batch}, on {sizes[0]:,} images{taught}"
     if (one := record.estimate) is not None:
         text = metric_named(record.all_metrics, one.metric).text
         interval = f"95% interval: {text(one.low)} to {text(one.high)}"
@@ -98,7 +100,8 @@ def _origins(recipe: Recipe | None) -> Iterator[tuple[str, str, str]]:
             return
         owner, recipe = pending.pop(0)
         assert recipe is not None
-        named = [("starting weights", recipe.model.pretrained), *(("teacher", one) for one in recipe.teachers())]
+        teachers = dict.fromkeys([*recipe.teachers(), recipe.unlabelled.teachers_weights])
+        named = [("starting weights", recipe.model.pretrained), *(("teacher", one) for one in teachers)]
         for role, where in ((f"{owner}{role}", where) for role, where in named if where):
             if isinstance(where, str) and is_run(Path(where)):
                 yield role.capitalize(), Path(where).name, "a run of Parfocal's, under the terms of its own sources"

@@ -36,11 +36,11 @@ def compared(
     )
 
 
-def clearly_beats(challenger: Estimate | None, holder: Estimate | None, metric: Metric) -> bool:
-    """By more than a standard error of the holder's."""
+def clearly_beats(challenger: Estimate | None, holder: Estimate | None, metric: Metric, errors: int = 1) -> bool:
+    """By more than so many standard errors of the holder's."""
     if challenger is None or holder is None or challenger.metric != holder.metric:
         return False
-    return metric.sign * (challenger.value - holder.value) > (holder.high - holder.low) / 4
+    return metric.sign * (challenger.value - holder.value) > errors * (holder.high - holder.low) / 4
 
 
 def _costs(source: ModelSource) -> tuple[float | None, float | None]:

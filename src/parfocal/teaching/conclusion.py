@@ -8,6 +8,7 @@ from parfocal.config.loader import is_run
 from parfocal.config.recipe import Recipe
 from parfocal.core.io.files import copy_file
 from parfocal.core.messages import log, quiet
+from parfocal.core.metrics import Metric, metric_named
 from parfocal.data.splits.unlabelled import open_unlabelled
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import evaluator_of
@@ -29,25 +30,47 @@ ALONE = "untaught"
 def with_students_estimate(record: RunRecord, folder: RunFolder, student: Recipe) -> RunRecord:
     """Before the model is calibrated. If the student alone is clearly better, that one becomes the run's model."""
     pseudo = PseudoLabels.read(folder.pseudo_labels)
-    teaching, changes = pseudo.about.record, dict[str, object]()
-    if (estimate := _by_agreement(pseudo, record, folder, student)) is not None:
-        record = record.model_copy(update={"estimate": estimate, "no_estimate": ""})
-    for run in filter(lambda run: is_run(run.path), (folder.alone, folder.teacher)):
-        changes |= {"suspects": found} if (found := run.read_record().suspects) is not None else {}
+    teaching = pseudo.about.record
+    record = record.model_copy(update={"teaching": teaching, **_of_the_labels(folder)})
+    metric, teachers = metric_named(record.all_metrics, teaching.metric), teaching.models[0].estimate
     alone = next((one for one in teaching.models if one.role == "student alone"), None)
-    if alone and is_run((run := RunFolder((folder.path / alone.model).parent)).path):
-        theirs = run.read_record()
-        changes["search"] = theirs.search
-        is_better = clearly_beats(alone.estimate, record.estimate, record.metric)
-        if is_better and record.status == "finished" and student.quantization is None and theirs.model:
-            log.warning("The unlabelled images did not help, so the run's model is that of the student alone.")
-            with folder.locked():
-                copy_file(run.weights, folder.weights)
-            model = theirs.model.model_copy(update={"weights": ALONE})
-            taught = compared("student", model_in(run, student), folder, record.estimate, None, teaching.models)
-            teaching = teaching.with_student(taught.model_copy(update={"model": ""}))
-            changes |= {"model": model, "estimate": theirs.estimate, "preprocessing": theirs.preprocessing}
-    return record.model_copy(update=changes | {"teaching": teaching})
+    if teachers is None or (estimate := _by_agreement(pseudo, teachers, metric, folder, student)) is None:
+        is_worse = alone is not None and clearly_beats(alone.estimate, record.estimate, metric)
+    else:
+        # This estimate is low where the student corrects its teacher, so it takes more to give the student up.
+        is_worse = alone is not None and clearly_beats(
+            alone.estimate, replace(teachers, value=estimate.value), metric, 2
+        )
+        estimate = _at_least(alone.estimate, estimate, metric) if alone and not is_worse else estimate
+        record = record.model_copy(update={"estimate": estimate, "no_estimate": ""})
+    if alone and is_worse and record.status == "finished" and student.quantization is None:
+        return _with_untaught_model(record, RunFolder((folder.path / alone.model).parent), folder, student)
+    return record
+
+
+def _of_the_labels(folder: RunFolder) -> dict[str, object]:
+    """What the runs on the labelled images have found out about them, and the search for the student."""
+    records = [run.read_record() for run in (folder.alone, folder.teacher) if is_run(run.path)]
+    found = [(name, getattr(one, name)) for one in records for name in ("suspects", "learning_curve")]
+    found += [("search", records[0].search)] if is_run(folder.alone.path) else []
+    return {name: one for name, one in found if one is not None}
+
+
+def _with_untaught_model(record: RunRecord, alone: RunFolder, folder: RunFolder, student: Recipe) -> RunRecord:
+    if not is_run(alone.path) or (theirs := alone.read_record()).model is None or record.teaching is None:
+        return record
+    log.warning("The unlabelled images did not help, so the run's model is that of the student alone.")
+    with folder.locked():
+        copy_file(alone.weights, folder.weights)
+    taught = compared("student", model_in(alone, student), folder, record.estimate, None, record.teaching.models)
+    return record.model_copy(
+        update={
+            "model": theirs.model.model_copy(update={"weights": ALONE}),
+            "estimate": theirs.estimate,
+            "preprocessing": theirs.preprocessing,
+            "teaching": record.teaching.with_student(taught.model_copy(update={"model": ""})),
+        }
+    )
 
 
 def with_students_row(record: RunRecord, folder: RunFolder, student: Recipe) -> RunRecord:
@@ -61,10 +84,12 @@ def with_students_row(record: RunRecord, folder: RunFolder, student: Recipe) -> 
     return record.model_copy(update={"teaching": record.teaching.with_student(row)})
 
 
-def _by_agreement(pseudo: PseudoLabels, record: RunRecord, folder: RunFolder, student: Recipe) -> Estimate | None:
+def _by_agreement(
+    pseudo: PseudoLabels, teachers: Estimate, metric: Metric, folder: RunFolder, student: Recipe
+) -> Estimate | None:
     """The teacher's estimate, less what the student loses where the two differ on images that it has not seen."""
-    source, teachers = model_in(folder, student), pseudo.about.record.models[0].estimate
-    if not pseudo.held_out or teachers is None or teachers.metric != source.settings.evaluate.metric:
+    source = model_in(folder, student)
+    if not pseudo.held_out or teachers.metric != source.settings.evaluate.metric:
         return None
     with quiet():
         splits = (evaluator := evaluator_of(source)).data.open()
@@ -73,8 +98,21 @@ def _by_agreement(pseudo: PseudoLabels, record: RunRecord, folder: RunFolder, st
     read, outputs = indexed_features(runner, images.subset(pseudo.indices[: pseudo.held_out]), "comparing")
     teacher = teacher_of(source)
     labels = torch.from_numpy(pseudo.targets)[read], teacher.labels(outputs)
-    value, *ends = (teacher.score_of_student(one, *labels) for one in (teachers.value, teachers.low, teachers.high))
-    # Where they differ the student may well be the one that is right, so the good end stays the teacher's.
-    low, high = (ends[0], teachers.high) if record.metric.higher_is_better else (teachers.low, ends[1])
-    method = f"the teacher's {teachers.method}, less the student's departures from it on {len(read):,} unlabelled ones"
+    bad, good = (teachers.low, teachers.high)[:: metric.sign]
+    value, bad = (teacher.score_of_student(one, *labels) for one in (teachers.value, bad))
+    good += teachers.value - value  # where they differ, the student may be the one that is right
+    low, high = sorted(
+        (bad, good if metric.best is None else min(good, metric.best, key=lambda one: metric.sign * one))
+    )
+    method = (
+        f"the teacher's estimate, less what the student loses on {len(read):,} unlabelled images that are new to it"
+    )
     return replace(teachers, value=value, low=low, high=high, method=method)
+
+
+def _at_least(alone: Estimate | None, own: Estimate, metric: Metric) -> Estimate:
+    """A student that nothing shows to be worse than it is alone."""
+    if alone is None or alone.metric != own.metric or metric.sign * (alone.value - own.value) <= 0:
+        return own
+    method = "the estimate of the student alone, as nothing shows that its teacher has changed it"
+    return replace(alone, low=min(alone.low, own.low), high=max(alone.high, own.high), method=method)

@@ -7,6 +7,7 @@ from parfocal.config.draft import Draft
 from parfocal.config.minimal import differences
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.fields import autos
+from parfocal.config.sections.unlabelled import Unlabelled
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.models.portfolio import backbone_named
 from parfocal.models.weights.pretrained import data_defaults
@@ -26,9 +27,7 @@ def teacher_recipe(student: Recipe, *, may_freeze: bool) -> Recipe:
     if "model" not in keys and student.teachers():
         keys["model"] = {"pretrained": student.teachers()[0]}
     draft = _plain_teacher(student)
-    model = keys.get("model")
-    is_trained = isinstance(model, dict) and isinstance(model.get("pretrained"), str)
-    if is_trained or (may_freeze and model is None):
+    if Unlabelled(teacher=keys).teachers_weights or (may_freeze and "model" not in keys):
         draft.override({"train.steps": 0})
     elif student.train.budget:
         draft.override({"train.budget": student.train.budget})

@@ -77,7 +77,7 @@ def _checked(job: TrainingJob) -> tuple[Recipe, int, str] | None:
     """
     folder, student = job.folder, job.requested
     folder.check_usable(resume=job.resume)
-    if is_run(folder.path) and (folder.saved_checkpoints() or folder.read_record().steps):
+    if is_run(folder.path) and (folder.saved_checkpoints() or folder.read_record().status not in ("running", "failed")):
         return None
     if not job.resume and any(one.exists() for one in (folder.teacher.path, folder.alone.path, folder.pseudo_labels)):
         raise BadInputError(f"{folder.path} already holds a run. Add --resume to go on, or name another with -o.")

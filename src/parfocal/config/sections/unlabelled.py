@@ -17,6 +17,12 @@ class Unlabelled(Section):
     compare: bool = True
     """Also train the student on the labelled images alone. If that does better, it teaches, or is the run's model."""
 
+    @property
+    def teachers_weights(self) -> str | None:
+        """Those that it starts from, if they are named."""
+        model = self.teacher.get("model")
+        return named if isinstance(model, dict) and isinstance(named := model.get("pretrained"), str) else None
+
     def named_code(self) -> dict[str, str]:
         return dict(_code_in(self.teacher, "unlabelled.teacher"))
 
