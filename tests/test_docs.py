@@ -13,7 +13,7 @@ import parfocal
 
 from support import OTHER_TASK, PROJECT, TINY_CNN, TINY_DINO, as_arguments, write_people
 
-PAGES = {path.name: path for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md")))}
 
 
 def blocks(page, language):
@@ -30,7 +30,7 @@ def _users_files(photos):
 @pytest.mark.usefixtures("_users_files")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
 def test_commands_run(page, command, run):
-    if page != "README.md":
+    if page not in ("README.md", "tutorial.md"):
         shutil.copytree(run.run, "runs/photos")
     for line in "".join(blocks(page, "sh")).splitlines():
         program, name, *arguments = shlex.split(line, comments=True)

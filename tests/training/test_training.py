@@ -236,7 +236,7 @@ def test_a_run_that_waits_for_data_says_so_in_each_line_and_at_the_end(photos, m
     slow = {"name": "support.user_code:pause_at", "args": {"gate": "gate", "after": 0}}
     parfocal.train(photos, TINY_CNN | {"augment.custom": slow, "train.steps": 3, "data.workers": 0})
     lines = [message for message in messages if message.startswith("training")]
-    assert ["data wait" in line for line in lines] == [True] * 3
+    assert ["of the time waiting" in line for line in lines] == [True] * 3
     assert [line.split(": loss")[0] for line in lines] == [
         f"training {n}/3  at {m}" for n, m in ((1, 1), (2, 1), (3, 3))
     ]

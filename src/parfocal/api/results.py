@@ -41,6 +41,9 @@ class TrainResult:
     """None if `log.report` is off, or it could not be written."""
     metric_info: Metrics = field(default_factory=dict, kw_only=True, repr=False)
     """The direction and unit of each metric."""
+    metric: str = field(default="", kw_only=True)
+    """The name of the one that picked the model."""
+    task: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`train`."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal, overload
 
@@ -15,6 +16,7 @@ from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_n
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import DivergedError
 from parfocal.core.io.files import user_path
+from parfocal.core.messages import said_once
 from parfocal.core.stopwatch import began
 from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.process_group import ProcessGroup
@@ -92,7 +94,8 @@ def train(
     deadline = start + in_seconds(recipe.train.budget) if recipe.train.budget else None
     job = TrainingJob(recipe, RunFolder(folder), resume, trust_code, planned.rehearse, deadline)
     try:
-        record = run_within_memory(with_pseudo_labels(job))
+        with said_once() if recipe.data.unlabelled else nullcontext():
+            record = run_within_memory(with_pseudo_labels(job))
     except DivergedError:
         report_if_wanted(folder, recipe.execution.device, trust_code=True)
         raise
@@ -121,6 +124,8 @@ def train(
         exports=exports,
         report=report,
         metric_info=record.all_metrics,
+        metric=load_recipe(job.folder.recipe, trust_code=True).evaluate.metric,
+        task=record.task,
     )
 
 

@@ -11,23 +11,26 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="A data folder or table, a recipe (also another system's), a bundled recipe's name or a run.",
+        help="A folder, archive or table of images; a recipe, which is a file of settings; or an earlier run.",
     ),
 ]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, an exported .onnx file, or hf-hub:OWNER/NAME.")
+    str, typer.Argument(metavar="MODEL", help="The folder that `train` wrote, an .onnx file, or hf-hub:OWNER/NAME.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as train.epochs=5.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.epochs=5."),
 ]
 Images = Annotated[
     list[str], typer.Argument(metavar="IMAGE_OR_FOLDER... [KEY=VALUE]...", help="Images, or folders of them.")
 ]
 RunOutput = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="RUN", help="The run folder. Default: in runs/.")
+    Path | None, typer.Option("-o", "--output", metavar="RUN", help="The folder to write. Default: one in runs/.")
 ]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf-hub:OWNER/NAME.")]
-Opset = Annotated[int | None, typer.Option("--opset", metavar="N", help="The ONNX opset. Default: 18.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The folder that `train` wrote, or hf-hub:OWNER/NAME.")]
+Opset = Annotated[
+    int | None, typer.Option("--opset", metavar="N", help="The version of ONNX's operators. Default: 18.")
+]
 Target = Annotated[
     str | None,
     typer.Option("--target", metavar="RUNTIME", help="onnxruntime (the default), openvino, web, litert or tensorrt."),

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from parfocal.api.results import EvalResult
 
 app = typer.Typer(
-    help="Train vision models from one recipe, and ship them as verified ONNX files.",
-    epilog="Start with: parfocal demo",
+    help="Train a model on your own images, learn how good it is, and write it as a file to deploy.",
+    epilog="Start with `parfocal demo`, or with `parfocal train FOLDER` on one folder of images per class.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -63,7 +63,7 @@ def demo(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Train, check, export and quantize a small model, offline, in under two minutes."""
+    """Try Parfocal on bundled images, offline, in under two minutes."""
     perform(lambda: parfocal.demo(overrides or (), output=output, overwrite=overwrite), text.demo, as_json, debug)
 
 
@@ -73,13 +73,25 @@ def train(
     overrides: Overrides = None,
     output: RunOutput = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run, or start it if there is none.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the resolved recipe, and train nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every setting, and train nothing.")] = False,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Train a model."""
+    """Train a model on images, and say how good it is.
+
+    With no settings it finds the labels, sets some images aside to check the model on, and chooses a pretrained
+    network. The model and a report go into a new folder, the run.
+
+    \b
+    Examples:
+      parfocal train photos                       one folder of images per class
+      parfocal train labels.csv                   a table of labels or numbers
+      parfocal train photos 'train.budget=5 min'  within a time
+      parfocal train photos data.unlabelled=more  with images that lack labels
+      parfocal train people task=recognize        one folder per person or thing
+    """
     keys = overrides or ()
     if dry_run:
         perform(
@@ -106,13 +118,15 @@ def evaluate(
     model: Model,
     rest: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[DATA] [KEY=VALUE]...", help="Labelled images. Default: the run's validation data."),
+        typer.Argument(
+            metavar="[DATA] [KEY=VALUE]...", help="Labelled images. Default: those that training set aside."
+        ),
     ] = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Score a model on labelled images."""
+    """Measure how often a model is right, on images with labels."""
     data, overrides = paths_and_overrides(rest or [])
 
     def action() -> "EvalResult":
@@ -130,18 +144,21 @@ def predict(
     top: Annotated[int, typer.Option("--top", metavar="K", help="Show the K likeliest classes.")] = 1,
     gallery: Annotated[
         Path | None,
-        typer.Option("--gallery", metavar="FOLDER|FILE.npz", help="Name the nearest of these known identities."),
+        typer.Option(
+            "--gallery", metavar="FOLDER|FILE.npz", help="Search these known images, and name the most similar."
+        ),
     ] = None,
     threshold: Annotated[
         float | None,
         typer.Option(
             "--threshold",
             metavar="SCORE",
-            help="What a label must exceed. Default: 0.5 for a multi-label model, and one that suits the --gallery.",
+            help="The least score for a --gallery name, or for one of several labels. Default: automatic.",
         ),
     ] = None,
     explain: Annotated[
-        Path | None, typer.Option("--explain", metavar="FOLDER", help="Write a heat map of each image there.")
+        Path | None,
+        typer.Option("--explain", metavar="FOLDER", help="Write pictures there of what each answer rests on."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE.csv", help="Default: print the predictions.")
@@ -151,7 +168,11 @@ def predict(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Label images."""
+    """Print a model's answer for each image.
+
+    A line has the path, the answer and a score from 0 to 1. It ends in `unknown` if the image is unlike those that the
+    model was trained on.
+    """
     images, overrides = paths_and_overrides(rest)
     perform(
         lambda: parfocal.predict(
@@ -183,7 +204,10 @@ def embed(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write the embeddings of images. The file serves as a gallery."""
+    """Store images for searching with `predict --gallery`.
+
+    The file holds each image's embedding: a list of numbers that is similar for similar images.
+    """
     images, overrides = paths_and_overrides(rest)
     perform(
         lambda: parfocal.embed(
@@ -235,7 +259,10 @@ def export(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a model as a verified file for a runtime, or as a model folder."""
+    """Write a model as a file that runs without Parfocal.
+
+    The file is run and compared with the model before it is kept. By default it is ONNX, for ONNX Runtime.
+    """
     perform(
         lambda: parfocal.export(
             run,
@@ -268,7 +295,11 @@ def quantize(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a model as a small integer file, and measure it in its runtime."""
+    """Write a model as a smaller file, in 8-bit integers.
+
+    It is like `export`, and also measures the file's score, size and speed beside those of the full model. It needs
+    the run's images.
+    """
     perform(
         lambda: parfocal.quantize(
             run,
@@ -308,7 +339,10 @@ def align(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Check that this execution computes what a plain loop does."""
+    """Check that a training setup computes the right steps.
+
+    A few steps with the `execution` settings, such as several GPUs, are compared with a plain PyTorch loop.
+    """
     perform(
         lambda: parfocal.align(
             source, overrides or (), updates=updates, reference_device=reference_device, trust_code=trust_code
@@ -330,7 +364,7 @@ def plan(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Predict memory per device, and propose an execution."""
+    """Predict each GPU's memory, and propose settings that fit."""
     perform(
         lambda: parfocal.plan(
             source, overrides or (), devices=devices, memory=memory, devices_per_host=per_host, trust_code=trust_code
@@ -354,7 +388,7 @@ def convert(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Translate another system's recipe into a native one."""
+    """Translate another trainer's settings into a recipe."""
     perform(
         lambda: parfocal.convert(file, overrides or (), output=output, overwrite=overwrite),
         text.conversion,
@@ -365,10 +399,12 @@ def convert(
 
 @app.command()
 def check(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Images in any layout, or a recipe that names them.")],
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="A folder, an archive or a table of images, or a recipe.")
+    ],
     overrides: Overrides = None,
     labels: Annotated[
-        bool, typer.Option("--labels", help="Also rank the labels that look wrong, with pretrained networks.")
+        bool, typer.Option("--labels", help="Also list the labels that look wrong. It takes longer.")
     ] = False,
     output: Annotated[
         Path | None,
@@ -378,7 +414,7 @@ def check(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Find unreadable and repeated images in a data set, and with --labels wrong labels."""
+    """Find broken or repeated images, and wrong labels."""
     perform(
         lambda: parfocal.check(data, overrides or (), labels=labels, output=output, overwrite=overwrite),
         check_text.audit,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
@@ -26,49 +25,42 @@ if TYPE_CHECKING:
 
 
 def training(result: results.TrainResult) -> str:
-    lines = [
-        *_comparison(result),
-        *_expectation(result),
-        f"{result.status.capitalize()} after {result.steps:,} steps.",
-        f"{result.run / 'model.safetensors'} holds the {result.weights} weights of step {result.best_step:,}"
-        + (f". On validation: {metrics_text(result.metrics, result.metric_info)}" if result.metrics else "."),
-    ]
-    lines += map(export, result.exports)
-    if result.report:
-        lines.append(f"Wrote {result.report}.")
-    if result.status == "stopped":
-        lines.append(f"Go on with: parfocal train {shlex.quote(str(result.run))} --resume")
-    return "\n".join(lines)
+    """How good the model is, where it is, and the next command."""
+    run = shlex.quote(str(result.run))
+    commands = [task_spec(result.task).use.format(run=run), *[f"export {run}"] * (not result.exports)]
+    commands = [f"train {run} --resume"] if result.status == "stopped" else commands
+    return "\n".join([_outcome(result), "", "Next:", *(f"  parfocal {one}" for one in commands)])
 
 
-def _comparison(result: results.TrainResult) -> list[str]:
-    if (teaching := result.teaching) is None:
-        return []
-    return [columns(teaching.rows(metric_named(result.metric_info, teaching.metric)), 1), ""]
-
-
-def _expectation(result: results.TrainResult) -> list[str]:
-    lines = [f"No estimate for new data: {result.no_estimate}."] if result.no_estimate else []
+def _outcome(result: results.TrainResult) -> str:
+    metric = metric_named(result.metric_info, result.metric)
+    lines = [f"{result.status.capitalize()}{f' after {result.steps:,} steps' * bool(result.steps)}.", ""]
+    if result.teaching is not None:
+        lines += [columns(result.teaching.rows(metric), 1), ""]
     if (one := result.estimate) is not None:
-        value, low, high = map(metric_named(result.metric_info, one.metric).text, (one.value, one.low, one.high))
-        lines.append(f"Expect {one.metric} {value} on new data (95% interval: {low} to {high}).")
+        value, low, high = map(metric.text, (one.value, one.low, one.high))
+        lines.append(f"{metric.title} to expect on new images: {value} (95% interval: {low} to {high}).")
         lines.append(f"  From {one.method}.")
-    if result.test is not None:
-        lines.append(f"On the test split, scored once: {metrics_text(result.test, result.metric_info)}")
-    return lines
+    elif result.metric in result.metrics:
+        lines.append(f"{metric.title} on the validation images: {metric.text(result.metrics[result.metric])}.")
+    if result.no_estimate:
+        lines.append(f"There is no estimate for new images: {result.no_estimate}.")
+    if result.test is not None and result.metric in result.test:
+        lines.append(f"{metric.title} on the test images: {metric.text(result.test[result.metric])}.")
+    lines.append(f"The model is in {result.run}" + (f", and its report is {result.report}." if result.report else "."))
+    return "\n".join([*lines, *map(export, result.exports)])
 
 
 def demo(result: results.DemoResult) -> str:
     run, onnx, sample = (shlex.quote(str(path)) for path in (result.run, result.export.path, result.sample))
-    int8 = result.quantization
-    scores = metrics_text(int8.quantized, result.metric_info)
-    report = f"\nOpen {result.report} in a browser.\n" if result.report else ""
-    return f"""{training(replace(result, report=None))}
-As a pipeline of two processes: {alignment(result.alignment).splitlines()[0]}
+    int8, metric = result.quantization, metric_named(result.metric_info, result.metric)
+    return f"""{_outcome(result)}
+
+Split over two processes: {alignment(result.alignment).splitlines()[0]}
 {export(result.export)}
-Wrote {int8.path}. In ONNX Runtime: {scores}, and {int8.agreement:.2%} agreement with float.
-{report}
-Try next:
+Wrote {int8.path}, the model in 8-bit integers. {metric.title}: {metric.text(int8.quantized[result.metric])}.
+
+Next:
   parfocal predict {onnx} {sample} --top 3
   parfocal eval {run}
   parfocal train PHOTOS/    # your own images, one folder per class"""
@@ -109,8 +101,8 @@ def embeddings(result: EmbedResult) -> str:
 
 
 def export(result: results.ExportResult) -> str:
-    within = f"At batch 1, 2 and 7 it is within {result.max_abs_error:.1e} of PyTorch"
-    return f"{_wrote(result)} {within}, run in {RUNTIMES[str(result.verified_in)]}."
+    runtime = RUNTIMES[str(result.verified_in)]
+    return f"{_wrote(result)} Run in {runtime}, its outputs are within {result.max_abs_error:.1e} of the model's."
 
 
 def _wrote(result: results.ExportResult | QuantizeResult) -> str:

@@ -47,6 +47,23 @@ log.propagate = False
 
 
 @contextmanager
+def said_once() -> Iterator[None]:
+    """For several runs on the same data, which would each describe it."""
+    said = set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_said = record.getMessage() in said
+        said.add(record.getMessage())
+        return not was_said
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+@contextmanager
 def quiet(when: bool = True) -> Iterator[None]:
     """Hold back notes and warnings that another process gives too."""
     level = log.level

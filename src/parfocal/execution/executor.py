@@ -1,6 +1,7 @@
 """The one executor: it makes a task's steps on any layout."""
 
 import copy
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -74,6 +75,8 @@ class Executor:
         self.reads_each_step = mesh.device.type == "cpu" or must_read
         """Elsewhere a read would stall the device, so the device itself holds back a step that is not finite. It
         cannot hold back an optimizer that counts its steps in Python, which matters where fp16 skips many."""
+        self.latest_loss = math.nan
+        """Known only where each step is read."""
         self._to_device = CopyStream(mesh.device)
         self._ema_models = [
             EmaUpdater(task.ema_models[n], copies[n], trained, self.optimizer_step.masters) for n in copies
@@ -148,6 +151,8 @@ class Executor:
         metrics = {**self._task.figures(means), "grad_norm": norm}
         self.metric_sums.add(metrics, finite, self.scaler.excuses(means["loss"]))
         applies = bool(finite) if self.reads_each_step else True
+        if self.reads_each_step:
+            self.latest_loss = float(means["loss"])
         if applies:
             unread = None if self.reads_each_step else finite
             if self.centers is not None:

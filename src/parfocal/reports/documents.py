@@ -15,6 +15,7 @@ from parfocal.reports.html.page import Section, page
 from parfocal.reports.sections import comparison
 from parfocal.reports.sections.augmented import augmented_samples
 from parfocal.reports.sections.curves import curves_of_one, curves_of_several
+from parfocal.reports.sections.findings import LABEL_NEXT, SUSPECTS
 from parfocal.reports.sections.overview import choice, facts, overview, subtitle
 from parfocal.reports.sections.quantization import findings_of, quantized_files
 from parfocal.reports.sections.recipes import recipe_differences, resolved_recipe
@@ -32,12 +33,14 @@ class Document:
 
 def report_of_one(context: ReportContext) -> Document:
     run = context.run
-    makers: Makers = {"Curves": partial(curves_of_one, run)} | report_of(run).sections(context)
-    if run.record.teaching is not None:
-        makers = {"Teacher and student": partial(teacher_and_student, run)} | makers
-        makers["Label these next"] = partial(label_next, context)
+    makers: Makers = {"Teacher and student": partial(teacher_and_student, run)} if run.record.teaching else {}
+    makers |= report_of(run).sections(context)
     if run.record.suspects is not None:
-        makers["Suspect labels"] = partial(suspects_of_run, context)
+        makers[SUSPECTS] = partial(suspects_of_run, context)
+    if run.record.teaching is not None:
+        makers[LABEL_NEXT] = partial(label_next, context)
+    if run.record.total_steps:
+        makers["Curves"] = partial(curves_of_one, run)
     if run.recipe.quantization is not None or findings_of(run):
         makers["Quantization"] = partial(quantized_files, run)
     if run.record.search is not None:

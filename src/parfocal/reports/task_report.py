@@ -15,6 +15,7 @@ from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.reports.context import ReportContext
 from parfocal.reports.history import History
+from parfocal.reports.html.markup import Content
 from parfocal.tasks import task_spec
 
 Makers = dict[str, Callable[[], Markup]]
@@ -42,6 +43,10 @@ class TaskReport:
         return self.run.record.all_metrics
 
     def sections(self, context: ReportContext) -> Makers:
+        return {}
+
+    def findings(self) -> dict[str, Content]:
+        """For the top of the report: the task's own questions, with their answers."""
         return {}
 
     def score(self, data: str, name: str, value: float) -> Score:

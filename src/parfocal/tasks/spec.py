@@ -37,5 +37,7 @@ class TaskSpec:
     """For a recipe that names no task: why its data is for this one, if it is."""
     trial: Callable[[Path], tuple[str, dict[str, Any]]] | None = None
     """For `doctor`: a source and the overrides of a small run that downloads nothing. It may write into the folder."""
+    use: str = "predict {run} IMAGE_OR_FOLDER"
+    """The command that a finished run suggests."""
     teacher: type[Teacher] | None = None
     """For a task that reads `data.unlabelled`: how its model labels images."""

@@ -90,14 +90,16 @@ class TrainingJob:
             )
             start = Start() if stored else prepare(assembly, eval_loader, process_group)
             if stored is None:
-                record.head, record.suspects = start.head_details, start.suspects
+                record.head, record.head_per_class = start.head_details, start.head_per_class
+                record.suspects, record.learning_curve = start.suspects, start.learning_curve
             mesh = Mesh(process_group, layout)
             if stored is None and self.deadline is not None:
                 assembly = assembly.with_steps(steps_within(self.deadline - exporting, assembly, mesh, eval_loader))
                 record.total_steps = assembly.clock.total
                 process_group.from_main(lambda: self.folder.write_start(record, assembly.recipe))
             if steps := assembly.clock.total:
-                log.info(f"{steps:,} steps of {layout.batch_size} on {device_name(process_group.device)}: {layout}.")
+                device = device_name(process_group.device)
+                log.info(f"Training for {steps:,} steps of {layout.batch_size} images, on {device} ({layout}).")
             metrics_log = self._metrics_log(stack, assembly.recipe, record, stored) if process_group.is_main else None
             executor = Executor(assembly.task, assembly.profile, assembly.optimization, mesh, assembly.recipe.seed)
             run = Run(assembly, executor, eval_loader, self.folder, record, metrics_log, start)
@@ -188,10 +190,9 @@ class TrainingJob:
 
 
 def _introduce(assembly: Assembly, stored: StoredRun | None) -> None:
-    recipe = assembly.recipe
+    parameters, (height, width) = count_parameters(assembly.task.network), assembly.metadata.preprocessing.size
     log.info(
-        f"{recipe.model.name} ({count_parameters(assembly.task.network):,} parameters, "
-        f"{assembly.profile.macs.total() / 1e9:.3g} G multiply-adds in its layers)."
+        f"The network is {assembly.recipe.model.name}, with {parameters:,} parameters, for {height}×{width} pixels."
     )
     if unused := sorted(assembly.profile.unused):
         log.warning(

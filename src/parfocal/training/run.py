@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from parfocal.core.contracts import Batch, Scores
+from parfocal.core.contracts import TRAINED, Batch, Scores
 from parfocal.core.errors import BadInputError, DivergedError, ParfocalError, some_of
 from parfocal.core.io.files import copy_file
 from parfocal.core.messages import log
@@ -35,6 +35,7 @@ from parfocal.training.trackers.metrics_log import MetricsLog
 from parfocal.training.triggers import Triggers
 
 _SECONDS_FOR_LAST_SAVE = 10
+_WEIGHTS = {TRAINED: "the latest weights", "ema": "their moving average"}
 
 
 class Run:
@@ -53,7 +54,7 @@ class Run:
         self._assembly, self._executor, self._eval_loader, self._folder = assembly, executor, eval_loader, folder
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
         self.process_group, self.triggers = executor.mesh.process_group, Triggers.of(assembly.recipe, assembly.clock)
-        self.step, self.note = 0, ""
+        self.step, self._logged_loss, self._pace = 0, math.nan, ""
         eval_loader.remembered.update({id(one): assembly.remembered(one) for one in assembly.splits.val.values()})
         self._replaced: set[str] = set()
         self._ends_as_before = False
@@ -75,6 +76,12 @@ class Run:
     def owes_evaluation(self) -> bool:
         """It was stopped in the middle of one."""
         return self.step > 0 and self.triggers.evaluates(self.step) and self._selection.evaluated_at != self.step
+
+    @property
+    def note(self) -> str:
+        """For the progress line. An accelerator is not asked for its latest loss, and logs many times a minute."""
+        loss = self._executor.latest_loss if self._executor.reads_each_step else self._logged_loss
+        return "  ".join(filter(None, [f"loss {loss:.4f}" * math.isfinite(loss), self._pace]))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state.load_state(self._executor, checkpoint.values["executor"], checkpoint.shapes(), checkpoint.fill)
@@ -145,9 +152,7 @@ class Run:
             log.warning(warning)
         if not reading.failing:
             self._checkpoints.confirm()
-        loss = f"loss {metrics['loss']:.4f}" if "loss" in metrics else "no step applied"
-        self.note = f"at {self.step}: {loss}  lr {metrics['lr']:.2e}  {throughput['images_per_second']:,.1f} images/s"
-        self.note += f"  data wait {throughput['data_wait']:.0%}"
+        self._logged_loss, self._pace = metrics.get("loss", math.nan), Throughput.text(throughput)
 
     def evaluate(self, heed: Callable[[], None] | None = None) -> None:
         """Score each candidate, and deploy the best if it beats all before it. `heed` may raise, to give it up."""
@@ -198,7 +203,9 @@ class Run:
         if self._selection.evaluated_at != self.step:
             self.evaluate(heed)
         if is_over and self.step and (best := self._selection.best) and best.step == 0:
-            log.warning(f"No later weights beat those of step 0 on {best.chosen_by}, so those are the run's model.")
+            log.warning(
+                "The training steps brought no gain on the validation images, so the model is that from before them."
+            )
         if self.has_given_up and is_over:
             log.info(f"Stopped early: {self._selection.without_gain} evaluations in a row brought no gain.")
         self.end("finished" if is_over else "stopped")
@@ -245,14 +252,15 @@ class Run:
         which = "validation images" if len(sets) == 1 else f"images of {data}"
         at_start = self._selection.at_start.get(data) if self.step else None
         remarks = [
-            f"{weights} weights" * (len(self._assembly.task.candidates) > 1),
-            "" if at_start is None else f"{metric.text(at_start)} at step 0",
+            _WEIGHTS.get(weights, f"the {weights} weights") * (len(self._assembly.task.candidates) > 1),
+            "" if at_start is None else f"{metric.text(at_start)} before training",
             "" if scores.loss is None else f"loss {scores.loss:.4f}",
             f"{images - scores.samples:,} unreadable" * (scores.samples < images),
         ]
         said = ", ".join(filter(None, remarks))
         value = metric.text(scores.metrics.get(name, math.nan))
-        return f"Step {self.step:,}: {metric.title} {value} on {scores.samples:,} {which}" + f" ({said})" * bool(said)
+        when = f"Step {self.step:,}: " if self.step else "Before training: " * bool(self.triggers.total)
+        return f"{when}{metric.title} {value} on {scores.samples:,} {which}" + f" ({said})" * bool(said)
 
     def _write_record(self, status: Status) -> None:
         self.record.status, self.record.steps, self.record.model = status, self.step, self._selection.best

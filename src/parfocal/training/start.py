@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 from torch import nn
 
 from parfocal.config.sections.augment import Augment
@@ -18,6 +19,7 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.kernels.inference import sped_up
 from parfocal.models.familiar import Familiar
+from parfocal.training.estimate.learning_curve import LearningCurve
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.setup.assembly import Assembly
 from parfocal.training.setup.qat import calibrated_state
@@ -31,7 +33,9 @@ class Start:
     head: Measurement | None = None
     """The fitted head's scores, cross-validated."""
     head_details: dict[str, float] = field(default_factory=dict)
+    head_per_class: dict[str, dict[str, float]] = field(default_factory=dict)
     suspects: list[Suspect] | None = None
+    learning_curve: LearningCurve | None = None
     familiar: Familiar | None = None
     """For the weights of step 0, which then need no pass of their own over the images."""
 
@@ -77,12 +81,15 @@ def _cross_validate(start: Start, assembly: Assembly, runner_for: Callable[[nn.M
         head = Measurement.of(found[0], assembly.task.metric, assembly.metric, found[1].numpy())
         start.head = head.with_more_errors(assembly.search.luck) if head and assembly.search else head
         start.head_details = {name: value for name, value in found[0].details.items() if isinstance(value, float)}
+        start.head_per_class = found[0].details.get("per_class", {})
 
 
 def _study(start: Start, assembly: Assembly, images: Dataset, features: Values) -> None:
     recipe, groups = assembly.recipe, images.group_numbers()
     if recipe.evaluate.calibrate is True:
         start.familiar = Familiar.of(features, groups)
+    if recipe.log.report and assembly.probe and assembly.splits.assignment and assembly.splits.assignment.is_fresh:
+        start.learning_curve = LearningCurve.of(assembly.probe, images, torch.from_numpy(features), recipe.seed)
     if recipe.log.report and can_be_judged([images]):
         rows = assembly.splits.train.rows
         suspects = task_data(recipe).suspects([images], side_by_side([features]), groups)[:_MOST_SUSPECTS]

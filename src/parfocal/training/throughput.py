@@ -45,6 +45,11 @@ class Throughput:
         self._since, self._waited, self._updates, self._readings = now, 0.0, 0, self._readings + 1
         return metrics
 
+    @staticmethod
+    def text(taken: dict[str, float]) -> str:
+        waiting = f", {taken['data_wait']:.0%} of the time waiting for them" * (taken["data_wait"] >= _HIGH_SHARE)
+        return f"{taken['images_per_second']:,.1f} images/s{waiting}"
+
     def advice(self, workers: int, *, is_cached: bool) -> str | None:
         """What would shorten the waiting, if there was much of it."""
         if self._all_waited < max(_SECONDS_WORTH_SAVING, _HIGH_SHARE * self._all_seconds):

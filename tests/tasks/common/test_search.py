@@ -59,7 +59,7 @@ def remarks(run="run"):
 
 def test_a_cheap_network_without_errors_ends_the_search_and_is_fine_tuned(photos, hub):
     _, recipe = trained(photos, {"train.stop_at": 2})
-    assert (hub.fetched, remarks()) == ({"test_resnet"}, {"test_resnet": "chosen, to be fine-tuned"})
+    assert (hub.fetched, remarks()) == ({"test_resnet"}, {"test_resnet": "chosen, to be trained further"})
     assert (recipe.data.size, recipe.train.batch_size, recipe.train.epochs) == (32, 32, 25)
     start, now = load_file("test_resnet.safetensors"), load_file(max(Path("run").glob("checkpoints/*/tensors/*")))
     assert torch.equal(
@@ -84,7 +84,8 @@ def test_a_heavy_network_that_is_better_stays_frozen_and_sees_each_image_once(ph
     assert (recipe.model.name, result.steps, result.metrics["top1"]) == ("test_vit", 0, 1)
     assert sum(seen) == 36 + 2 * 15 + 2  # calibrating sees the validation images again, and checks the head on noise
     assert any(
-        "test_vit" in line and "100.0%  chosen, and left frozen" in line for line in "\n".join(messages).split("\n")
+        "test_vit" in line and "100.0%  chosen, with no further training" in line
+        for line in "\n".join(messages).split("\n")
     )
     assert "Choice of network" in parfocal.report("run", images=0).sections
 

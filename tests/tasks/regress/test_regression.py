@@ -78,7 +78,11 @@ def test_it_learns_targets_of_any_size_and_reports_in_their_units(trained, parts
 def test_the_lowest_error_picks_the_weights_and_a_resume_is_exact(parts, command):
     settings = TINY_CNN | {"data.table.label_column": "price", "train.steps": 6, "evaluate.every": 1, "ema": 0.5}
     code, output, errors = command("train", parts / "train.csv", *as_arguments(settings), "-o", "whole")
-    assert (code, "so the task is regress" in errors, output.startswith("Expect mae ")) == (0, True, True)
+    assert (code, "so the task is regress" in errors, "Mean absolute error to expect on new images: " in output) == (
+        0,
+        True,
+        True,
+    )
     scores = [entry["metrics"]["mae"] for entry in logged("whole", "eval")]
     assert json.loads(Path("whole/run.json").read_text())["model"]["metrics"]["mae"] == min(scores) < max(scores)
     parfocal.train(parts / "train.csv", settings | {"train.stop_at": 3}, output="parted")

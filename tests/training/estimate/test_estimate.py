@@ -106,7 +106,9 @@ def test_a_fitted_head_is_estimated_on_all_images_and_the_output_leads_with_it(r
     assert (result.estimate.samples, result.estimate.metric) == (36, "top1")
     assert result.estimate.low < 0.95 < result.estimate.value <= result.estimate.high
     assert result.estimate.method in result.report.read_text()
-    assert command("train", "run", "--resume")[1].startswith(f"Expect top1 {result.estimate.value:.1%} on new data")
+    _, score, *_, place, _, _, first, _ = command("train", "run", "--resume")[1].replace("\n\n", "\n", 1).splitlines()
+    assert score.startswith(f"Accuracy to expect on new images: {result.estimate.value:.1%} (95% interval")
+    assert (place.startswith("The model is in run"), first) == (True, "  parfocal predict run IMAGE_OR_FOLDER")
     assert json.loads(command("train", "run", "--resume", "--json")[1])["estimate"] == vars(result.estimate)
 
 

@@ -76,7 +76,13 @@ class TaskData(Generic[R]):
         roles = [(f"to validate on{f' ({name})' * (name != 'val')}", images) for name, images in splits.val.items()]
         for role, images in [*roles, *([] if splits.test is None else [("to test on", splits.test)])]:
             is_held_out = role.startswith("to validate") and isinstance(self.recipe.data.val, float)
-            source = ", held out" if is_held_out else "" if images.origin == train.origin else f" from {images.origin}"
+            source = (
+                ", set aside to check the model"
+                if is_held_out
+                else ""
+                if images.origin == train.origin
+                else f" from {images.origin}"
+            )
             parts.append(f"{len(images):,} {role}{source}")
         read = f"Read {train.origin}{f': {train.reading}' * bool(train.reading)}."
         return "\n".join(filter(None, [read, f"{'; '.join(parts)}.", self.labels_text(train)]))

@@ -30,7 +30,7 @@ def page(title: str, subtitle: Content, opening: Content, sections: Sequence[Sec
     ]
     body = [
         tag("header", tag("h1", title), tag("p", subtitle)),
-        tag("nav", [tag("a", one.title, href=f"#{_anchor(one.title)}") for one in sections]),
+        tag("nav", [link_to(one.title) for one in sections]),
         tag(
             "main",
             opening,
@@ -39,6 +39,10 @@ def page(title: str, subtitle: Content, opening: Content, sections: Sequence[Sec
         tag("footer", f"Written by Parfocal {__version__}."),
     ]
     return str(joined(Markup("<!doctype html>\n"), tag("html", tag("head", head), tag("body", body), lang="en"), "\n"))
+
+
+def link_to(section: str) -> Markup:
+    return tag("a", section, href=f"#{_anchor(section)}")
 
 
 def has_section(text: str, title: str) -> bool:

@@ -7,9 +7,11 @@ import numpy as np
 from markupsafe import Markup
 
 from parfocal.core.errors import some_of
+from parfocal.data.splits.assignment import VAL
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, table, tile, tiles, warning
 from parfocal.reports.metrics import estimates, metric_of, range_text
+from parfocal.reports.sections.findings import findings
 from parfocal.reports.task_report import report_of
 from parfocal.training.setup.search_record import SearchRecord
 
@@ -19,7 +21,7 @@ _ENDINGS = {
     "stopped": "The run stopped at train.stop_at. It can go on with --resume.",
     "failed": "The run failed. This is what it had stored by then.",
 }
-_WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's"}
+_WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's", "untaught": "untaught student's"}
 
 
 def subtitle(run: History) -> str:
@@ -38,6 +40,8 @@ def progress(run: History) -> str:
     """The log may be ahead of the record."""
     record = run.record
     done = max([record.steps, *(entry["step"] for entry in run.steps[-1:])])
+    if not record.total_steps:
+        return "no training steps"
     return f"{done:,} steps" if done == record.total_steps else f"{done:,} of {record.total_steps:,} steps"
 
 
@@ -48,7 +52,7 @@ def throughput(run: History) -> float | None:
 
 
 def overview(run: History) -> Markup:
-    return joined(_warnings(run), tiles(_metric_tiles(run)), note(_about_model(run)))
+    return joined(_warnings(run), tiles(_metric_tiles(run)), findings(run), note(_about_model(run)))
 
 
 def facts(run: History) -> Markup:
@@ -90,7 +94,7 @@ def _warnings(run: History) -> Iterator[Markup]:
 def _metric_tiles(run: History) -> Iterator[Markup]:
     scores, record, metric = estimates(run), run.record, metric_of(run)
     if (main := scores.pop(run.metric, None)) is not None:
-        name = metric.title + (" to expect on new data" if record.estimate else "")
+        name = metric.title + (" to expect on new images" if record.estimate else "")
         interval = main.interval and f"95% confidence interval: {range_text(main.interval, metric)}"
         yield tile(name, metric.text(main.value), interval, main.basis, is_main=True)
     if (test := record.current_test) is not None and run.metric in test.metrics:
@@ -99,15 +103,19 @@ def _metric_tiles(run: History) -> Iterator[Markup]:
         yield tile(f"{metric.title} on the test split", metric.text(test.metrics[run.metric]), *details)
     if record.estimate and record.model and run.metric in record.model.metrics:
         before = [entry["metrics"].get(run.metric) for entry in run.evaluations[:1] if entry["step"] == 0]
-        at_start = (f"{metric.text(value)} at step 0" for value in before if value)
-        yield tile(f"{metric.title} on validation", metric.text(record.model.metrics[run.metric]), *at_start)
+        at_start = (f"{metric.text(value)} before training" for value in before if value and record.model.step)
+        images = f"{record.data[VAL + run.validation_sets[0]].samples:,} images"
+        yield tile(f"{metric.title} on validation", metric.text(record.model.metrics[run.metric]), images, *at_start)
     for key, one in scores.items():
-        yield tile((other := metric_of(run, key)).title, other.text(one.value), range_text(one.interval, other))
+        other = metric_of(run, key)
+        yield tile(other.title, other.text(one.value), range_text(one.interval, other), "on validation")
 
 
 def _about_model(run: History) -> str:
     if (model := run.record.model) is None:
         return "The run has no model."
+    if not model.step:
+        return "The training steps brought no gain, so the model is that from before them." * bool(run.record.steps)
     weights = f"The model has the {_WEIGHTS.get(model.weights, model.weights)} weights of step {model.step:,}"
     if model.chosen_by is None:
         return f"{weights}. The run has no validation data, so nothing picked them."

@@ -21,9 +21,10 @@ from parfocal.tasks.common.both_sets import BothSets, ready_to_train
 from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
 from parfocal.tasks.common.search.choice import with_network
-from parfocal.tasks.common.search.probes import ClassProbe, Probe, ValueProbe
+from parfocal.tasks.common.search.probes import ClassProbe, ValueProbe
 from parfocal.tasks.common.separability import Separability
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
+from parfocal.training.setup.linear_probe import Probe
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 
@@ -58,7 +59,7 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     clock, teacher = clock_of(recipe.train, len(images)), recipe.classify.distill.teacher
     fingerprint = partial(teacher_fingerprint, teacher) if teacher else None
     return BuiltTask(
-        recipe, splits, metadata, transform, task, clock, fingerprint, search=request.search, images=images
+        recipe, splits, metadata, transform, task, clock, fingerprint, search=request.search, probe=probe, images=images
     )
 
 

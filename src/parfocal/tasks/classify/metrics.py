@@ -14,6 +14,7 @@ from parfocal.core.metrics import Metric, Metrics
 
 METRICS = {
     r"top(\d+)": Metric("Top-{} accuracy"),
+    "top1": Metric("Accuracy"),
     "mean_recall": Metric("Mean recall", over_classes=True),
     "map": Metric("Mean average precision", over_classes=True),
     "mean_f1": Metric("Mean F1", over_classes=True),

@@ -38,10 +38,10 @@ def load_start(request: BuildRequest[ClassifyRecipe], network: nn.Module, train:
         scale_head(heads.values(), pretrained.metadata.temperature)  # or the first steps would go to undoing it
     if kept and is_unnamed and heads and request.process_group is not None:
         kept = request.process_group.from_main(lambda: _head_fits(network, train, request))
-        why = ", which fits the training images" if kept else ": its own does not fit the training images"
+        why = ", which fits the training images" if kept else ": their own does not fit the training images"
         for head, state in () if kept else fresh.items():
             head.load_state_dict(state)
-    log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head{why}.")
+    log.info(f"Starting from the weights {request.origin}, with {'their own' if kept else 'a new'} last layer{why}.")
     return not kept
 
 

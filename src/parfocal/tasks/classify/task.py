@@ -108,7 +108,7 @@ class Classification(Task):
         rebases = settings.rebase_norms and self._recipe.train.steps != 0
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
             embedded = self._embedded(
-                runner, "fitting the head", None if rebases and batch_norms(self.network) else self._known
+                runner, "fitting the last layer", None if rebases and batch_norms(self.network) else self._known
             )
         weight, bias = self._fit(embedded, runner, with_bias=has_bias(self.network, classes))
         self._for_folds = embedded if len(self._train) <= MOST_FOR_FOLDS else None
@@ -126,7 +126,7 @@ class Classification(Task):
             return None
         runner = runner_for(Embeddings(self.network, classes))
         if isinstance(held_out, Dataset):
-            embedded = embedded.joined(Embedded.of(runner, held_out, "cross-validating the head"))
+            embedded = embedded.joined(Embedded.of(runner, held_out, "cross-validating"))
         with_bias = has_bias(self.network, classes)
         indices, logits = runner.gather(
             out_of_fold_logits(embedded, self._loss, self._recipe.seed, with_bias=with_bias)
@@ -135,7 +135,7 @@ class Classification(Task):
             return None
         truth = embedded.truth[indices]
         scores = self._scoring().of_logits(logits, truth, indices)
-        details = {"temperature": matching_temperature(logits, truth, activation_of(self._recipe))}
+        details = scores.details | {"temperature": matching_temperature(logits, truth, activation_of(self._recipe))}
         return replace(scores, details=details), torch.from_numpy(embedded.groups)
 
     def head_features(self) -> tuple[Images, Tensor] | None:

@@ -19,5 +19,6 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=RecognizeEvaluator,
     report=RecognizeReport,
+    use="predict {run} IMAGE_OR_FOLDER --gallery KNOWN_IMAGES",
     trial=lambda _: ("synthetic", SMALL_RESNET),
 )

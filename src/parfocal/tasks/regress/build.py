@@ -47,7 +47,9 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
         recipe, network, valued(images), metadata, both.known_features(request) if both else request.features
     )
     transform, clock = Augmentation.of(recipe, preprocessing), clock_of(recipe.train, len(images))
-    return BuiltTask(recipe, splits, metadata, transform, task, clock, search=request.search, images=images)
+    return BuiltTask(
+        recipe, splits, metadata, transform, task, clock, search=request.search, probe=probe, images=images
+    )
 
 
 def _with_values(both: BothSets, train: ValuedImages) -> ValuedImages:
@@ -91,7 +93,7 @@ def _load_start(request: BuildRequest[RegressRecipe], network: nn.Module, metada
         raise BadInputError(f"model.new_head is false, but {request.origin} has no head for these targets.")
     if kept:
         rescale_head(network, stored or metadata.model_copy(update={"is_scaled": False}), metadata)
-    log.info(f"Starting from {request.origin}, with {'its own' if kept else 'a new'} head.")
+    log.info(f"Starting from the weights {request.origin}, with {'their own' if kept else 'a new'} last layer.")
     return not kept
 
 

@@ -13,7 +13,7 @@ from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart
-from parfocal.reports.html.markup import grid, joined, note, table, tag
+from parfocal.reports.html.markup import Content, grid, joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.reports.task_report import Makers, TaskReport
@@ -33,6 +33,14 @@ class RegressReport(TaskReport):
             "Predicted against true": partial(_scatter, context),
             "Worst cases": partial(_worst_cases, context),
         }
+
+    def findings(self) -> dict[str, Content]:
+        metrics, text = self.run.record.model.metrics if self.run.record.model else {}, METRICS["mae"].text
+        if "mae" not in metrics:
+            return {}
+        own, guessed = text(metrics["mae"]), text(metrics["baseline_mae"])
+        answer = f"On the validation images it is off by {own} on average, and always guessing the median by {guessed}."
+        return {"Is it better than a guess?": answer}
 
     def _targets(self) -> Markup:
         names = self.run.validation_sets

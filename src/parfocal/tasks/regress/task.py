@@ -76,7 +76,9 @@ class Regression(Task):
         # With no step to follow, there is nothing to prepare the norms for.
         rebases = recipe.train.steps != 0 and batch_norms(self.network)
         with measuring_norm_inputs(self.network if rebases else nn.Identity()) as moments:
-            features, images = _embedded(runner, valued(sample), "fitting the head", None if rebases else self._known)
+            features, images = _embedded(
+                runner, valued(sample), "fitting the last layer", None if rebases else self._known
+            )
         ridge = self._ridge(features, self._scaled(images), images.group_numbers(), _FOLDS_FOR_PENALTY)
         # One process's answer for all, as hosts may round differently.
         weight, bias = runner.gather(ridge.fit())[0]
@@ -95,7 +97,7 @@ class Regression(Task):
         runner, (features, images) = runner_for(Embeddings(self.network, self._width)), found
         scaled, groups = self._scaled(images), images.group_numbers()
         if isinstance(held_out, ValuedImages):
-            more, images = _embedded(runner, held_out, "cross-validating the head")
+            more, images = _embedded(runner, held_out, "cross-validating")
             features, scaled = torch.cat([features, more]), torch.cat([scaled, self._scaled(images)])
             groups = np.append(groups, images.group_numbers() + groups.max() + 1)
         ridge = self._ridge(features, scaled, groups, _FOLDS)

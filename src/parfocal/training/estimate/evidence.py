@@ -61,7 +61,7 @@ class Evidence(BaseModel):
         """For the weights of this step. `source` is what to call the validation images."""
         validated = self._validated(metric.sign)
         if (head := self.head) is not None:
-            method = f"cross-validation of the fitted head on {head.samples:,} images"
+            method = f"cross-validation of the fitted last layer on {head.samples:,} images"
             if step == 0:
                 return head.estimate(name, method)
             if (tuned := self._fine_tuned(head, validated, metric.sign)) is not None:

@@ -21,6 +21,7 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.devices import device_name
 from parfocal.tasks import DEFAULT_TASK, task_spec
+from parfocal.training.estimate.learning_curve import LearningCurve
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.training.setup.search_record import SearchRecord
 from parfocal.training.setup.teaching_record import TeachingRecord
@@ -73,6 +74,8 @@ class RunRecord(BaseModel):
     teaching: TeachingRecord | None = None
     head: dict[str, float] = Field(default_factory=dict)
     """What cross-validating the fitted head found, beside its scores."""
+    head_per_class: dict[str, dict[str, float]] = Field(default_factory=dict)
+    learning_curve: LearningCurve | None = None
     suspects: list[Suspect] | None = None
     """Among the training images, by the features that the head was fitted on."""
     metrics: dict[str, Metric] = Field(default_factory=dict)

@@ -152,7 +152,8 @@ def _sentences(crop: str, verdicts: Mapping[str, Verdict]) -> str:
             others.append(f"Images are not {done}: {change} confuses {verdict.subject}.")
         else:
             others.append(f"Images are not {done}: nothing shows that it is harmless for {verdict.subject}.")
-    allowed = f"Images are {', '.join(harmless)}: the training images show no harm in it."
+    changes = " and ".join(filter(None, [", ".join(harmless[:-1]), *harmless[-1:]]))
+    allowed = f"For variety, training images are at random {changes}, as a trial shows no harm in it."
     return " ".join([allowed] * bool(harmless) + others)
 
 

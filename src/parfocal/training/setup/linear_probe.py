@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from parfocal.core.metrics import Metric
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import numpy_random
 from parfocal.data.batches import EvaluationBatches, Transform
@@ -114,6 +115,16 @@ class Sample:
     def folds(self, seed: int) -> Indices:
         _, first, group = np.unique(self.images.group_numbers(), return_index=True, return_inverse=True)
         return rank_within_class(self.images.labels[first], seed, "probe folds")[group] % _FOLDS
+
+
+class Probe(Protocol):
+    """A task's cross-validated linear head."""
+
+    @property
+    def metric(self) -> Metric: ...
+
+    def __call__(self, sample: Sample, features: Tensor, seed: int) -> tuple[Floats, float]:
+        """Each image's error, where guessing gives up to about 1, and the metric to show."""
 
 
 def _by_covariance(features: Tensor, targets: Tensor, folds: Indices, penalty: float, fitted: int) -> Floats:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -33,6 +33,9 @@ from parfocal.tasks import task_spec
 from parfocal.training.setup.known_features import KnownFeatures
 from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.setup.search_record import SearchRecord
+
+if TYPE_CHECKING:
+    from parfocal.training.setup.linear_probe import Probe
 
 R = TypeVar("R", bound=Recipe)
 _AFTER_CALIBRATION = 0.1
@@ -125,6 +128,7 @@ class BuiltTask:
     """Gives the fingerprint of the model that it learns from, which a resume must find unchanged."""
     needs_calibration: bool = field(default=False, kw_only=True)
     search: SearchRecord | None = field(default=None, kw_only=True)
+    probe: "Probe | None" = field(default=None, kw_only=True)
     images: Dataset | None = field(default=None, kw_only=True)
     """Those that batches are drawn from, if not just `splits.train`."""
 

@@ -11,6 +11,7 @@ from parfocal.core.metrics import Metrics, metric_named
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.reports.context import ReportContext
+from parfocal.reports.html.markup import Content
 from parfocal.reports.task_report import Makers, Score, TaskReport
 from parfocal.tasks.classify.metrics import trivial_top_k
 from parfocal.tasks.classify.mixup import Mixer
@@ -38,6 +39,9 @@ class ClassifyReport(TaskReport):
             "Calibration": partial(kind.calibration, context),
             "Confident mistakes": partial(kind.mistakes, context),
         }
+
+    def findings(self) -> dict[str, Content]:
+        return {"Which classes fail?": single_label.weakest_classes(self.run)}
 
     def score(self, data: str, name: str, value: float) -> Score:
         plain, model = super().score(data, name, value), self.run.record.model

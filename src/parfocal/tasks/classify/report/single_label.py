@@ -20,6 +20,7 @@ from parfocal.tasks.classify.report.confusion import confusion_matrix
 MOST_MISTAKES = 18
 NO_OUTPUTS = "The model gives no finite output for any validation image that can be read."
 _MOST_CLASSES = 2000
+_NAMED, _FEW = 3, 20
 _FIGURES = {"average_precision": "Average precision", "recall": "Recall", "precision": "Precision", "f1": "F1"}
 
 
@@ -39,8 +40,37 @@ class _Predictions:
         return self.images.labels[self.indices]
 
 
+def _class_figures(run: History) -> tuple[dict[str, dict[str, float]], str]:
+    """And what they are of. A hold-out with a few images of each class says less than the cross-validated head."""
+    model, crossed = run.record.model, run.record.head_per_class
+    own = model.per_class if model else {}
+    if (
+        model is None
+        or not crossed
+        or (model.step and sum(one["samples"] for one in own.values()) >= _FEW * len(crossed))
+    ):
+        return own, "on the validation images"
+    return crossed, "by cross-validation on all labelled images" + ", before the training steps" * bool(model.step)
+
+
+def weakest_classes(run: History) -> str:
+    classes, source = _class_figures(run)
+    if not classes:
+        return ""
+    weakest = sorted(classes.items(), key=lambda entry: entry[1]["recall"])[:_NAMED]
+    found = [
+        f"{round((1 - one['recall']) * one['samples']):,} of {one['samples']:,.0f} images of {name!r}"
+        for name, one in weakest
+        if one["recall"] < 1
+    ]
+    return (
+        f"The model misses {', '.join(found)} ({source})." if found else f"No image of any class is missed ({source})."
+    )
+
+
 def per_class(run: History) -> Markup:
-    if run.record.model is None or not (classes := run.record.model.per_class):
+    classes, source = _class_figures(run)
+    if not classes:
         raise UnavailableError("The run has no validation data." if run.record.model else "The run has no model.")
     main, *others = (figure for figure in _FIGURES if figure in next(iter(classes.values())))
     rows = []
@@ -50,7 +80,8 @@ def per_class(run: History) -> Markup:
         rows.append((name, f"{one['samples']:,.0f}", *estimate, *(f"{one[figure]:.1%}" for figure in others)))
     heading = ("Class", "Images", _FIGURES[main], "", "95% interval", *(_FIGURES[figure] for figure in others))
     cut = f" These are {len(rows):,} of {len(classes):,}; run.json has all." if len(rows) < len(classes) else ""
-    return joined(note(f"As the run scored them, the weakest first.{cut}"), long_table(heading, rows, "classes"))
+    terms = "Recall is how many of a class's images the model finds, and precision how many of its finds are right."
+    return joined(note(f"The weakest first, {source}.{cut} {terms}"), long_table(heading, rows, "classes"))
 
 
 def confusion(context: ReportContext) -> Markup:

@@ -16,9 +16,8 @@ from parfocal.models import portfolio
 from parfocal.models.building import build_network
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, leaves_the_choice, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
-from parfocal.tasks.common.search.probes import Probe
 from parfocal.tasks.common.search.trials import MOST_FOR_FROZEN, Describe, Trials
-from parfocal.training.setup.linear_probe import SAMPLES, Sample
+from parfocal.training.setup.linear_probe import SAMPLES, Probe, Sample
 from parfocal.training.setup.request import BuildRequest, R
 
 _MOST_CLASSES = 32
@@ -53,7 +52,9 @@ def _chosen(request: BuildRequest[R], splits: Splits, probe: Probe, describe: De
     trial, record = group.from_main(
         lambda: Trials(request, splits, sample, probe, describe, _image_side(splits.train)).run()
     )
-    log.info(f"Linear heads on frozen features, cross-validated on the training images:\n{columns(record.rows(), 4)}")
+    log.info(
+        f"Trying pretrained networks, with only their last layer fitted to the images:\n{columns(record.rows(), 4)}"
+    )
     request = replace(trial.candidate.request(request), search=record, known_features=trial.known)
     if (deadline := request.deadline) is None:
         if not trial.is_tuned and not asks_for_steps(asked):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,14 +13,6 @@ from parfocal.training.setup.linear_probe import Sample
 
 _PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
 _SHARPNESS = np.geomspace(1, 64, 13)
-
-
-class Probe(Protocol):
-    @property
-    def metric(self) -> Metric: ...
-
-    def __call__(self, sample: Sample, features: Tensor, seed: int) -> tuple[Floats, float]:
-        """Each image's error, where guessing gives up to about 1, and the metric to show."""
 
 
 class ClassProbe:

@@ -23,11 +23,10 @@ from parfocal.models.metadata import ModelMetadata
 from parfocal.tasks.common.search import comparison
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
-from parfocal.tasks.common.search.probes import Probe
 from parfocal.training.budget import seconds_per_image
 from parfocal.training.setup.crop_and_flip import starting_features
 from parfocal.training.setup.known_features import KnownFeatures
-from parfocal.training.setup.linear_probe import Sample
+from parfocal.training.setup.linear_probe import Probe, Sample
 from parfocal.training.setup.request import BuildRequest
 from parfocal.training.setup.search_record import SearchRecord, Tried
 
@@ -85,7 +84,7 @@ class Trials:
         luck = comparison.luck(expected, [one.errors for one in self.done], self.sample.folds(self._seed))
         # Only the sampled images had a part in the choice.
         luck = 1 + (luck - 1) * len(self.sample.images) / len(self.splits.train)
-        chosen.row.remark = "chosen, to be fine-tuned" if chosen.is_tuned else "chosen, and left frozen"
+        chosen.row.remark = "chosen, to be trained further" if chosen.is_tuned else "chosen, with no further training"
         return chosen, SearchRecord(metric=self.probe.metric, tried=self.rows, luck=luck)
 
     @property
