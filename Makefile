@@ -12,7 +12,7 @@ BENCH_RUN := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 # Without cached bytecode, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-litert sweep bench gpu-bundle gpu-check lint format docs
+.PHONY: install demo test test-slow test-litert sweep bench gpu-bundle gpu-check lint format docs site
 
 install: $(INSTALLED)
 
@@ -81,3 +81,7 @@ format: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python tools/write_recipe_reference.py
+
+# A link to a missing page or heading fails it.
+site: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
