@@ -286,12 +286,13 @@ def test_an_update_on_the_meta_device_neither_mixes_devices_nor_reads(network, o
     "settings",
     [
         TINY_DINO,
+        TINY_DINO | {"dino.version": 2},
         TINY_CNN | {"custom_task": "execution.user_code:MaskedImages"},
         TINY_FACES | {"custom_task": "execution.user_code:CountsThrice"},
         TINY_FACES | {"recognize.classes": 99, "recognize.sample_ratio": 0.2, "execution.centers.precision": "bf16"},
         TINY_FACES | {"optimizer": {"name": "sgd", "clip": 1.0}},
     ],
-    ids=["dino", "named tensors", "counted centres", "sampled centres", "all centres"],
+    ids=["dino", "dinov2", "named tensors", "counted centres", "sampled centres", "all centres"],
 )
 def test_nor_does_an_update_of_the_other_tasks(settings):
     bench = Bench(settings, ProcessGroup(torch.device("meta")))

@@ -15,21 +15,21 @@ from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata
-from parfocal.optim.optimizers import usual_rate
 from parfocal.tasks.dino.config import DinoRecipe
+from parfocal.tasks.dino.defaults import with_defaults
+from parfocal.tasks.dino.masked_network import add_version_2, check_maskable, patch_grid
+from parfocal.tasks.dino.masked_task import MaskedSelfDistillation
+from parfocal.tasks.dino.masks import PatchMasks
 from parfocal.tasks.dino.multi_crop import MultiCrop
 from parfocal.tasks.dino.network import DinoHead, add_head
 from parfocal.tasks.dino.task import SelfDistillation
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 _LOCAL_SHARE = 96 / 224
-_RATE_AT_BATCH_256 = 0.5
-"""Of the optimizer's usual rate, which gives the published 5e-4 for AdamW."""
-_FROM_PRETRAINED = 0.1
-_WEIGHT_DECAY = 0.04
 
 
 def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
+    request = with_defaults(request)
     recipe, preprocessing = request.recipe, request.preprocessing
     if recipe.quantization is not None:
         raise BadInputError("DINO trains in float. Leave `quantization` out, and use `parfocal quantize` on the run.")
@@ -37,20 +37,28 @@ def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
         raise BadInputError("evaluate.metric must be knn_top1 for DINO.")
     splits = with_caches(request.open_splits(), recipe, preprocessing)
     network, deployed_args = _backbone(request)
+    if recipe.dino.version == 2:
+        check_maskable(network, recipe.model.name)
     local_size = _local_size(recipe, network, preprocessing.size)
     if request.loads_weights:
         request.load_into(network, head_modules(network, 0), keep_head=False)
         log.info(f"Starting from {request.origin}.")
+        if not splits.val:
+            log.warning(
+                "Without labelled images, nothing checks that training improves on the starting weights. Name some in "
+                "data.val, and the run keeps the start unless k-NN accuracy is at least as high."
+            )
     with request.initialising("head"):
         width = output_width(network, recipe.model.name, preprocessing.shape)
         add_head(network, DinoHead(width, recipe.dino.head, recipe.dino.gelu))
         if recipe.dino.views.local_crops:
             local_size = _size_that_works(network, recipe, preprocessing, local_size, width)
+        masks = None
+        if recipe.dino.version == 2:
+            masks = PatchMasks(recipe.seed, patch_grid(network, preprocessing.shape), recipe.dino.mask_ratio)
+            add_version_2(network, recipe)
     freeze(network, recipe.model.freeze)
-    rate = usual_rate(recipe.optimizer) * _RATE_AT_BATCH_256 * recipe.train.batch / 256
-    rate *= 1 if recipe.model.pretrained is False else _FROM_PRETRAINED
     recipe = recipe.changed(
-        optimizer=autos(recipe.optimizer, lr=float(f"{rate:g}"), weight_decay=_WEIGHT_DECAY),
         evaluate=autos(recipe.evaluate, at_start=bool(splits.val)),
         dino={"views": recipe.dino.views.model_dump() | {"local_size": local_size}},
     )
@@ -59,7 +67,8 @@ def build_dino(request: BuildRequest[DinoRecipe]) -> BuiltTask:
     )
     clock = clock_of(recipe.train, len(splits.train))
     transform = MultiCrop(recipe.dino.views, recipe.augment, preprocessing, local_size, recipe.data.scaled_decode)
-    task = SelfDistillation(recipe, network, preprocessing, local_size, clock)
+    parts = recipe, network, preprocessing, local_size, clock
+    task = SelfDistillation(*parts) if masks is None else MaskedSelfDistillation(*parts, masks)
     return BuiltTask(recipe, splits, metadata, transform, task, clock)
 
 

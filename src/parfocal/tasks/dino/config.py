@@ -1,8 +1,8 @@
 """The recipe of DINO."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.augment import Jitter
@@ -18,8 +18,11 @@ from parfocal.config.sections.fields import (
     Probability,
     Range,
     Section,
+    Share,
     Text,
 )
+from parfocal.config.sections.optimization import Optimizer
+from parfocal.tasks.dino.earlier_recipes import in_todays_keys
 
 
 class ViewJitter(Jitter):
@@ -87,25 +90,44 @@ class Knn(Section):
 
 
 class Dino(Section):
+    version: Auto | Literal[1, 2] = "auto"
+    """`1`, or `2` for DINOv2's objective, which adds a loss on masked patches and KoLeo, and needs a ViT. `auto` is 2
+    from DINOv2's weights."""
     views: Views = Views()
     head: Head = Head()
+    freeze_backbone: Auto | Duration = "auto"
+    """How long the new heads are trained alone. `auto` is 20% from pretrained weights, else 0."""
     gelu: Literal["exact", "tanh"] = "exact"
     """`exact` or `tanh`, in the head and in a ViT."""
     drop_path: Momentum = 0.1
     """Stochastic depth in the student, unless `model.args.drop_path_rate` is set or the network has none."""
     student_temperature: Positive = 0.1
     """What the student's outputs are divided by."""
-    teacher_temperature: Positive = 0.04
-    """The same for the teacher's, once they are centred. Lower is sharper."""
+    teacher_temperature: Auto | Positive = "auto"
+    """The same for the teacher's, once they are centred. Lower is sharper. `auto` is 0.04, or 0.07 for version 2 from
+    scratch."""
     warmup_temperature: Positive = 0.04
     """The teacher's temperature in the first epoch."""
-    temperature_warmup: Duration = 0
-    """It rises once an epoch, and reaches `teacher_temperature` in the last epoch of this time."""
-    teacher_momentum: Probability = 0.996
-    """The share of its weights that the teacher keeps at each step. It rises to 1 on a cosine."""
+    temperature_warmup: Auto | Duration = "auto"
+    """It rises once an epoch, and reaches `teacher_temperature` in the last epoch of this time. `auto` is 0, or 30% for
+    version 2."""
+    teacher_momentum: Auto | Probability = "auto"
+    """The share of its weights that the teacher keeps at each step. It rises to 1 on a cosine. `auto` is 0.996, or
+    0.992 for version 2."""
     center_momentum: Probability = 0.9
     """The same for the centre, which follows the teacher's mean output."""
+    patch_weight: NonNegative = 1.0
+    """In version 2, the weight of the loss on masked patches."""
+    mask_ratio: AreaRange = (0.1, 0.5)
+    """In version 2, the share of the patches that are masked in one of an image's two global crops."""
+    koleo_weight: NonNegative = 0.1
+    """In version 2, the weight of KoLeo, which spreads the features of each group of `train.norm_batch` samples."""
     knn: Knn = Knn()
+
+
+class DinoOptimizer(Optimizer):
+    layer_decay: Auto | Share = "auto"  # type: ignore[assignment]
+    """Each layer's rate is this times that of the layer after it. `auto` is 0.9 for version 2 or pretrained weights."""
 
 
 class DinoRecipe(Recipe):
@@ -127,7 +149,13 @@ class DinoRecipe(Recipe):
     DATA_ROOTS = ("dino.knn.gallery",)
     SECTION_ACTS_ON_TRAINED = True
 
+    optimizer: DinoOptimizer = DinoOptimizer()
     dino: Dino = Dino()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_run(cls, tree: Any) -> Any:
+        return in_todays_keys(tree)
 
     def with_task_autos(self) -> Self:
         """Without labels, nothing can show that a crop is harmless."""

@@ -7,19 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from parfocal.config.recipe import Recipe
-from parfocal.config.sections.data import Data
+from parfocal.config.sections.data import SYNTHETIC, Data
 from parfocal.core.errors import BadInputError
-from parfocal.core.messages import log
+from parfocal.core.messages import log, quiet
 from parfocal.data.dataset import Dataset
-from parfocal.data.readers import find_splits, has_labels, open_dataset
+from parfocal.data.readers import find_splits, has_labels, is_table, open_dataset
 from parfocal.data.readers.objects import image_key
-from parfocal.data.splits.assignment import TEST, Assignment, Lineage
+from parfocal.data.splits.assignment import HELD_OUT, TEST, Assignment, Lineage
 from parfocal.data.splits.sampling import stratified_sample
 from parfocal.data.splits.sets import Splits, divided
 from parfocal.data.splits.splitter import divide, undivided
 from parfocal.data.splits.task_data import TaskData
 from parfocal.data.stores import Files
+from parfocal.models.weights.pretrained import is_hub_name
 from parfocal.tasks.dino.config import DinoRecipe, Knn
+
+_MOST_HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,30 @@ class DinoData(TaskData[DinoRecipe]):
 
     def own_validation(self, train: Path, val: Path | None) -> str | None:
         if val is not None and not has_labels(val, self.recipe.data):
-            log.info(f"{val} has no class folders or labels, so there is no k-NN accuracy.")
-            return None
-        return None if val is None else str(val)
+            log.info(f"{val} has no class folders or labels, so it gives no k-NN accuracy.")
+            val = None
+        return self._from_training_labels(train) if val is None else str(val)
 
     def check_test(self, images: Dataset) -> None:
         _check_classes(images)
 
     def open_for_check(self) -> Splits:
         return self.each_apart()
+
+    def _from_training_labels(self, train: Path) -> str | None:
+        """Pretrained weights can be made worse, so any labels that there are watch over them."""
+        model, data, stored = self.recipe.model, self.recipe.data, self.lineage.assignment
+        is_pretrained = is_hub_name(model.name) if model.pretrained == "auto" else model.pretrained is not False
+        began_without = self.lineage.is_seeded or (stored is not None and HELD_OUT not in stored.parts)
+        if not is_pretrained or began_without or data.multi_label is True or data.train == SYNTHETIC:
+            return None
+        with quiet():  # they are read again
+            images = self.reader().read(str(train), needs_labels=False)
+        if len(images.classes) < 2 or images.label_sets is not None:
+            return None
+        # Each image can be matched with all others where they are few. A table would give only its rows for `val`.
+        share = self.recipe.dino.knn.gallery_samples / len(images)
+        return str(train) if share >= 1 and not is_table(str(train)) else f"{min(share, _MOST_HELD_OUT):.9f}"
 
     def _queries(self, name: str, images: Dataset, train: Dataset) -> Queries:
         gallery = choose_gallery(self.recipe.dino.knn, train, images, self.recipe.seed, self.recipe.data)

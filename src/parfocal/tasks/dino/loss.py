@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from parfocal.config.durations import Clock
+from parfocal.config.sections.fields import decided
 from parfocal.tasks.dino.config import Dino
 
 
@@ -22,11 +23,20 @@ def cross_view_loss(global_views: Tensor, local_views: Tensor | None, targets: T
     return by_teacher_view.sum(0) / (2 * (len(normalisers) - 1))
 
 
+def patch_loss(outputs: Tensor, targets: Tensor, is_counted: Tensor, temperature: float) -> Tensor:
+    """Per sample: the mean cross-entropy of its counted patches. The first two are (samples, slots, prototypes)."""
+    scaled = outputs / temperature
+    entropies = scaled.logsumexp(2) - (targets * scaled).sum(2)
+    return (entropies * is_counted).sum(1) / is_counted.sum(1)
+
+
 def teacher_temperature(settings: Dino, clock: Clock, step: int) -> float:
     epochs, epoch = round(clock.steps(settings.temperature_warmup) / clock.epoch), step // clock.epoch
     progress = 1.0 if epoch >= epochs else epoch / max(1, epochs - 1)
-    return settings.warmup_temperature + (settings.teacher_temperature - settings.warmup_temperature) * progress
+    final: float = decided(settings.teacher_temperature)
+    return settings.warmup_temperature + (final - settings.warmup_temperature) * progress
 
 
 def teacher_momentum(settings: Dino, clock: Clock, step: int) -> float:
-    return 1 - (1 - settings.teacher_momentum) * (1 + math.cos(math.pi * step / max(1, clock.total))) / 2
+    first: float = decided(settings.teacher_momentum)
+    return 1 - (1 - first) * (1 + math.cos(math.pi * step / max(1, clock.total))) / 2

@@ -11,7 +11,14 @@ from torch.nn import functional
 from parfocal.models.heads import append_module
 from parfocal.tasks.dino.config import Head
 
-HEAD = "dino_head"
+HEAD, PATCH_HEAD, MASK, KOLEO = "dino_head", "dino_patch_head", "dino_mask", "dino_koleo"
+ADDED = "dino_*"
+"""The pattern of them all."""
+
+
+def is_added(name: str) -> bool:
+    """Whether this tensor is the task's, and not the backbone's."""
+    return name.partition(".")[0] in (HEAD, PATCH_HEAD, MASK, KOLEO)
 
 
 class Projection(nn.Module):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.config.durations import Clock
-from parfocal.core.contracts import Batch, EmaModel, Images, Loss, Pass, Runner, Scores, Task
-from parfocal.core.patterns import is_inside
+from parfocal.core.contracts import Batch, EmaModel, Images, Loss, Pass, Runner, Scores, Task, Tensors, first_tensor
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.freeze import batch_norms
@@ -16,7 +15,7 @@ from parfocal.tasks.dino.collapse import CollapseWatch, collapse_metrics, teache
 from parfocal.tasks.dino.config import DinoRecipe
 from parfocal.tasks.dino.knn import KnnScoring
 from parfocal.tasks.dino.loss import cross_view_loss, teacher_momentum, teacher_temperature
-from parfocal.tasks.dino.network import HEAD
+from parfocal.tasks.dino.network import Projection, Prototypes, is_added
 
 TEACHER = "teacher"
 _STEPS_TO_SETTLE = 200
@@ -37,33 +36,39 @@ class SelfDistillation(Task):
         locals_ = [Pass(views=count, first_view=2)] if (count := recipe.dino.views.local_crops) else []
         self.passes = (Pass(views=2), *locals_, Pass(TEACHER, views=2))
         self._shapes = [
-            preprocessing.shape,
-            *[(preprocessing.channels, *local_size)] * len(locals_),
-            preprocessing.shape,
+            (2, preprocessing.shape),
+            *[(count, (preprocessing.channels, *local_size))] * len(locals_),
+            (2, preprocessing.shape),
         ]
-        self._last_layer = [name for name, _ in network.named_parameters() if is_inside(name, f"{HEAD}.last_layer")]
+        self._backbone = [name for name, _ in network.named_parameters() if not is_added(name)]
+        heads = {name: part for name, part in network.named_modules() if isinstance(part, Projection | Prototypes)}
+        self._last_layers = [
+            name
+            for layer, part in heads.items()
+            if isinstance(part, Prototypes)
+            for name, _ in part.named_parameters(layer)
+        ]
         settled = max(_STEPS_TO_SETTLE, clock.steps(recipe.schedule.warmup), clock.steps(recipe.dino.head.freeze))
         self._watch = CollapseWatch(settled)
 
         self.network = network
         # The teacher has no dropout or stochastic depth, but takes BatchNorm statistics from its own batches.
-        training = (f"{HEAD}.mlp", f"{HEAD}.last_layer", *batch_norms(network))
+        training = (*heads, *batch_norms(network))
         self.ema_models = {TEACHER: EmaModel(partial(teacher_momentum, recipe.dino, clock), "own", training)}
         self.candidates, self.metric = (TEACHER,), "knn_top1"
         self.state = {"center": torch.zeros(recipe.dino.head.outputs)}
 
-    def example_inputs(self, samples: int) -> Sequence[Tensor]:
-        return [torch.zeros(samples * one.views, *shape) for one, shape in zip(self.passes, self._shapes, strict=True)]
+    def example_inputs(self, samples: int) -> Sequence[Tensors]:
+        return [torch.zeros(samples * views, *shape) for views, shape in self._shapes]
 
-    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensor]:
+    def inputs(self, batch: Batch, rows: range) -> Sequence[Tensors]:
         views = [view[batch.local(rows)] for view in batch.images]
         global_views = self._normalize(torch.cat(views[:2]))
         return (global_views, *([self._normalize(torch.cat(views[2:]))] if views[2:] else []), global_views)
 
-    def loss(self, outputs: Sequence[Tensor], batch: Batch, rows: range) -> Loss:
-        global_views, *local_views, teacher = (output.unflatten(0, (-1, len(rows))) for output in outputs)
-        temperature = teacher_temperature(self._settings, self._clock, batch.step)
-        targets = ((teacher - self.state["center"]) / temperature).softmax(2)
+    def loss(self, outputs: Sequence[Tensors], batch: Batch, rows: range) -> Loss:
+        global_views, *local_views, teacher = (first_tensor(output).unflatten(0, (-1, len(rows))) for output in outputs)
+        targets = self._targets(teacher, self.state["center"], batch.step)
         losses = cross_view_loss(
             global_views, next(iter(local_views), None), targets, self._settings.student_temperature
         )
@@ -79,10 +84,14 @@ class SelfDistillation(Task):
         return self._watch.warnings(step, figures)
 
     def frozen(self, step: int) -> Sequence[str]:
-        return self._last_layer if step < self._clock.steps(self._settings.head.freeze) else ()
+        parts = (self._backbone, self._settings.freeze_backbone), (self._last_layers, self._settings.head.freeze)
+        return [name for names, until in parts if step < self._clock.steps(until) for name in names]
 
     def is_deployed(self, name: str) -> bool:
-        return not is_inside(name, HEAD)
+        return not is_added(name)
 
     def evaluate(self, runner: Runner, images: Images, title: str) -> Scores:
         return KnnScoring(self._settings.knn)(runner, images, title)
+
+    def _targets(self, teacher: Tensor, center: Tensor, step: int) -> Tensor:
+        return (teacher - center).div_(teacher_temperature(self._settings, self._clock, step)).softmax(2)
