@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 
 import parfocal
 
 from support import TINY_CNN, TINY_FACES, TINY_RESNET, TINY_VIT, VIT_SHAPE
-from support.ranks import Align, on_ranks
+from support.ranks import Align, align_in_fp64, on_ranks
 
 FULL = {"train.batch_size": 24, "train.norm_batch": 4, "augment.mixup": 0.8, "ema": 0.99, "optimizer.clip": 1.0}
 VIT, RESNET = TINY_VIT | FULL, TINY_RESNET | FULL
@@ -181,3 +183,9 @@ def test_centres_in_bf16_can_be_compared_in_fp64(monkeypatch):
     assert (
         parfocal.align("synthetic", TINY_FACES | {"execution.centers.precision": "bf16"}, updates=1).precision == "fp64"
     )
+
+
+@pytest.mark.slow
+def test_sharded_stages_can_be_compared_in_fp64():
+    result = on_ranks(4, {"fp64": partial(align_in_fp64, VIT | execution(pipeline=2, shard=True))})["fp64"]
+    assert (result.aligned, result.precision) == (True, "fp64")

@@ -65,6 +65,11 @@ class Align:
             return AlignmentJob(load_recipe("synthetic", self.overrides), self.updates)(process_group)
 
 
+def align_in_fp64(overrides, process_group):
+    with mock.patch("parfocal.alignment.job._may_be_rounding", return_value=True):
+        return Align(overrides, updates=1)(process_group)
+
+
 def _dropped_stage(backward, executor, batch):
     pending = backward(executor, batch)
     if executor.mesh.is_first:

@@ -19,7 +19,8 @@ def shard(root: Root, mesh: Mesh, *, trained: bool) -> None:
     network = root.network
     # FSDP wants one type in each unit, so modules stored in another are units of their own.
     usual = mesh.layout.precision.weight_dtype if trained else torch.float32
-    odd = [m for m in network.modules() if any(p.dtype != usual for p in m.parameters(recurse=False))]
+    types = (usual, torch.float64)  # `align` may have widened all weights alike
+    odd = [m for m in network.modules() if any(p.dtype not in types for p in m.parameters(recurse=False))]
     blocks = [network.get_submodule(name) for name in mesh.layout.blocks]
     units = [m for m in reversed(list(network.modules())) if m in {*odd, *blocks} and list(m.parameters())]
     policy = MixedPrecisionPolicy(reduce_dtype=_gradient_dtype(mesh), cast_forward_inputs=False)
