@@ -16,3 +16,4 @@ optimizer:
 schedule:
   - {kind: linear, end: 10 epochs - 1, start: 0, final: 1}
   - {kind: cosine, begin: 10 epochs, final_value: 1e-6}
+dino: {version: 1}
