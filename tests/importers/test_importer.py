@@ -145,7 +145,7 @@ def test_a_graphcore_recipe_is_picked_by_name_and_translated():
     with pytest.raises(BadInputError, match="tiny_pod16, plain"):
         parfocal.convert(file := written("configs.yml", GRAPHCORE))
     recipe = native(f"{file}:tiny_pod16")
-    assert (recipe.task, recipe.train.batch_size, recipe.optimizer.eps) == ("dino", 12, 1e-5)
+    assert (recipe.task, recipe.dino.version, recipe.train.batch_size, recipe.optimizer.eps) == ("dino", 1, 12, 1e-5)
     assert recipe.execution.pipeline == ("blocks.1", "dino_head.last_layer")
     assert (recipe.execution.precision, recipe.execution.half.weights) == ("fp16", False)
     assert native(f"{file}:plain").execution.pipeline == ()

@@ -56,6 +56,7 @@ def translate(config: Table, recipe: Translation) -> None:
     recipe.keys |= {ours: config.get(theirs) for theirs, ours in _PLAIN_KEYS.items()}
     recipe.set(
         "dino",
+        version=1,
         gelu=config.choice("gelu_type", {"erf": "exact", "tanh": "tanh"}, "erf"),
         temperature_warmup=epochs(config.get("warmup_teacher_temp_epochs", 0)),
     )
