@@ -108,6 +108,12 @@ def test_the_labels_of_the_training_images_keep_a_wrecked_backbone_from_being_de
     before, after = (entry["metrics"]["knn_top1"] for entry in logged(result.run, "eval"))
     assert result.metrics["knn_top1"] == before > after
     assert_identical(load_file(result.run / "model.safetensors"), published)
+    assert (result.estimate, "matched with each other" in result.no_estimate) == (None, True)
+
+
+def test_check_does_not_take_those_images_for_a_leak(photos):
+    shutil.copytree(photos / "train", "own")
+    assert parfocal.check("own", FROM_FILE) == parfocal.check("own", FROM_FILE | {"data.val": 0})
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,9 @@ class DinoData(TaskData[DinoRecipe]):
         _check_classes(images)
 
     def open_for_check(self) -> Splits:
-        return self.each_apart()
+        splits = self.each_apart()
+        own = _same_as(splits.train, splits.val)
+        return replace(splits, val={name: images for name, images in splits.val.items() if name not in own})
 
     def _from_training_labels(self, train: Path) -> str | None:
         """Pretrained weights can be made worse, so any labels that there are watch over them."""
@@ -113,7 +115,12 @@ def _check_classes(images: Dataset) -> None:
 
 def _divide(train: Dataset, given: Mapping[str, Dataset], recipe: Recipe, lineage: Lineage, request: str) -> Assignment:
     """Validating on the training images is sound here, as the gallery never holds the queries."""
-    own = {name for name, images in given.items() if images.fingerprint() == train.fingerprint()}
+    own = _same_as(train, given)
     assignment = divide(train, {name: given[name] for name in given if name not in own}, recipe, lineage, request)
     whole = undivided(train, given, recipe, lineage, request)
-    return replace(assignment, parts=dict(whole.parts) | dict(assignment.parts))
+    leaks = dict.fromkeys(own, "the training images are matched with each other, and near-duplicates flatter that")
+    return replace(assignment, parts={**whole.parts, **assignment.parts}, leaks={**assignment.leaks, **leaks})
+
+
+def _same_as(train: Dataset, sets: Mapping[str, Dataset]) -> list[str]:
+    return [name for name, images in sets.items() if images.fingerprint() == train.fingerprint()]

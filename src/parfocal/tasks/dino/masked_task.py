@@ -36,8 +36,9 @@ class MaskedSelfDistillation(SelfDistillation):
 
     def example_inputs(self, samples: int) -> Sequence[Tensors]:
         global_views, *local_views, _ = map(first_tensor, super().example_inputs(samples))
+        masked, whole = global_views.chunk(2)
         patches = torch.zeros(samples, self._masks.slots, dtype=torch.int64)
-        return self._by_pass(*global_views.chunk(2), local_views, patches, torch.zeros(samples, 1))
+        return self._by_pass(masked, whole, local_views, patches, torch.zeros(samples, 1))
 
     def inputs(self, batch: Batch, rows: range) -> Sequence[Tensors]:
         first, second, *others = (view[batch.local(rows)] for view in batch.images)
