@@ -15,7 +15,6 @@ START = ["task=dino", "model.name=vit_small_patch14_dinov2", "model.pretrained=t
 RUNS = {
     "start": ["train.steps=0"],
     "default": [],
-    "version-1": ["dino.version=1"],
     "unguarded": ["dino.freeze_backbone=0", "optimizer.layer_decay=1", "optimizer.lr=5e-4"],
 }
 
