@@ -91,6 +91,11 @@ def test_weight_decay_follows_its_own_schedule():
     assert [bench.assembly.optimization.weight_decay(step) for step in (0, 5)] == pytest.approx([0.1, 0.2])
 
 
+def test_a_layer_decay_that_no_task_chooses_is_none():
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    assert {one.lr for one in parameter_scales(network, Optimizer(layer_decay="auto")).values()} == {1}
+
+
 def test_layer_decay_matches_timm():
     network = timm.create_model("vit_tiny_patch16_224", **VIT_SHAPE)
     groups = param_groups_layer_decay(network, 1.0, network.no_weight_decay(), layer_decay=0.5)

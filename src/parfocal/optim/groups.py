@@ -33,7 +33,7 @@ def parameter_scales(network: nn.Module, settings: Optimizer, *, wildcards: bool
             lr |= dict.fromkeys(covered, rule.lr_scale)
         if rule.decay_scale is not None:
             decay |= dict.fromkeys(covered, rule.decay_scale)
-    if settings.layer_decay < 1:
+    if settings.layer_decay != "auto" and settings.layer_decay < 1:
         depths = _depths(network)
         last = max(depths.values())
         lr = {name: scale * settings.layer_decay ** (last - depths[name]) for name, scale in lr.items()}

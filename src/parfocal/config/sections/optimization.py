@@ -69,8 +69,8 @@ class Optimizer(Section):
     """Parameters without weight decay. `auto` is biases, norms and what the model itself exempts; `[]` is none."""
     rules: Several[Rule] = ()
     """Multipliers by name. For each multiplier, the first rule that covers a parameter and sets it wins."""
-    layer_decay: Share = 1.0
-    """Each layer's rate is this times that of the layer after it."""
+    layer_decay: Auto | Share = 1.0
+    """Each layer's rate is this times that of the layer after it. `auto` is 1, unless the task chooses."""
     clip: Clip = Clip()
 
     @property
