@@ -18,10 +18,8 @@ from parfocal.config.sections.fields import (
     Probability,
     Range,
     Section,
-    Share,
     Text,
 )
-from parfocal.config.sections.optimization import Optimizer
 from parfocal.tasks.dino.earlier_recipes import in_todays_keys
 
 
@@ -125,14 +123,9 @@ class Dino(Section):
     knn: Knn = Knn()
 
 
-class DinoOptimizer(Optimizer):
-    layer_decay: Auto | Share = "auto"  # type: ignore[assignment]
-    """Each layer's rate is this times that of the layer after it. `auto` is 0.9 for version 2 or pretrained weights."""
-
-
 class DinoRecipe(Recipe):
     DEFAULTS: ClassVar = {
-        "optimizer": {"clip": {"norm": 3.0, "scope": "tensor"}},
+        "optimizer": {"layer_decay": "auto", "clip": {"norm": 3.0, "scope": "tensor"}},
         "schedule": {"warmup": "10%", "warmup_start": 0.0, "final_value": 1e-6},
         "weight_decay_schedule": {"kind": "cosine", "final": 10.0},
         "evaluate": {"every": "10%", "metric": "knn_top1"},
@@ -149,7 +142,6 @@ class DinoRecipe(Recipe):
     DATA_ROOTS = ("dino.knn.gallery",)
     SECTION_ACTS_ON_TRAINED = True
 
-    optimizer: DinoOptimizer = DinoOptimizer()
     dino: Dino = Dino()
 
     @model_validator(mode="before")

@@ -20,7 +20,7 @@ def in_todays_keys(tree: Any) -> Any:
     if all(reduce(_inside, key.split("."), tree) != "auto" for key in _DECIDED_BY_A_RUN):
         return {**tree, "dino": {"version": 1, "freeze_backbone": 0, **own}}
     return dict(tree) | {
-        name: {key: value for key, value in tree[name].items() if (key, value) not in defaults.items()}
+        name: {key: "auto" if (key, value) in defaults.items() else value for key, value in tree[name].items()}
         for name, defaults in _EARLIER_DEFAULTS.items()
         if isinstance(tree.get(name), Mapping)
     }
