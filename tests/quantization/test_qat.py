@@ -45,6 +45,11 @@ def test_from_a_float_run_to_a_file_that_scores_alike(run, photos, messages):
     assert load_file(floated.run / "model.safetensors").keys() == load_file(run.run / "model.safetensors").keys()
 
 
+def test_a_deep_network_can_be_copied_for_its_average():
+    settings = {"model.name": "mobilenetv3_large_100", "model.args": {}, "data.size": 32, "ema": 0.9}
+    assert moved(Bench(TINY_CNN | AWARE | settings).change(), "conv_stem")
+
+
 def test_it_learns_from_scratch(photos):
     settings = TINY_CNN | AWARE | {"train.epochs": 8, "optimizer.lr": 0.02, "quantization.weight_bits": 3}
     assert parfocal.train(photos, settings).metrics["top1"] > 0.9

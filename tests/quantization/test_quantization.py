@@ -109,7 +109,8 @@ def test_bits_and_storage(run, settings, opset, dtype, most, command):
     )
     assert code == 0, errors
     assert (code, onnx.load("q.onnx").opset_import[0].version) == (0, opset or 21)
-    assert all(word in output for word in ("top1", "agreement", "Integer operators", "Layers in float: none"))
+    assert all(word in output for word in ("Accuracy", "agreement", "Size"))
+    assert "Top-5" not in output
     onnx.checker.check_model("q.onnx", full_check=True)
     for values, _, zero in weights_in("q.onnx"):
         assert (values.dtype, zero.any()) == (dtype, False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from parfocal.core.errors import some_of
@@ -115,31 +115,27 @@ def _wrote(result: results.ExportResult | QuantizeResult) -> str:
 
 
 def quantization(result: QuantizeResult) -> str:
-    named = {name: metric_named(task_spec(result.task).metrics, name) for name in result.float}
+    """What to decide on. The report and `--json` also have the operators, the noise and each layer."""
+    named = {name: metric_named(result.metric_info, name) for name in result.float}
     rows: list[Sequence[str]] = [
-        (name, one.text(result.float[name], 2), one.text(result.quantized[name], 2)) for name, one in named.items()
+        (one.title, one.text(result.float[name]), one.text(result.quantized[name]))
+        for name, one in named.items()
+        if not one.is_trivial
     ]
-    rows.append(("size", *map(_size, result.size.values())))
-    rows.append(("one image, one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
-    speed, error = result.latency["float"] / result.latency["quantized"], result.simulation["max_abs_error"]
+    rows.append(("Size", *map(_size, result.size.values())))
+    rows.append(("One image, on one thread", *(f"{time:,.2f} ms" for time in result.latency.values())))
+    speed = result.latency["float"] / result.latency["quantized"]
     pace = f"{speed:.2f} times as fast as" if speed > 1 else f"SLOWER, by {1 / speed:.2f} times, than"
     caveat = ", which says nothing of a GPU" if result.target == "tensorrt" else ""
-    sensitive = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in result.sensitivity.items()]
-    return "\n".join(
-        [
-            f"On this machine the file is {pace} float{caveat}.",
-            columns([(f"in {RUNTIMES[str(result.verified_in)]}", "float", result.profile), *rows]),
-            "",
-            f"On {result.samples:,} images its agreement with float is {result.agreement:.2%} ({result.sqnr:.1f} dB).",
-            "It matches the simulation "
-            + (f"within {error:.1e} ({result.simulation['sqnr']:.0f} dB)." if error else "exactly."),
-            f"Integer operators: {_counted(result.integer_operators)}.",
-            f"Float operators: {_counted(result.float_operators)}.",
-            f"Layers in float: {', '.join(result.float_layers) or 'none'}.",
-            f"Most sensitive: {', '.join(sensitive[:3])}.",
-            _wrote(result),
-        ]
-    )
+    kept = f"Layers that stay in float: {some_of(result.float_layers)}." if result.float_layers else ""
+    lines = [
+        f"On this machine the file is {pace} float{caveat}.",
+        f"On {result.samples:,} images its agreement with the float model is {result.agreement:.1%}.",
+        kept,
+        _wrote(result),
+    ]
+    table = columns([(f"In {RUNTIMES[str(result.verified_in)]}", "Float", "Integer"), *rows])
+    return "\n".join([table, "", *filter(None, lines)])
 
 
 def conversion(result: ConvertResult) -> str:
@@ -255,10 +251,6 @@ def _headline(one: Headline) -> str:
         return f"{one.run}: no scores"
     interval = f" (95% interval: {' to '.join(metric.text(end, 2) for end in one.interval)})" if one.interval else ""
     return f"{one.run}: {one.metric} {metric.text(one.value, 2)}{interval}"
-
-
-def _counted(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
 
 def _size(count: int) -> str:

@@ -3,7 +3,7 @@
 import builtins
 import tempfile
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from parfocal.core.errors import BadInputError, RunFailedError, some_of
 from parfocal.core.io.files import write_json
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
-from parfocal.core.metrics import metric_named
+from parfocal.core.metrics import Metrics, metric_named
 from parfocal.exports import accuracy_budget
 from parfocal.exports.comparison import FloatComparison, Verdict, calibration_pool
 from parfocal.exports.costs import latencies, size_on_disk
 from parfocal.exports.targets.target import Target
 from parfocal.exports.verification import Model, verify_export
 from parfocal.exports.writer import CaptureError, opset_of
+from parfocal.inference.evaluator import evaluator_of
 from parfocal.inference.source import ModelSource
 from parfocal.models.memory_format import to_channels_last
 from parfocal.models.metadata import ModelMetadata
@@ -68,6 +69,7 @@ class QuantizeResult:
     target: str = "onnxruntime"
     verified_in: str | None = "onnxruntime"
     """The runtime that ran the file, in which all this was measured."""
+    metric_info: Metrics = field(default_factory=dict, repr=False)
 
 
 class QuantizationJob:
@@ -114,8 +116,10 @@ class QuantizationJob:
                 self._source.settings.task,
                 target.name,
                 target.verified_in,
+                evaluator_of(self._source).metrics if self._float_metrics else {},
             )
-            write_json(findings_file(trial), {"version": FINDINGS_VERSION} | asdict(result) | {"path": trial.name})
+            findings = {key: value for key, value in asdict(result).items() if key != "metric_info"}
+            write_json(findings_file(trial), {"version": FINDINGS_VERSION} | findings | {"path": trial.name})
         return result
 
     def _write_float(self, path: Path) -> Model:

@@ -48,6 +48,10 @@ class Operation:
     weight_shape: tuple[int, ...] = ()
     groups: int = 1
 
+    def __deepcopy__(self, _: object) -> "Operation":
+        """It never changes once it is traced, and a copy would recurse as deep as the network is."""
+        return self
+
     @property
     def only_user(self) -> "Operation | None":
         return self.users[0] if len(self.users) == 1 else None

@@ -159,7 +159,7 @@ class Calibrator:
             errors.append(outputs - expected)
         kept = asked is True or fidelity.sqnr > self.sqnr
         self._steps.append(Step(name, fidelity.sqnr, kept))
-        log.info(f"{name}: {fidelity.sqnr:.1f} dB{'' if kept else ', so it is undone'}")
+        log.info(f"Trying {name}: {fidelity.sqnr:.1f} dB of signal to noise{'' if kept else ', which is no gain'}.")
         if kept:
             self._errors = torch.cat(errors)
             return

@@ -19,5 +19,6 @@ TASK = TaskSpec(
     metrics=METRICS,
     evaluator=DinoEvaluator,
     report=DinoReport,
+    use="train LABELLED_IMAGES model.pretrained={run}",
     trial=lambda _: ("synthetic", SMALL_VIT | {"dino": {"views": {"local_crops": 2}, "head": {"outputs": 64}}}),
 )
