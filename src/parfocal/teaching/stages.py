@@ -84,8 +84,8 @@ def _checked(job: TrainingJob) -> tuple[Recipe, int, str] | None:
     device = find_device(student.execution.device, 1)
     with quiet():
         assembly = assemble(student, trust_code=job.trust_code, download=False, process_group=ProcessGroup(device))
-        size = torchrun_size() or student.execution.processes
         if not launched_by_torchrun():
+            size = student.execution.processes
             assembly.layout(ProcessGroup(device, size=size, host_size=size))
     splits = assembly.splits
     assert splits.unlabelled is not None
@@ -98,8 +98,9 @@ def _trained(role: str, student: TrainingJob, recipe: Recipe, folder: RunFolder)
     now, execution = time.time(), recipe.execution
     deadline = now + _SHARE_OF_TIME * (student.deadline - now) if student.deadline and recipe.train.budget else None
     batch = _SMALLEST_BATCH if recipe.train.batch_size == "auto" else recipe.train.batch_size
-    # The student's processes may be the stages of a pipeline, and of a number that cannot share this batch.
-    is_shared = not batch % (torchrun_size() or execution.processes) or execution == student.requested.execution
+    # The number of processes suits the student's batch and stages, and need not divide another batch.
+    is_alike = (execution, recipe.train.batch_size) == (student.requested.execution, student.requested.train.batch_size)
+    is_shared = is_alike or not batch % (torchrun_size() or execution.processes)
     recipe = recipe if is_shared else recipe.changed(execution={"processes": 1})
     job = TrainingJob(recipe, folder, True, student.trust_code, None, deadline, seen=seen_by_sources(student.requested))
     if is_shared or not launched_by_torchrun():
