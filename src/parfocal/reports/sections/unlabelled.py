@@ -22,7 +22,7 @@ def teacher_and_student(run: History) -> Markup:
     heading, *rows = teaching.rows(metric_of(run))
     places = "; ".join(f"the {one.role} is {one.model}" for one in teaching.models if one.model)
     return joined(
-        table(heading, rows, "text"),
+        table(heading, rows),
         note(f"The student learned from the labelled images, and from the teacher's answers for {teaching.summary()}"),
         note(f"The latency is for one image in ONNX Runtime, on the CPU that trained. In the run's folder, {places}."),
     )

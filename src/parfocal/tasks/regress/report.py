@@ -1,13 +1,14 @@
 """The sections of a regression model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import numpy as np
 from markupsafe import Markup
 
+from parfocal.core.metrics import Metrics
 from parfocal.data.dataset import Floats
 from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
@@ -27,6 +28,11 @@ _WORST = 18
 
 
 class RegressReport(TaskReport):
+    @property
+    def metrics(self) -> Metrics:
+        """The median's errors are the same for every model, and stand beside the targets."""
+        return {name: replace(one, is_trivial=name.startswith("baseline_")) for name, one in super().metrics.items()}
+
     def sections(self, context: ReportContext) -> Makers:
         return {
             "Targets": self._targets,
