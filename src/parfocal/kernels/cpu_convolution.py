@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from parfocal.kernels.activations import IDENTITY, Activation
 from parfocal.kernels.convolution_gradients import Geometry
+from parfocal.kernels.cpu_half import is_slow
 from parfocal.kernels.cpu_linear import has_onednn
 from parfocal.kernels.forward import replace_forward
 from parfocal.models.stock import are_plain, is_exactly
@@ -61,7 +62,7 @@ def _convolved(
     geometry: Geometry, activation: Activation, images: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     stride, padding, dilation, groups = geometry.arguments
-    if images.dtype == torch.float64 or not has_onednn():
+    if images.dtype == torch.float64 or not has_onednn() or is_slow(images.device, images.dtype):
         return activation.function(functional.conv2d(images, weight, bias, *geometry.arguments), inplace=True)
     fused = torch.ops.mkldnn._convolution_pointwise
     return fused(images, weight, bias, padding, stride, dilation, groups, *activation.in_onednn, "")  # type: ignore[no-any-return]
