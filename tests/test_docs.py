@@ -56,7 +56,7 @@ def test_recipes_resolve(page, monkeypatch):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https)([^)#]+)#?([^)]*)\)", PAGES[page].read_text()):
         headings = re.findall(r"^#+ (.*)", (PAGES[page].parent / target).read_text(errors="ignore"), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
 
 
 def test_the_recipe_reference_is_up_to_date():

@@ -40,7 +40,7 @@ def test_its_task_trains_resumes_evaluates_predicts_exports_and_aligns(photos, c
     parfocal.train(photos, settings | {"train.stop_at": 2, "log.report": True}, output="run")
     result = parfocal.train("run", ["train.stop_at=null"], resume=True)
     assert 0 < result.estimate.low < result.estimate.value < result.estimate.high < 0.2
-    assert "Mean error to expect on new data" in result.report.read_text()
+    assert "Mean error to expect on new images" in result.report.read_text()
     exported = parfocal.export("run").path
     assert parfocal.eval(exported, photos / "val").metrics == pytest.approx(result.metrics, rel=1e-3)
     assert float(command("predict", exported, photos / "val/red/0.jpg")[1].split()[1]) == pytest.approx(0.4, abs=0.2)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -237,7 +238,6 @@ def test_a_run_that_waits_for_data_says_so_in_each_line_and_at_the_end(photos, m
     parfocal.train(photos, TINY_CNN | {"augment.custom": slow, "train.steps": 3, "data.workers": 0})
     lines = [message for message in messages if message.startswith("training")]
     assert ["of the time waiting" in line for line in lines] == [True] * 3
-    assert [line.split(": loss")[0] for line in lines] == [
-        f"training {n}/3  at {m}" for n, m in ((1, 1), (2, 1), (3, 3))
-    ]
+    steps, losses = zip(*(re.findall(r"training (\d)/3  loss (\S+)", line)[0] for line in lines), strict=True)
+    assert (steps, len(set(losses))) == (("1", "2", "3"), 3)
     assert "raise data.workers from 0" in messages[-1]

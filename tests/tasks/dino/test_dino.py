@@ -53,7 +53,7 @@ def test_a_backbone_embeds_exports_is_probed_and_starts_a_classifier(backbone, p
 def test_knn_is_shown_beside_the_untrained_figure(photos, messages):
     result = parfocal.train(photos, DINO_CNN | {"train.steps": 2, "evaluate.every": 2})
     assert [entry["step"] for entry in logged(result.run, "eval")] == [0, 2]
-    assert any("at step 0)" in message for message in messages)
+    assert any("before training)" in message for message in messages)
     assert result.metrics["knn_top1"] == max(entry["metrics"]["knn_top1"] for entry in logged(result.run, "eval"))
     assert logged(result.run, "train")[0].keys() >= {"teacher_entropy", "feature_spread"}
 
