@@ -14,6 +14,9 @@ from PIL import Image
 import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
+from parfocal.data.splits.locator import locate_splits
+from parfocal.data.splits.task_data import task_data
+from parfocal.data.splits.unlabelled import Screening, open_unlabelled
 from parfocal.teaching import labelling
 from parfocal.training.setup.pseudo_labels import PseudoLabels
 
@@ -64,6 +67,15 @@ def _untimed(request, monkeypatch):
 def pseudo_labels(run, folder):
     found, names = PseudoLabels.read(Path(run, "pseudo_labels.npz")), sorted(one.name for one in Path(folder).iterdir())
     return {names[index]: target for index, target in zip(found.indices, found.targets, strict=True)}
+
+
+def screened(data, settings):
+    recipe = load_recipe(data, settings | {"data.unlabelled": "more"})
+    recipe = recipe.changed(data=locate_splits(recipe))
+    splits = task_data(recipe).open()
+    images = open_unlabelled(recipe.data, splits.train, (16, 16))
+    flags = Screening.of(images, splits, recipe.data.group).is_scored
+    return sorted(Path(images.name(index)).name for index in np.flatnonzero(flags))
 
 
 def test_the_three_models_are_scored_timed_and_reported(photos, more, taught, command):
@@ -165,6 +177,58 @@ def test_images_of_a_scored_patient_are_left_out(more, taught):
     assert "patient7_later.jpg" not in pseudo_labels(result.run, "more")
 
 
+@pytest.mark.parametrize("group", ["auto", "folder"])
+def test_images_in_the_folder_of_a_scored_group_are_left_out(more, group):
+    for split, first in (("train", 0), ("val", 8)):
+        for file in list(write_photos(Path("data", split), per_class=8, seed=len(split)).glob("*/*")):
+            (file.parent / f"P{first + int(file.stem) // 2}").mkdir(exist_ok=True)
+            file.rename(file.parent / f"P{first + int(file.stem) // 2}" / file.name)
+    for number, folder in enumerate(["P1", "P9", "red/P8", "other/P77"]):
+        Path("more", folder).mkdir(parents=True)
+        shutil.copy(more / f"red-{number}.jpg", Path("more", folder))
+    assert screened("data", {"data.group": group}) == ["red-1.jpg", "red-2.jpg"]
+
+
+def test_the_other_frames_of_a_scored_burst_are_left_out():
+    def shots(seed, count):
+        coarse = np.random.RandomState(seed).randint(256, size=(14, 14, 3), dtype=np.uint8)
+        scene = Image.fromarray(coarse).resize((140, 140), Image.Resampling.BICUBIC)
+        return [scene.crop((at, at // 2, at + 128, at // 2 + 128)) for at in range(0, 2 * count, 2)]
+
+    for seed in range(24):
+        (folder := Path("data", "val" if seed < 4 else "train", "ab"[seed % 2])).mkdir(parents=True, exist_ok=True)
+        shots(seed, 1)[0].save(folder / f"{seed}.png")
+    Path("more").mkdir()
+    for name, seed in (("burst", 0), ("other", 99)):
+        for number, shot in enumerate(shots(seed, 6)[1:]):
+            shot.save(f"more/{name}{number}.png")
+    assert screened("data", {}) == [f"burst{number}.png" for number in range(5)]
+
+
+def test_a_table_of_unlabelled_images_may_need_the_image_column_or_lack_it(photos, more):
+    rows = [f"{file},{file.parent.name}" for file in photos.glob("train/*/*")]
+    Path("labels.csv").write_text("\n".join(["photo,label", *rows]))
+    Path("two.csv").write_text("photo,mask\n" + "".join(f"{more}/red-{n}.jpg,{more}/blue-{n}.jpg\n" for n in range(7)))
+    Path("list.txt").write_text("".join(f"{more}/red-{n}.jpg\n" for n in range(7)))
+    for source in ("two.csv", "list.txt"):
+        settings = TINY_CNN | {"data.unlabelled": source, "data.table.image_column": "photo"}
+        assert parfocal.train("labels.csv", settings, dry_run=True).samples["unlabelled"] == 7
+
+
+def test_images_that_change_while_they_are_labelled_are_not_trained_on(photos, more, taught, monkeypatch):
+    shutil.copytree(more, "more")
+    settings = taught | ONLY_STUDENT | {"data.unlabelled": "more"}
+    with monkeypatch.context() as patch:
+        patch.setattr("parfocal.teaching.comparison._costs", lambda _: (Path("more/red-0.jpg").unlink(), None))
+        with pytest.raises(BadInputError, match="have changed since the teacher labelled them"):
+            parfocal.train(photos, settings, output="run")
+    with pytest.raises(BadInputError, match="Repeat its first command"):
+        parfocal.train("run", resume=True)
+    taught_on = parfocal.train(photos, settings, output="run", resume=True).teaching.taught
+    write_photos(Path("now labelled"), per_class=20, seed=2)
+    assert parfocal.eval("run", "now labelled").samples == 60 - taught_on < 10
+
+
 def test_images_unlike_the_labelled_ones_are_left_out_even_if_all_are(photos, taught):
     Path("stripes").mkdir()
     for number in range(8):
@@ -190,6 +254,9 @@ def test_a_student_that_a_bad_teacher_has_spoilt_makes_way_for_the_student_alone
         assert (result.weights, result.teaching.models[1].model) == ("untaught", "")
         assert result.teaching.models[1].estimate.value < 0.7 < result.estimate.value
         assert parfocal.eval("run").metrics == result.metrics == parfocal.eval("run/alone").metrics
+    shutil.rmtree("run/alone")
+    with pytest.raises(BadInputError, match="would replace it with a worse one"):
+        parfocal.train("run", resume=True)
 
 
 def test_a_small_hold_out_leaves_the_estimate_to_the_teacher_and_unseen_images(photos, taught):
@@ -260,9 +327,11 @@ def test_each_fold_has_a_teacher_that_has_not_seen_it(photos, taught):
     assert own["data"]["data.train"] == teachers["data"]["data.train"]
     about = PseudoLabels.read(result.run / "folds/1/pseudo_labels.npz").about.record
     assert about.left_out["among the validation or test images"] == own["data"]["data.test"]["samples"]
-    assert result.estimate.samples == 36
+    student = result.teaching.models[1]
+    assert (student.estimate, result.estimate.samples) == (result.estimate, 36)
 
 
+@pytest.mark.slow
 def test_it_aligns_on_every_layout(more):
     settings = TINY_VIT | {"data.unlabelled": str(more), "augment.mixup": 0.8, "train.norm_batch": 4}
     layouts = {

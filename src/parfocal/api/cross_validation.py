@@ -5,6 +5,7 @@ from typing import Any
 
 from parfocal.config.loader import load_recipe
 from parfocal.config.recipe import Recipe
+from parfocal.config.relocation import relocated
 from parfocal.core.messages import log
 from parfocal.core.system.processes import is_main_process
 from parfocal.inference.test_split import with_test_scores
@@ -21,7 +22,7 @@ def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) ->
     resolved = load_recipe(folder.recipe, trust_code=True)
     count, measurements = resolved.evaluate.folds or 0, []
     for number in range(1, count + 1):
-        fold, recipe = RunFolder(folder.fold(number)), _recipe_of(number, record, resolved)
+        fold, recipe = RunFolder(folder.fold(number)), _recipe_of(number, record, resolved, folder)
         log.info(f"Fold {number} of {count}:")
         job = TrainingJob(recipe, fold, resume=True, trust_code=trust_code)
         done = run_within_memory(with_pseudo_labels(job))
@@ -35,10 +36,10 @@ def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) ->
     return pooled.estimate(resolved.evaluate.metric, method)
 
 
-def _recipe_of(number: int, record: RunRecord, resolved: Recipe) -> Recipe:
+def _recipe_of(number: int, record: RunRecord, resolved: Recipe, folder: RunFolder) -> Recipe:
     """From what was first asked, so that each fold measures its own choices without the images that score it."""
     now: dict[str, Any] = resolved.as_tree()
-    first = Recipe.of(record.requested)
+    first = Recipe.of(relocated(record.requested, folder.path))
     is_moved = isinstance(start := first.model.pretrained, str) and Path(start).is_absolute()
     return first.changed(
         data={

@@ -14,7 +14,7 @@ from parfocal.config.draft import Overrides
 from parfocal.config.durations import in_seconds
 from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
 from parfocal.config.recipe import Recipe
-from parfocal.core.errors import DivergedError
+from parfocal.core.errors import BadInputError, DivergedError
 from parfocal.core.io.files import user_path
 from parfocal.core.messages import said_once
 from parfocal.core.stopwatch import began
@@ -25,7 +25,7 @@ from parfocal.inference.calibration import calibrate_if_wanted
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
 from parfocal.models.size import count_macs, count_parameters
-from parfocal.teaching.conclusion import with_students_estimate, with_students_row
+from parfocal.teaching.conclusion import ALONE, with_students_estimate, with_students_row
 from parfocal.teaching.stages import with_pseudo_labels
 from parfocal.training.job import TrainingJob
 from parfocal.training.memory_retries import run_within_memory
@@ -79,6 +79,13 @@ def train(
     With `overwrite`, the exports and the report replace any file of their names. It never replaces a run.
     """
     start = began()
+    if (
+        resume
+        and isinstance(source, str | os.PathLike)
+        and not is_run(place := user_path(source))
+        and is_run(RunFolder(place).teacher.path)
+    ):
+        raise BadInputError(f"{place} stopped before its student began. Repeat its first command, with --resume.")
     if output is None:
         named: Source = source if isinstance(source, str | os.PathLike) else {}
         output = (run_of(named) if resume else None) or RUNS / source_name(named)
@@ -131,21 +138,22 @@ def train(
 
 def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
     """With what needs the finished model: its calibration, the test scores, and the runs of the folds."""
-    evaluate = job.requested.evaluate
+    evaluate, is_taught = job.requested.evaluate, job.requested.data.unlabelled is not None
     if is_main_process():
-        is_taught = job.requested.data.unlabelled is not None
         record = with_students_estimate(record, job.folder, job.requested) if is_taught else record
         calibrate_if_wanted(record, job.folder, job.requested)
-        record = with_test_scores(record, job.folder, job.requested.execution)
-        job.folder.amend(record := with_students_row(record, job.folder, job.requested) if is_taught else record)
+        job.folder.amend(record := with_test_scores(record, job.folder, job.requested.execution))
     estimate = record.estimate
     if evaluate.folds and not evaluate.fold and record.status == "finished":
-        estimate = cross_validate(record, job.folder, trust_code=job.trust_code)
+        crossed = cross_validate(record, job.folder, trust_code=job.trust_code)
+        estimate = estimate if record.model and record.model.weights == ALONE else crossed  # which is of taught ones
     elif estimate is None and (tested := record.current_test) and (measured := tested.measurement):
         metric = load_recipe(job.folder.recipe, trust_code=True).evaluate.metric
         estimate = measured.estimate(metric, f"{measured.samples:,} test images")
     if estimate is not None and is_main_process():
         job.folder.amend(record := record.model_copy(update={"estimate": estimate, "no_estimate": ""}))
+    if is_taught and is_main_process():
+        job.folder.amend(record := with_students_row(record, job.folder, job.requested))
     return record
 
 

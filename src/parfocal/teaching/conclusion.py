@@ -41,7 +41,7 @@ def with_students_estimate(record: RunRecord, folder: RunFolder, student: Recipe
         is_worse = alone is not None and clearly_beats(
             alone.estimate, replace(teachers, value=estimate.value), metric, 2
         )
-        estimate = _at_least(alone.estimate, estimate, metric) if alone and not is_worse else estimate
+        estimate = _reaching(alone.estimate, estimate, metric) if alone and not is_worse else estimate
         record = record.model_copy(update={"estimate": estimate, "no_estimate": ""})
     if alone and is_worse and record.status == "finished" and student.quantization is None:
         return _with_untaught_model(record, RunFolder((folder.path / alone.model).parent), folder, student)
@@ -110,9 +110,10 @@ def _by_agreement(
     return replace(teachers, value=value, low=low, high=high, method=method)
 
 
-def _at_least(alone: Estimate | None, own: Estimate, metric: Metric) -> Estimate:
-    """A student that nothing shows to be worse than it is alone."""
-    if alone is None or alone.metric != own.metric or metric.sign * (alone.value - own.value) <= 0:
+def _reaching(alone: Estimate | None, own: Estimate, metric: Metric) -> Estimate:
+    """A student that nothing shows to be worse than it is alone may be as good as that one may."""
+    if alone is None or alone.metric != own.metric:
         return own
-    method = "the estimate of the student alone, as nothing shows that its teacher has changed it"
-    return replace(alone, low=min(alone.low, own.low), high=max(alone.high, own.high), method=method)
+    return (
+        replace(own, high=max(alone.high, own.high)) if metric.sign > 0 else replace(own, low=min(alone.low, own.low))
+    )

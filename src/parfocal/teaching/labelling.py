@@ -11,6 +11,7 @@ from torch.nn import functional
 from parfocal.config.recipe import Recipe
 from parfocal.core.messages import quiet
 from parfocal.core.seeding import numpy_random
+from parfocal.data.audit.duplicates import Digests
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.splits.sampling import stratified_sample
 from parfocal.data.splits.sets import Splits
@@ -44,6 +45,7 @@ class Labelled:
     images: Dataset
     """All the unlabelled ones."""
     indices: Indices
+    digests: Digests
     targets: Tensor
     features: Tensor
     """Of the first."""
@@ -106,6 +108,7 @@ class LabellingJob:
             estimate,
             images,
             indices,
+            screening.digests[indices[held_out:]],
             teacher_of(source).labels(torch.cat([one for _, one in parts])),
             first.features,
             held_out,

@@ -22,6 +22,7 @@ from parfocal.inference.test_split import scores_on_test
 from parfocal.layout.devices import find_device
 from parfocal.teaching import recipes
 from parfocal.teaching.comparison import clearly_beats, compared
+from parfocal.teaching.conclusion import ALONE
 from parfocal.teaching.labelling import Labelled, LabellingJob, model_in
 from parfocal.teaching.teacher import teacher_class
 from parfocal.training.estimate.measurement import Estimate
@@ -44,7 +45,7 @@ def with_pseudo_labels(job: TrainingJob) -> TrainingJob:
     student, folder = job.requested, job.folder
     if student.data.unlabelled is None or (begun := on_main(partial(_checked, job), student.execution)) is None:
         return job
-    recipe, validated, source = begun
+    student, recipe, validated, source = begun
     teacher, teachers_record = folder.teacher, _trained("the teacher", job, recipe, folder.teacher)
     decided = recipes.like_a_chosen_network(student, max(teachers_record.preprocessing.size))
     alone = None
@@ -70,14 +71,15 @@ def with_pseudo_labels(job: TrainingJob) -> TrainingJob:
     return replace(job, decided=decided)
 
 
-def _checked(job: TrainingJob) -> tuple[Recipe, int, str] | None:
+def _checked(job: TrainingJob) -> tuple[Recipe, Recipe, int, str] | None:
     """Refuse now what the student's run would refuse later. None if that has a checkpoint to go on from.
 
-    Else the teacher's recipe, the number of validation images, and the fingerprint of the unlabelled ones.
+    Else its recipe as the other runs share it, the teacher's, the number of validation images, and the fingerprint of
+    the unlabelled ones.
     """
     folder, student = job.folder, job.requested
     folder.check_usable(resume=job.resume)
-    if is_run(folder.path) and (folder.saved_checkpoints() or folder.read_record().status not in ("running", "failed")):
+    if is_run(folder.path) and _needs_no_stage(folder, student):
         return None
     if not job.resume and any(one.exists() for one in (folder.teacher.path, folder.alone.path, folder.pseudo_labels)):
         raise BadInputError(f"{folder.path} already holds a run. Add --resume to go on, or name another with -o.")
@@ -89,8 +91,22 @@ def _checked(job: TrainingJob) -> tuple[Recipe, int, str] | None:
             assembly.layout(ProcessGroup(device, size=size, host_size=size))
     splits = assembly.splits
     assert splits.unlabelled is not None
+    if student.evaluate.folds and not student.evaluate.fold:  # the folds come last, and the others need estimates now
+        student = student.changed(data={"val": assembly.recipe.data.val}, evaluate={"folds": None})
     recipe = recipes.teacher_recipe(student, may_freeze=teacher_class(student.task).should_stay_frozen(splits.train))
-    return recipe, sum(map(len, splits.val.values())), splits.unlabelled.fingerprint()
+    return student, recipe, sum(map(len, splits.val.values())), splits.unlabelled.fingerprint()
+
+
+def _needs_no_stage(folder: RunFolder, student: Recipe) -> bool:
+    record = folder.read_record()
+    alone = [one.model for one in record.teaching.models if one.role == "student alone"] if record.teaching else []
+    if record.model and record.model.weights == ALONE and not is_run(run := (folder.path / alone[0]).parent):
+        raise BadInputError(
+            f"The model of {folder.path} came from {run}, which is gone, and --resume would replace it with a worse "
+            f"one. Put that folder back, or start a new run with -o."
+        )
+    is_by_own_recipe = student.unlabelled == _resolved(folder).unlabelled
+    return bool(folder.saved_checkpoints()) or record.status not in ("running", "failed") or is_by_own_recipe
 
 
 def _trained(role: str, student: TrainingJob, recipe: Recipe, folder: RunFolder) -> RunRecord:
@@ -150,7 +166,9 @@ def _store(
     )
     is_same = is_frozen and alone and resolved.train.steps == 0 and _network(resolved) == _network(_resolved(alone))
     features = labelled.features.numpy() if is_same else np.empty((0, 0), np.float32)
-    pseudo_labels = PseudoLabels(about, labelled.indices, labelled.targets.numpy(), labelled.held_out, features)
+    pseudo_labels = PseudoLabels(
+        about, labelled.indices, labelled.targets.numpy(), labelled.held_out, features, labelled.digests
+    )
     pseudo_labels.write(job.folder.pseudo_labels)
     return about
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from parfocal.config.recipe import Recipe
-from parfocal.core.errors import RunFailedError, some_of
+from parfocal.core.errors import BadInputError, RunFailedError, some_of
 from parfocal.core.io.files import WriteError, write_text, writing
 from parfocal.core.messages import log
 from parfocal.data.loader import Loader
@@ -133,16 +133,27 @@ class TrainingJob:
 
     def _assemble(self, stored: StoredRun | None, process_group: ProcessGroup | None = None) -> Assembly:
         check_trackers(self.requested.log)
-        if stored is None:
-            return assemble(
-                for_restart(self.requested.changed(**self.decided), self.folder),
-                trust_code=self.trust_code,
-                process_group=process_group,
-                deadline=self.deadline,
-                seen=self.seen,
-                pseudo_labels=PseudoLabels.read(self.folder.pseudo_labels) if self.requested.data.unlabelled else None,
+        if stored is not None:
+            return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
+        pseudo_labels = PseudoLabels.read(self.folder.pseudo_labels) if self.requested.data.unlabelled else None
+        assembly = assemble(
+            for_restart(self.requested.changed(**self.decided), self.folder),
+            trust_code=self.trust_code,
+            process_group=process_group,
+            deadline=self.deadline,
+            seen=self.seen,
+            pseudo_labels=pseudo_labels,
+        )
+        if (
+            pseudo_labels
+            and (images := assembly.splits.unlabelled)
+            and images.fingerprint() != pseudo_labels.about.source
+        ):
+            raise BadInputError(
+                f"The images of {images.origin} have changed since the teacher labelled them. "
+                "The first command with --resume labels them again."
             )
-        return assemble_continuation(self.requested, stored, trust_code=self.trust_code)
+        return assembly
 
     def _lock_existing(self, stack: ExitStack) -> bool:
         self.folder.check_usable(resume=self.resume)

@@ -9,6 +9,7 @@ from parfocal.config.loader import is_run, load_recipe
 from parfocal.config.object_names import with_stored_names
 from parfocal.config.paths import data_keys, root_keys
 from parfocal.config.recipe import Recipe
+from parfocal.config.relocation import relocated
 from parfocal.config.sections.fields import autos
 from parfocal.config.validation import flat_keys
 from parfocal.core.errors import BadInputError, some_of
@@ -93,7 +94,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
             "model.pretrained=RUN."
         )
     resolved = dict(flat_keys(stored.recipe))
-    first_request = dict(flat_keys(Recipe.of(stored.record.requested)))
+    first_request = dict(flat_keys(Recipe.of(relocated(stored.record.requested, stored.folder.path))))
     # An earlier release filled some in, though nobody had asked.
     first_request |= dict.fromkeys(CROP_AND_FLIP_KEYS, "auto")
     first_request |= {"train.batch_size": "auto"} if first_request["train.batch_size"] == 64 else {}

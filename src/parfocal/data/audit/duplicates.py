@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +17,7 @@ from parfocal.data.texts import NamedArrays
 
 MOST_DECODED = 200_000
 """Beyond it, decoding every image would hold up the start of a run for too long."""
-_SEARCH_VERSION = 2
+_SEARCH_VERSION = 3
 """Raise it whenever the same images would give other links."""
 
 Digests = npt.NDArray[np.uint64]
@@ -79,7 +80,7 @@ def _found(sets: Sequence[Dataset], facts: Facts) -> NamedArrays:
     digests = facts["digest"].copy()  # a view would keep the thumbnails alive
     same = links_of_equals(digests, np.flatnonzero(digests))
     distinct = np.setdiff1d(np.flatnonzero(digests), same[:, 0])
-    classes = Column.of(name for images in sets for name in images.classes).codes
+    classes = Column.of(chain([""], *(images.classes for images in sets))).codes[1:] - 1  # no name is no label
     starts = np.cumsum([0, *(len(images.classes) for images in sets)])
     labels = np.concatenate([classes[start:][images.labels] for start, images in zip(starts, sets, strict=False)])
     near = distinct[near_duplicates(facts["thumbnail"][distinct], labels[distinct])]

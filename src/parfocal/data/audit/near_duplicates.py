@@ -47,14 +47,16 @@ def thumbnail(picture: Image.Image) -> npt.NDArray[np.uint8]:
 
 
 def near_duplicates(thumbnails: Thumbnails, labels: Indices) -> Indices:
-    """(pairs, 2): enough links to connect the images of each scene."""
+    """(pairs, 2): enough links to connect the images of each scene. A label of -1 is none."""
     count, pixels = len(thumbnails), torch.from_numpy(thumbnails)
     links, mismatches = np.empty((0, 2), np.int64), np.empty(0)
     if count < 2:
         return links
     spectra, fill = _spectra(pixels)
     scenes, searching = np.arange(count), np.ones(count, bool)
-    rivals, usual = _nearest(spectra, labels if np.ptp(labels) else scenes)[0], np.full((2, count), np.nan)
+    # An image without a label may be of the same scene as a labelled one, so it is no rival.
+    rivals = (_nearest(spectra, labels, labels >= 0) if np.ptp(labels) else _nearest(spectra, scenes))[0]
+    usual = np.full((2, count), np.nan)
     for _ in range(_ROUNDS):
         nearest, cosines = _nearest(spectra, scenes)
         least = min(_LEAST_SPECTRAL_COSINE, np.sort(cosines, None)[-_ALWAYS_COMPARED:][0])
@@ -104,12 +106,16 @@ def _spectra(pixels: Tensor) -> tuple[Tensor, npt.NDArray[np.float32]]:
     return functional.normalize((whole - mean) / spread), torch.cat(fill).numpy()
 
 
-def _nearest(spectra: Tensor, kinds: Indices) -> tuple[Indices, npt.NDArray[np.float32]]:
+def _nearest(
+    spectra: Tensor, kinds: Indices, among: npt.NDArray[np.bool_] | None = None
+) -> tuple[Indices, npt.NDArray[np.float32]]:
     """For each image the nearest few of another kind, and their cosines. -1 stands for none."""
     kind = torch.from_numpy(kinds)
     nearest, cosines = torch.full((len(spectra), _CANDIDATES), -1), torch.full((len(spectra), _CANDIDATES), -1.0)
     for leaf in _leaves(spectra):
         near = (spectra[leaf] @ spectra[leaf].T).masked_fill_(kind[leaf, None] == kind[leaf], -2)
+        if among is not None:
+            near.masked_fill_(~torch.from_numpy(among)[leaf], -2)
         values, places = near.topk(min(_CANDIDATES, len(leaf)))
         values.masked_fill_((leaf[places][:, :, None] == nearest[leaf][:, None]).any(2), -2)
         cosines[leaf], order = torch.cat([cosines[leaf], values], 1).topk(_CANDIDATES)

@@ -10,6 +10,7 @@ from parfocal.data.splits.assignment import TRAIN, Assignment, Lineage, Seen
 from parfocal.tasks import task_spec
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import listed_classes, listed_images
+from parfocal.training.setup.pseudo_labels import PseudoLabels
 
 _DEEPEST_WEIGHTS = 3
 """A checkpoint's lie so many folders down in its run."""
@@ -37,7 +38,11 @@ def seen_by(folder: RunFolder) -> Seen | None:
     if not task_spec(record.task).data.LEARNS_LABELS:
         return None
     names = listed_images(folder.inventory, record.data[TRAIN].samples)
-    return Seen(str(folder.path), np.empty(0, np.uint64) if assignment is None else assignment.trained_on, names)
+    digests = np.empty(0, np.uint64) if assignment is None else assignment.trained_on
+    if folder.pseudo_labels.exists():
+        taught = PseudoLabels.read(folder.pseudo_labels).digests
+        digests = np.union1d(digests, taught[taught > 0])
+    return Seen(str(folder.path), digests, names)
 
 
 def _assignment(folder: RunFolder) -> Assignment | None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_versioned_json, replacing
+from parfocal.data.audit.duplicates import Digests
 from parfocal.data.dataset import Indices, Values
 from parfocal.training.setup.teaching_record import TeachingRecord
 
@@ -43,6 +44,8 @@ class PseudoLabels:
     """So many of the first are not trained on, to show how closely the student follows its teacher."""
     features: Values
     """The embeddings of the first, if the student is the same frozen network as the teacher. Else empty."""
+    digests: Digests
+    """Of those that are trained on, which a later run from this one does not score."""
 
     def write(self, path: Path) -> None:
         with replacing(path) as temporary, temporary.open("wb") as file:
@@ -53,7 +56,14 @@ class PseudoLabels:
         try:
             with path.open("rb") as file, np.load(file) as arrays:
                 about = Labelling.model_validate(read_versioned_json(str(arrays["about"]), path, PSEUDO_LABELS_VERSION))
-                return cls(about, arrays["indices"], arrays["targets"], int(arrays["held_out"]), arrays["features"])
+                return cls(
+                    about,
+                    arrays["indices"],
+                    arrays["targets"],
+                    int(arrays["held_out"]),
+                    arrays["features"],
+                    arrays["digests"],
+                )
         except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise BadInputError(
                 f"The run needs its teacher's labels, and cannot read {path}: {first_line(error)}. "
