@@ -56,6 +56,7 @@ nav:
       - scores.md
       - choosing.md
       - classification.md
+      - weights.md
       - regression.md
       - recognition.md
       - dino.md
@@ -65,6 +66,7 @@ nav:
       - export.md
       - quantization.md
       - layouts.md
+      - fast-paths.md
       - platforms.md
       - performance.md
   - Other trainers:

@@ -11,7 +11,7 @@ from support import PROJECT, TINY_VIT, VIT_SHAPE, Bench
 
 
 def test_the_manual_lists_every_transform_in_order():
-    section = (PROJECT / "docs/layouts.md").read_text().partition("## Transforms")[2].partition("\n## ")[0]
+    section = (PROJECT / "docs/fast-paths.md").read_text().partition("## Transforms")[2].partition("\n## ")[0]
     names = [transform.name for transform in TRANSFORMS]
     assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == names
     assert set(FAST_PATHS) < set(names)
