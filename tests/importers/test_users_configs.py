@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 
 import parfocal
 from parfocal import BadInputError
+from parfocal.config.loader import load_recipe
 from parfocal.data.splits.task_data import task_data
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.preprocessing import Preprocessing
@@ -22,7 +24,7 @@ from parfocal.models.size import count_parameters
 from parfocal.models.weights.mmpretrain_layout import from_mmpretrain
 from parfocal.tasks.classify.losses import ClassificationLoss
 
-from support import TINY_CNN
+from support import TINY_CNN, write_photos
 from support.foreign import PLSC, mmpretrain, native, notes, written
 
 
@@ -42,7 +44,7 @@ def backbone(**keys):
 
 def labels(file):
     """For each split, the class of each file."""
-    reader = task_data(native(file)).reader()
+    reader = task_data(load_recipe(file) if isinstance(file, dict) else native(file)).reader()
     return [
         {
             Path(one.name(row)).relative_to(Path.cwd()).as_posix(): one.classes[one.labels[row]]
@@ -93,6 +95,22 @@ def test_names_that_do_not_fit_are_refused(classes, said):
             parfocal.train(train, TINY_CNN | {"data.classes": classes}, dry_run=True)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbered_folders_get_names_by_number_and_in_mmpretrain_as_text(first):
+    names, folders = list("abcdefghijkl"), [str(first + number) for number in range(12)]
+    for split in ("train", "val"):
+        write_photos(Path("photos", split), per_class=1, classes=folders)
+    own = {"data": {"train": "photos/train", "val": "photos/val", "classes": names}}
+    theirs = mmpretrain(datasets(data_prefix="SPLIT", ann_file="", classes=names))
+    for recipe, order in ((own, folders), (theirs, sorted(folders))):
+        train, val = labels(recipe)
+        assert [train[f"photos/train/{one}/0.jpg"] for one in order] == names
+        assert [val[f"photos/val/{one}/0.jpg"] for one in order] == names
+    shutil.rmtree(f"photos/val/{folders[-1]}")
+    with pytest.raises(BadInputError, match="do not fit") if first else nullcontext():
+        assert labels(own)[1]["photos/val/10/0.jpg"] == "k"
+
+
 @pytest.mark.usefixtures("_with_photos")
 def test_mmengines_json_lists_have_several_labels_and_their_names():
     rows = [{"img_path": "red/0.jpg", "gt_label": [0, 2]}, {"img_path": "blue/0.jpg", "gt_label": [1]}]
@@ -100,7 +118,7 @@ def test_mmengines_json_lists_have_several_labels_and_their_names():
         Path(f"photos/{split}.json").write_text(json.dumps({"metainfo": {"classes": list("zyx")}, "data_list": rows}))
     head = "\nmodel = dict(head=dict(type='MultiLabelLinearClsHead'))"
     file = mmpretrain(datasets(type="MultiLabelDataset", data_prefix="SPLIT", ann_file="SPLIT.json") + head)
-    train = task_data(native(file)).reader().training()
+    train = task_data(load_recipe(file) if isinstance(file, dict) else native(file)).reader().training()
     assert (list(train.classes), train.label_sets.members.tolist()) == (list("zyx"), [0, 2, 1])
 
 
@@ -310,6 +328,8 @@ def test_layers_under_other_names_go_by_their_order_and_only_if_all_fit():
     names["blocks.0.0.conv_dw.weight"] = "layer1.0.conv.0.conv.weight"
     theirs = {names[name]: torch.randn(tensor.shape) for name, tensor in wanted.items() if tensor.ndim}
     assert all(torch.equal(tensor, theirs[names[name]]) for name, tensor in from_mmpretrain(theirs, wanted).items())
+    with pytest.raises(BadInputError, match="order of their layers"):
+        from_mmpretrain(dict(sorted(theirs.items())), wanted)
     deeper = theirs | {"m999.weight": torch.ones(4, 4)}
     assert from_mmpretrain(deeper, wanted).keys() == deeper.keys()
 

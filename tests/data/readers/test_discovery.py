@@ -128,6 +128,13 @@ def test_lists_of_paths_divide_class_folders():
     assert labels() == dict(IDS[::2])
 
 
+def test_a_word_that_ends_in_val_names_no_split():
+    images_in("d/images")
+    table("d/festival.csv", "image,label")
+    table("d/sample_submission.csv", "image,label", lambda name, _: f"{name}.jpg,cat")
+    assert sources()[0] == "d/festival.csv"
+
+
 def test_saved_predictions_do_not_replace_class_folders():
     touch(*(f"d/{kind}/{name}.jpg" for name, kind in IDS))
     table("d/out.csv", "path,label", lambda name, kind: f"{kind}/{name}.jpg,{'cat' if name < 'd02' else 'fox'}")

@@ -155,6 +155,12 @@ def test_missing_values_and_objects_are_no_classes(cell, message):
             contents(path)
 
 
+def test_a_missing_word_is_a_class_if_the_user_or_the_model_says_so():
+    write_tar("d.tar", {"a.png": encoded(0), "a.cls": "EU", "b.png": encoded(1), "b.cls": "NA"})
+    for options in ({"data": Data(table={"missing": []})}, {"known": ("EU", "NA")}):
+        assert contents("d.tar", **options) == [(0, "EU"), (1, "NA")]
+
+
 @pytest.mark.parametrize("values", [[-1.0, 0.25], [-1, -2], [Decimal("-1.0"), Decimal("2.5")]])
 def test_minus_one_is_a_value_among_values(values):
     for grey, value in enumerate(values):

@@ -47,15 +47,7 @@ def open_dataset(path: Path, data: Data | None = None, **how: Any) -> Dataset:
     if cifar.holds_split(path):
         return cifar.read_split(path)
     if found := shards.shards_at(path):
-        return shards.read_shards(
-            path,
-            found,
-            shards.Fields.of(data),
-            needs_labels=wanted.needs_labels,
-            class_depth=wanted.class_depth,
-            class_count=wanted.class_count,
-            encoding=data.encoding,
-        )
+        return shards.read_shards(path, found, data, wanted)
     if path.is_dir():
         images = folders.read_class_folders(path, wanted.class_depth, needs_labels=wanted.needs_labels)
         return replace(images, reading="its folders are the classes" if any(images.classes) else "")

@@ -16,7 +16,7 @@ from parfocal.core.messages import log
 from parfocal.data.readers import cifar, idx, recordio, shards
 from parfocal.data.readers.archives import is_archive, is_download, on_disk, unpacked
 from parfocal.data.readers.folders import all_images, class_name, image_files, other_files, subfolders
-from parfocal.data.readers.split_names import role_in, role_of_path, without_role
+from parfocal.data.readers.split_names import mentions_validation, role_in, role_of_path, without_role
 from parfocal.data.readers.tables.grids import TABLE_SUFFIXES, column_key
 from parfocal.data.readers.tables.label_cells import names_subject
 from parfocal.data.readers.tables.label_columns import candidates, counts_rows, is_titled
@@ -129,7 +129,7 @@ class _Search:
         by_role = {role: [one for one in tables if _role(one, folder) == role] for role in (*_ROLES, None)}
         # The same table in two formats is one, and `train` beside `trainval` is the part of it to train on.
         forms = {one.with_suffix(""): one for one in sorted(by_role["train"] or by_role[None] or tables, key=_format)}
-        choices = [one for one in forms.values() if "val" not in one.stem.lower()] or list(forms.values())
+        choices = [one for one in forms.values() if not mentions_validation(one.stem)] or list(forms.values())
         if len(choices) > 1:
             choices = [one for one in choices if self._has_labels(one)] or choices
         if len(choices) > 1:

@@ -15,7 +15,7 @@ from parfocal.core.io.files import replacing
 from parfocal.core.messages import log
 from parfocal.data.texts import NamedArrays, Texts
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 """Raise it whenever a reader would index the same data differently."""
 FEWEST_CACHED = 10_000
 """A smaller set is read anew each time, which is quick and can never be out of date."""

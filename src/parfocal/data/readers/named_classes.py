@@ -1,13 +1,14 @@
 """`data.classes`: names for labels that are numbers, or folders."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import read_text
-from parfocal.data.class_names import is_number
+from parfocal.data.class_names import is_number, sorted_classes
 from parfocal.data.dataset import Dataset, Numbers
 
 
@@ -19,7 +20,7 @@ def class_names(data: Data) -> tuple[str, ...]:
         names = tuple(line.strip() for line in lines)
     if not all(names) or (data.classes and not names):
         raise BadInputError(f"data.classes: {data.classes} has a blank where a name should be.")
-    if twice := sorted({name for name in names if names.count(name) > 1}):
+    if twice := sorted(name for name, count in Counter(names).items() if count > 1):
         raise BadInputError(f"data.classes names {some_of(twice)} twice. Give each class a name of its own.")
     return names
 
@@ -32,8 +33,10 @@ def with_class_names(images: Dataset, data: Data, *, is_table: bool, needs_label
     if {*labels} <= {*names} and not (is_table and are_numbers):
         return images
     if not is_table and len(labels) == len(names):
-        places = [sorted(labels).index(label) for label in labels]
-    elif are_numbers and int(labels[-1]) < len(names):
+        place_of = {label: place for place, label in enumerate(sorted_classes(labels))}
+        places = [place_of[label] for label in labels]
+    # Folders from 1 may lack the first class, or count from 1 and lack the last.
+    elif are_numbers and int(labels[-1]) < len(names) and (is_table or int(labels[0]) == 0):
         places = list(map(int, labels))
     elif not needs_labels:
         return images

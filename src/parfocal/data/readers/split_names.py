@@ -21,6 +21,11 @@ def role_in(name: str) -> str | None:
     return "train" if roles == {"train", "val"} else roles.pop() if len(roles) == 1 else None
 
 
+def mentions_validation(name: str) -> bool:
+    """As `trainval` and `train_valid` do, and `festival` does not."""
+    return any(word == "trainval" or ROLE_OF[word] == "val" for word in _WORD.findall(_words(name)))
+
+
 def without_role(name: str) -> str:
     """What the names of one set's splits have in common."""
     return re.sub(r"[\W\d_]", "", _WORD.sub("", _words(name)))

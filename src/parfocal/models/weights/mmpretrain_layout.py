@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
+from parfocal.core.errors import BadInputError
+
 _TELLTALES = (
     "layer1.0.conv.0.conv.weight",  # MobileNetV2
     "layer1.depthwise_conv.conv.weight",  # MobileNetV3
@@ -44,7 +46,15 @@ def from_mmpretrain(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor])
         else:
             unfilled.append(name)
     is_used = all(name.startswith(("head.", "fc")) for queue in waiting.values() for name, _ in queue)
-    return found if is_used and len(unfilled) <= 1 else dict(tensors)  # a head of other classes stays unfilled
+    if not is_used or len(unfilled) > 1:  # a head of other classes stays unfilled
+        return dict(tensors)
+    # A state dict lists a weight before its bias, and a safetensors file sorts the names.
+    if any("weight" in layer and next(iter(layer)) == "bias" for layer in _layers(tensors).values()):
+        raise BadInputError(
+            "These weights of MMPretrain are matched by the order of their layers, which a safetensors file does not "
+            "keep. Name the .pth file."
+        )
+    return found
 
 
 def _in_running_order(names: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
 from parfocal.core.progress import Progress
 from parfocal.core.system.parallel import on_all_cores
@@ -21,6 +22,8 @@ from parfocal.data.readers.shards import parquet, tars
 from parfocal.data.readers.shards.discovery import find_splits, find_test, holds_shards, is_shard_pattern, shards_at
 from parfocal.data.readers.shards.index import LABEL_NAMES, Fields, Listing
 from parfocal.data.readers.split_names import SPLIT_NAMES
+from parfocal.data.readers.tables.label_cells import missing_words
+from parfocal.data.readers.wanted import Wanted
 from parfocal.data.stores import Packed
 from parfocal.data.texts import NamedArrays
 
@@ -29,17 +32,9 @@ __all__ = ["Fields", "find_splits", "find_test", "holds_shards", "is_shard_patte
 _BYTES_WORTH_WORKERS = 64 << 20
 
 
-def read_shards(
-    origin: Path,
-    shards: Sequence[Path],
-    columns: Fields,
-    *,
-    needs_labels: bool,
-    class_depth: int | None,
-    class_count: int | None,
-    encoding: str,
-) -> Dataset:
+def read_shards(origin: Path, shards: Sequence[Path], data: Data, wanted: Wanted) -> Dataset:
     """Where labels are not needed and some image has none, all are of one nameless class."""
+    columns, class_count = Fields.of(data), wanted.class_count
     key = ("shards", [shard.resolve() for shard in shards], *columns)
     listing = Listing.from_arrays(cached_index(key, lambda watch: _index(shards, columns, watch)))
     if not listing.names:
@@ -48,14 +43,21 @@ def read_shards(
     store = Packed(shards, readable, np.cumsum(listing.counts), listing.names, listing.starts, listing.lengths)
     labels, places = list(listing.labels), listing.label_places
     if labels == [""] and not _is_parquet(shards[0]) and columns.label is None:
-        labels, places = _folder_classes(origin, listing, class_depth)
+        labels, places = _folder_classes(origin, listing, wanted.class_depth)
+        missing = set[str]()
+    else:
+        missing = missing_words(labels, data.table.missing) - {*wanted.known}
 
     def image_with(label: str) -> str:
         return store.name(int(np.argmax(places == labels.index(label))))
 
-    if "" in labels:
-        if not needs_labels:
+    if absent := [label for label in labels if not label or label in missing]:
+        if not wanted.needs_labels:
             return named_in_groups(str(origin), store, [""], np.zeros_like(places))
+        if word := absent[0]:
+            raise BadInputError(
+                f"{image_with(word)} has no label, but {word!r}. If that is a class, set 'data.table.missing=[]'."
+            )
         where = "a column" if _is_parquet(shards[0]) else "an extension beside the image's, or a key in its .json,"
         names = columns.label or " or ".join(LABEL_NAMES[:3])
         raise BadInputError(
@@ -66,7 +68,7 @@ def read_shards(
     classes = (
         Numbers(class_count)
         if class_count
-        else _stated_classes(shards, listing, encoding)
+        else _stated_classes(shards, listing, data.encoding)
         if all(are_numbers)
         else None
     )

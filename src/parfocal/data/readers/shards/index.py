@@ -14,7 +14,7 @@ import numpy.typing as npt
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
 from parfocal.data.dataset import Indices
-from parfocal.data.readers.tables.label_cells import is_missing_word, label_name
+from parfocal.data.readers.tables.label_cells import label_name
 from parfocal.data.texts import NamedArrays, Texts
 
 LABEL_NAMES = ("label", "cls", "class", "labels", "fine_label", "identity", "category", "target")
@@ -111,5 +111,4 @@ def label_text(value: object) -> str:
         value = value[0] if value else None
     if not isinstance(value, str | int | float | Decimal | None):
         raise ValueError(f"the label {str(value)[:60]} is not one name or number")
-    text = "" if value is None else label_name(str(value))
-    return "" if is_missing_word(text) else text
+    return "" if value is None else label_name(str(value))

@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 64
 
 def readable(shard: Path, columns: Fields) -> Path:
     key = (shard.resolve(), *columns)
-    return built_once("parquet-2", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
+    return built_once("parquet-3", key, state_of([shard]), lambda folder: _repack(shard, columns, folder)) / "images"
 
 
 def list_images(shard: Path, columns: Fields) -> Listing:

@@ -160,8 +160,8 @@ def _label(file: _Bounded, field: str, span: _Span, keys: Sequence[str]) -> str 
         if kind.endswith(".gz"):
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LONGEST_LABEL)
         if not kind.removesuffix(".gz").endswith((".json", ".jsn")):
-            return "" if data == b"None" and ".cls" in kind else label_text(data)  # as Python writes a missing one
-        if not isinstance(parsed := json.loads(data.decode("utf-8-sig")), dict):
+            return label_text(data)
+        if not isinstance(parsed := json.loads(data), dict):
             return label_text(parsed) if isinstance(parsed, str | int | float) else None
         return next((label_text(parsed[key]) for key in keys if key in parsed), None)
     except (ValueError, EOFError, zlib.error) as error:
