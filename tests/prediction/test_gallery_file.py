@@ -48,6 +48,13 @@ def test_the_file_names_images_as_its_folder_does_and_can_be_added_to(run, expor
     assert of_file[0].label == "blue"
 
 
+def test_a_classifier_and_its_export_name_nested_folders_alike(run, exported, photos):
+    for name in ("red", "green"):
+        shutil.copytree(photos / "train" / name, f"known/{name}/2023")
+    for model in (run.run, exported.path):
+        assert parfocal.predict(model, photos / "train/red/0.jpg", gallery="known", threshold=-1)[0].label == "red/2023"
+
+
 def test_a_file_of_another_model_or_a_damaged_one_is_refused_and_stays(run, photos):
     other = parfocal.train(photos, TINY_CNN | {"train.steps": 1}).run
     parfocal.embed(other, photos / "val", output="g.npz")

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from parfocal.config.loader import load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.config.relocation import relocated
-from parfocal.core.messages import log
+from parfocal.core.messages import log, quiet
 from parfocal.core.system.processes import is_main_process
 from parfocal.inference.test_split import with_test_scores
 from parfocal.teaching.stages import with_pseudo_labels
@@ -19,11 +18,12 @@ from parfocal.training.runs.record import RunRecord
 
 def cross_validate(record: RunRecord, folder: RunFolder, *, trust_code: bool) -> Estimate | None:
     """Folds that are done are only read, and one that was stopped goes on."""
-    resolved = load_recipe(folder.recipe, trust_code=True)
+    resolved = folder.read_recipe()
     count, measurements = resolved.evaluate.folds or 0, []
     for number in range(1, count + 1):
         fold, recipe = RunFolder(folder.fold(number)), _recipe_of(number, record, resolved, folder)
-        log.info(f"Fold {number} of {count}:")
+        with quiet(not is_main_process()):
+            log.info(f"Fold {number} of {count}:")
         job = TrainingJob(recipe, fold, resume=True, trust_code=trust_code)
         done = run_within_memory(with_pseudo_labels(job))
         if is_main_process():

@@ -12,7 +12,7 @@ from parfocal.api.report import report_if_wanted
 from parfocal.api.results import DryRunResult, TrainResult
 from parfocal.config.draft import Overrides
 from parfocal.config.durations import in_seconds
-from parfocal.config.loader import Source, is_run, load_recipe, run_of, source_name
+from parfocal.config.loader import Source, is_run, run_of, source_name
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, DivergedError
 from parfocal.core.io.files import user_path
@@ -131,7 +131,7 @@ def train(
         exports=exports,
         report=report,
         metric_info=record.all_metrics,
-        metric=load_recipe(job.folder.recipe, trust_code=True).evaluate.metric,
+        metric=job.folder.read_recipe().evaluate.metric,
         task=record.task,
     )
 
@@ -148,7 +148,7 @@ def _concluded(record: RunRecord, job: TrainingJob) -> RunRecord:
         crossed = cross_validate(record, job.folder, trust_code=job.trust_code)
         estimate = estimate if record.model and record.model.weights == ALONE else crossed  # which is of taught ones
     elif estimate is None and (tested := record.current_test) and (measured := tested.measurement):
-        metric = load_recipe(job.folder.recipe, trust_code=True).evaluate.metric
+        metric = job.folder.read_recipe().evaluate.metric
         estimate = measured.estimate(metric, f"{measured.samples:,} test images")
     if estimate is not None and is_main_process():
         job.folder.amend(record := record.model_copy(update={"estimate": estimate, "no_estimate": ""}))

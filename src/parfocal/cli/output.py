@@ -19,6 +19,7 @@ from parfocal.core.io.plain import plain
 from parfocal.core.messages import printable
 from parfocal.core.stopwatch import waiting
 from parfocal.core.system.allocator import release_freed_memory, tune_allocator
+from parfocal.core.system.processes import is_main_process, launched_by_torchrun
 
 T = TypeVar("T")
 
@@ -78,18 +79,14 @@ def _fail(message: str, code: int, as_json: bool, prefix: str = "") -> NoReturn:
     print(prefix + printable(message), file=sys.stderr, flush=True)
     if as_json:
         _print_result(json.dumps({"error": message, "exit_code": code}))
-    if _is_under_torchrun():
+    if launched_by_torchrun():
         os._exit(code)  # an orderly exit could wait for ever on a process group whose other members are gone
     sys.exit(code)
 
 
-def _is_under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def _leave_cause_for_torchrun(error: Exception, message: str) -> None:
     """torchrun names as the root cause the error file with the earliest time."""
-    if _is_under_torchrun() and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # A rank that only noticed another's end must not come before it, however soon it noticed.
         moment = int(time.time()) + (60 if isinstance(error, LostPeerError) else 0)
         extra = {"py_callstack": message, "timestamp": str(moment)}
@@ -97,7 +94,7 @@ def _leave_cause_for_torchrun(error: Exception, message: str) -> None:
 
 
 def _print_result(text: str) -> None:
-    if _is_under_torchrun() and os.environ.get("RANK", "0") != "0":
+    if not is_main_process():
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

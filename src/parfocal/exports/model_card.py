@@ -31,7 +31,7 @@ _UNKNOWN = "not stated where the weights are; find it out before you share this 
 
 def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
     metadata, steps = source.metadata, source.metadata.preprocessing
-    recipe = None if source.run is None else load_recipe(source.run.recipe, trust_code=True)
+    recipe = None if source.run is None else source.run.read_recipe()
     origins = list(_origins(recipe) if recipe else [_origin("Weights", source.name, metadata.network)])
     bases = [match[1] for _, where, _ in origins if (match := re.fullmatch(r"hf[-_]hub:([^@]+).*", where))]
     about = {

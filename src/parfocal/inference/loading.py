@@ -41,13 +41,14 @@ def load_model(
     stream = Stream(outputs, steps, batch_size_of(source, device), processes=process_group)
     # The run's own root and columns are those of its training data.
     given = {key for key in ("root", "table", "encoding") if any(is_inside(one, f"data.{key}") for one in source.given)}
+    trained = source.metadata.recognition
     return Model(
         source.name,
         source.file,
         source.metadata,
         stream if data.workers == "auto" else replace(stream, decoders=data.workers),
         Data.model_validate(data.model_dump(include=given)),
-        task_data(source.settings).reader().how.get("class_depth"),
+        task_data(source.settings).reader().how.get("class_depth") or (trained.identity_depth if trained else None),
         evaluator_of(source).flip_test,
     )
 

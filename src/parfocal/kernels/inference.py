@@ -10,7 +10,7 @@ from parfocal.config.sections.execution import Execution
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.kernels import class_token, conv_norm, cpu_convolution, cpu_linear
 from parfocal.kernels.forward import replacements_undone
-from parfocal.models.heads import Backbone, WithEmbeddings
+from parfocal.models.heads import Deployed
 from parfocal.models.memory_format import choose_memory_format, is_channels_last
 from parfocal.models.wiring import sole_readers
 
@@ -22,7 +22,7 @@ def speed_up(
     choose_memory_format(network, fast=is_channels_last(settings, device))
     if any(hasattr(module, QUANTIZERS) for module in network.modules()):  # a simulation must see the plain calls
         return
-    inner = network.network if isinstance(network, Backbone | WithEmbeddings) else network
+    inner = network.network if isinstance(network, Deployed) else network
     if settings.uses("class_token") and class_token.last_block(inner):
         class_token.keep_class_token(inner)
     if device.type == "cpu" and settings.uses("conv_norm"):

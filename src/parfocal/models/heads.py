@@ -69,23 +69,26 @@ def without_module(network: nn.Module, name: str) -> Iterator[nn.Module]:
         setattr(network, name, module)
 
 
-class Backbone(nn.Module):
-    """A network without classes as it is deployed: images to (embeddings,)."""
+class Deployed(nn.Module):
+    """A network as it is deployed, which reads no more of it than its outputs and its embeddings."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
+
+class DeployedBackbone(Deployed):
+    """Without classes: images to (embeddings,)."""
+
     def forward(self, images: Tensor) -> tuple[Tensor]:
         return (self.network(images),)
 
 
-class WithEmbeddings(nn.Module):
-    """The classifier as it is deployed: images to (logits, embeddings)."""
+class WithEmbeddings(Deployed):
+    """A classifier: images to (logits, embeddings)."""
 
     def __init__(self, network: nn.Module, classes: int) -> None:
-        super().__init__()
-        self.network = network
+        super().__init__(network)
         self._head_name = next(iter(head_modules(network, classes)), None)
         self._is_known = hasattr(network, "forward_head") and is_stock(network)
 

@@ -45,6 +45,12 @@ def to_channels_last(network: nn.Module) -> None:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
 
 
+def to_contiguous(network: nn.Module) -> None:
+    """After a pass with the fast paths, as FSDP takes no other weights."""
+    for weight in network.parameters():
+        weight.data = weight.data.contiguous()
+
+
 def _takes_channels_last(network: nn.Module, images: Tensor, plain: Tensor) -> bool:
     before = [(weight, weight.data) for weight in network.parameters()]
     images = images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)

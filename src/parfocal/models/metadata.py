@@ -37,6 +37,8 @@ class Recognition(BaseModel):
     """Whether one was added to the named network."""
     flip_test: bool
     """Whether the threshold is for the sum of the embeddings of an image and its mirror image."""
+    identity_depth: int | None = None
+    """How many levels of a gallery's folders name an identity. None is all."""
     threshold: float | None = None
     """Two images are of one identity if their cosine is above this. None without validation."""
 
@@ -84,9 +86,9 @@ class ModelMetadata(BaseModel):
 
     def deployed(self, network: nn.Module) -> nn.Module:
         """From images to `outputs`. It has the network as its module `network`."""
-        from parfocal.models.heads import Backbone
+        from parfocal.models.heads import DeployedBackbone
 
-        return Backbone(network)
+        return DeployedBackbone(network)
 
     def predictor(self, top: int, threshold: float | None) -> Predictor | None:
         """None for a model that only embeds."""

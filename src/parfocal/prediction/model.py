@@ -48,7 +48,7 @@ class Model:
     stream: Stream = field(repr=False)
     data: Data = field(default_factory=Data, repr=False)
     """How to read a table of images."""
-    identity_depth: int | None = field(default=1, repr=False)
+    identity_depth: int | None = field(default=None, repr=False)
     flip_test: bool = field(default=False, repr=False)
     _last_gallery: dict[object, Gallery] = field(default_factory=dict, repr=False)
 
@@ -57,7 +57,7 @@ class Model:
         session = OnnxSession(path)
         steps, recognition = session.metadata.preprocessing, session.metadata.recognition
         stream = Stream(lambda pixels: session.run(steps.normalized(pixels)), steps, fitting_batch(steps))
-        depth, flip_test = (None, recognition.flip_test) if recognition else (1, False)
+        depth, flip_test = (recognition.identity_depth, recognition.flip_test) if recognition else (None, False)
         return cls(str(path), path, session.metadata, stream, identity_depth=depth, flip_test=flip_test)
 
     @property

@@ -21,6 +21,7 @@ from parfocal.teaching.teacher import teacher_of
 from parfocal.training.estimate.measurement import Estimate
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
+from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.pseudo_labels import PseudoLabels
 
 ALONE = "untaught"
@@ -61,6 +62,7 @@ def _with_untaught_model(record: RunRecord, alone: RunFolder, folder: RunFolder,
         return record
     log.warning("The unlabelled images did not help, so the run's model is that of the student alone.")
     with folder.locked():
+        retire_exports(folder)
         copy_file(alone.weights, folder.weights)
     taught = compared("student", model_in(alone, student), folder, record.estimate, None, record.teaching.models)
     return record.model_copy(

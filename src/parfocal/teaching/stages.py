@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from parfocal.config.loader import is_run, load_recipe
+from parfocal.config.loader import is_run
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log, quiet
@@ -53,8 +53,8 @@ def with_pseudo_labels(job: TrainingJob) -> TrainingJob:
         own = recipes.alone_recipe(student.changed(**decided), validated)
         alone = teacher if own.changed(evaluate={"every": recipe.evaluate.every}) == recipe else folder.alone
         if (teachers_record if alone is teacher else _trained("the student alone", job, own, alone)).search:
-            decided = recipes.like_the_run_alone(student, _resolved(alone))
-    request = json.dumps([student.unlabelled.model_dump(), student.data.group, _resolved(teacher).data.train])
+            decided = recipes.like_the_run_alone(student, alone.read_recipe())
+    request = json.dumps([student.unlabelled.model_dump(), student.data.group, teacher.read_recipe().data.train])
     if (about := on_main(partial(_stored, folder, source, request), student.execution)) is None:
         labelled = _labelled(job, teacher)
         if alone and alone is not teacher and "model" not in student.unlabelled.teacher and not student.teachers():
@@ -105,7 +105,7 @@ def _needs_no_stage(folder: RunFolder, student: Recipe) -> bool:
             f"The model of {folder.path} came from {run}, which is gone, and --resume would replace it with a worse "
             f"one. Put that folder back, or start a new run with -o."
         )
-    is_by_own_recipe = student.unlabelled == _resolved(folder).unlabelled
+    is_by_own_recipe = student.unlabelled == folder.read_recipe().unlabelled
     return bool(folder.saved_checkpoints()) or record.status not in ("running", "failed") or is_by_own_recipe
 
 
@@ -156,7 +156,7 @@ def _store(
         label_next=list(map(images.name, labelled.label_next)),
         unknown=list(map(images.name, labelled.unknown)),
     )
-    resolved = _resolved(teacher)
+    resolved = teacher.read_recipe()
     about = Labelling(
         source=images.fingerprint(),
         request=request,
@@ -164,7 +164,7 @@ def _store(
         shown=labelled.label_next + labelled.unknown,
         decided={"teacher": recipes.teacher_keys(student, resolved), "samples": labelled.samples},
     )
-    is_same = is_frozen and alone and resolved.train.steps == 0 and _network(resolved) == _network(_resolved(alone))
+    is_same = is_frozen and alone and resolved.train.steps == 0 and _network(resolved) == _network(alone.read_recipe())
     features = labelled.features.numpy() if is_same else np.empty((0, 0), np.float32)
     pseudo_labels = PseudoLabels(
         about, labelled.indices, labelled.targets.numpy(), labelled.held_out, features, labelled.digests
@@ -175,10 +175,6 @@ def _store(
 
 def _network(recipe: Recipe) -> tuple[object, ...]:
     return recipe.model.name, recipe.model.pretrained, recipe.model.args, Preprocessing.from_recipe(recipe.data)
-
-
-def _resolved(run: RunFolder) -> Recipe:
-    return load_recipe(run.recipe, trust_code=True)
 
 
 def _say(text: str) -> None:

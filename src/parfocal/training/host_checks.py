@@ -4,26 +4,28 @@ import os
 import time
 from pathlib import Path
 
+from parfocal.config.paths import path_keys
+from parfocal.config.validation import flat_keys
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import writing
+from parfocal.core.patterns import is_inside
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout
 from parfocal.training.runs.record import describe_splits
 from parfocal.training.setup.assembly import Assembly
 
 _SECONDS_FOR_FILES_TO_SHOW = 30.0
-_MAY_DIFFER = {
-    "data": {"train", "val", "root", "val_root", "workers"},
-    "model": {"pretrained"},
-    "execution": {"device"},
-}
 
 
 def check_same_job(assembly: Assembly, layout: Layout, process_group: ProcessGroup) -> None:
-    own = assembly.recipe.model_dump(exclude=_MAY_DIFFER) | {"the images": describe_splits(assembly.splits)}
-    first, *others = process_group.gather(own | {"the layout": str(layout)})
+    may_differ = *path_keys(assembly.recipe.task), "data.workers", "execution.device"
+    own = {
+        key: value for key, value in flat_keys(assembly.recipe) if not any(is_inside(key, one) for one in may_differ)
+    }
+    own |= {"the images": describe_splits(assembly.splits), "the layout": str(layout)}
+    first, *others = process_group.gather(own)
     for rank, theirs in enumerate(others, start=1):
-        if differing := [name for name in first if theirs[name] != first[name]]:
+        if differing := [name for name in first | theirs if theirs.get(name) != first.get(name)]:
             raise BadInputError(
                 f"Ranks 0 and {rank} differ in {some_of(differing)}. Give every host the same recipe and data. "
                 "Where their devices differ, set execution.precision and execution.micro_batch."

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from parfocal.config.draft import Draft
-from parfocal.config.loader import is_run, load_recipe
+from parfocal.config.loader import is_run
 from parfocal.config.object_names import with_stored_names
 from parfocal.config.paths import data_keys, root_keys
 from parfocal.config.recipe import Recipe
@@ -51,14 +51,13 @@ def find_stored_run(folder: RunFolder, *, resume: bool) -> StoredRun | None:
                 f"To train on from its model, start a new run with model.pretrained={folder.path}."
             )
         return None
-    # Only read here: code that it names is imported only if the request names the same.
-    return StoredRun(folder, load_recipe(folder.recipe, trust_code=True), record, checkpoint)
+    return StoredRun(folder, folder.read_recipe(), record, checkpoint)
 
 
 def for_restart(requested: Recipe, folder: RunFolder) -> Recipe:
     """A run of the first release that starts over keeps its BatchNorm groups, which were smaller by default."""
     if is_run(folder.path) and folder.weights.exists():
-        stored = load_recipe(folder.recipe, trust_code=True).train
+        stored = folder.read_recipe().train
         if stored.is_of_first_release and stored.batch == requested.train.batch:
             return requested.changed(train=autos(requested.train, norm_batch=stored.norm_batch))
     return requested
@@ -66,7 +65,7 @@ def for_restart(requested: Recipe, folder: RunFolder) -> Recipe:
 
 def check_restart(folder: RunFolder, assembly: Assembly) -> None:
     """A run that has a model and no checkpoint yet starts over, but only as the very same run."""
-    stored = load_recipe(folder.recipe, trust_code=True)
+    stored = folder.read_recipe()
     stored = stored.changed(evaluate=autos(stored.evaluate, calibrate=assembly.recipe.evaluate.calibrate))
     stored = stored.changed(train=autos(stored.train, masks=assembly.recipe.train.masks))
     before = dict(flat_keys(stored.changed(data=autos(stored.data, **asdict(USUAL_TONES)))))

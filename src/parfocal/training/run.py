@@ -145,7 +145,9 @@ class Run:
         if reading.skipped:
             metrics["skipped_updates"] = reading.skipped
             if not is_scaled:
-                log.warning(f"Before step {self.step}, {reading.skipped} were not finite, and were skipped.")
+                log.warning(
+                    f"Steps up to {self.step:,} that were skipped, as their result was not finite: {reading.skipped:,}."
+                )
         if self._metrics_log is not None:
             self._metrics_log.step(self.step, metrics)
         for warning in self._assembly.task.warnings(self.step, reading.means):

@@ -19,6 +19,7 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.kernels.inference import sped_up
 from parfocal.models.familiar import Familiar
+from parfocal.models.memory_format import to_contiguous
 from parfocal.training.estimate.learning_curve import LearningCurve
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.setup.assembly import Assembly
@@ -62,8 +63,7 @@ def prepare(assembly: Assembly, eval_loader: EvalLoader, process_group: ProcessG
         found = assembly.task.head_features()
         if found and process_group.is_main and isinstance(found[0], Dataset) and assembly.splits.unlabelled is None:
             _study(start, assembly, found[0], found[1].numpy())
-        for weight in assembly.task.network.cpu().parameters():
-            weight.data = weight.data.contiguous()
+    to_contiguous(assembly.task.network.cpu())
     if assembly.needs_calibration:
         assembly.task.network.load_state_dict(
             process_group.from_main(lambda: calibrated_state(assembly, process_group.device))

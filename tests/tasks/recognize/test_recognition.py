@@ -59,6 +59,34 @@ def test_it_learns_and_the_export_scores_alike_with_its_threshold_and_no_centres
     np.testing.assert_allclose(np.linalg.norm(parfocal.embed(path, people / "val").embeddings, axis=1), 1, atol=1e-5)
 
 
+def test_eval_leaves_out_the_identities_that_were_trained_on(recognizer, people):
+    shutil.copytree(people / "val", "mixed")
+    shutil.copytree(people / "train", "mixed", dirs_exist_ok=True)
+    result = parfocal.eval(recognizer.run, "mixed")
+    assert (result.samples, result.metrics) == (16, recognizer.metrics)
+
+
+@pytest.mark.parametrize(("depth", "name"), [("auto", "p0/2023"), (1, "p0")])
+def test_a_run_and_its_export_name_a_gallerys_folders_alike(people, depth, name):
+    run = parfocal.train(people, TINY_FACES | {"train.steps": 1, "recognize.identity_depth": depth}).run
+    path = parfocal.export(run, output="model.onnx").path
+    shutil.copytree(people / "train/p0", "known/p0/2023")
+    shutil.copytree(people / "train/p1", "known/p1/2023")
+    for model in (parfocal.load(run), parfocal.load(path), parfocal.load(path, ["data.workers=0"])):
+        assert model.predict(people / "train/p0/p0_0001.jpg", gallery="known", threshold=-1)[0].label == name
+
+
+def test_tiles_must_lie_within_a_batch_norm_group(people):
+    settings = {
+        "model.name": "resnet10t",
+        "model.args": {"tiles": [2, 2]},
+        "train.batch_size": 12,
+        "train.norm_batch": 6,
+    }
+    with pytest.raises(BadInputError, match="tiles joins 4 images"):
+        parfocal.train(people, TINY_FACES | settings | {"model.pretrained": False, "data.size": 32}, dry_run=True)
+
+
 def test_a_gallery_names_the_nearest_identity_or_none(recognizer, people, command):
     shutil.copytree(people / "val/Ann", "known/Ann")
     shutil.copy(people / "val/Bob/Bob_0001.jpg", "known/Bob.jpg")

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from parfocal.models.heads import Deployed
+
 _SMALLEST_SQUARE = 1e-12
 
 
@@ -40,12 +42,8 @@ def reduced_sides(img_size: int | Sequence[int], stride: int) -> tuple[int, int]
     return -(-height // stride), -(-width // stride)
 
 
-class UnitEmbeddings(nn.Module):
-    """A recognition network as it is deployed: images to (embeddings of length 1,)."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
+class UnitEmbeddings(Deployed):
+    """A recognition network: images to (embeddings of length 1,)."""
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
         return (unit_length(self.network(images).float()),)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parfocal.config.sections.fields import Auto, autos, decided
+from parfocal.config.sections.fields import Auto, autos
 from parfocal.core.errors import BadInputError
-from parfocal.models.adapters import check_tiles, initialise
+from parfocal.models.adapters import initialise
 from parfocal.models.building import build_network, output_width
 from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules, is_linear
@@ -21,7 +21,6 @@ def network_with_head(request: BuildRequest[Any], width: int) -> nn.Module:
         network = build_network(model.name, model.args, width, shape)
         output_width(network, model.name, shape, width)
         initialise(network, model.init)
-    check_tiles(model.args, decided(request.recipe.train.norm_batch))
     freeze(network, model.freeze, head_modules(network, width))
     return network
 

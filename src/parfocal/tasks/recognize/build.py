@@ -84,7 +84,12 @@ def build_recognition(request: BuildRequest[RecognizeRecipe]) -> BuiltTask:
         preprocessing=preprocessing,
         network=model.name,
         network_args=args,
-        recognition=Recognition(embedding_size=size, embedding_layer=has_layer, flip_test=verification["flip_test"]),
+        recognition=Recognition(
+            embedding_size=size,
+            embedding_layer=has_layer,
+            flip_test=verification["flip_test"],
+            identity_depth=None if settings.identity_depth == "auto" else settings.identity_depth,
+        ),
     )
     transform = Augmentation.of(recipe, preprocessing)
     task = MarginSoftmax(recipe, network, preprocessing, splits.train)

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import cast
 
-from parfocal.config.loader import load_recipe
 from parfocal.core.contracts import Runner, Scores
 from parfocal.core.messages import log
+from parfocal.data.class_names import is_number
 from parfocal.data.dataset import Dataset
 from parfocal.inference.evaluator import Evaluator
 from parfocal.inference.source import ModelSource
 from parfocal.tasks.recognize.config import RecognizeRecipe
 from parfocal.tasks.recognize.data.splits import RecognizeData
 from parfocal.tasks.recognize.metrics import PairScoring, note_sorted_pairs
+from parfocal.training.runs.lineage import seen_by
 
 
 class RecognizeEvaluator(Evaluator[RecognizeRecipe]):
@@ -23,12 +24,15 @@ class RecognizeEvaluator(Evaluator[RecognizeRecipe]):
         self.flip_test = bool(trained and trained.flip_test) if asked == "auto" else asked
 
     def given_sets(self) -> Mapping[str, Dataset]:
-        source, opened = self.source, cast(RecognizeData, self.data).given_pairs()
-        trained_on = None if source.run is None else load_recipe(source.run.recipe, trust_code=True).data.train
+        run = self.source.run
+        own = run.read_recipe().data if run else None
+        seen = seen_by(run) if run and own and own.val != self.recipe.data.val else None
+        opened = cast(RecognizeData, self.data).given_pairs(sorted({*seen.names.values()} - {""}) if seen else ())
         for images in opened.values():
             note_sorted_pairs(images)
-            if images.origin == trained_on:
-                log.warning(f"{source.name} was trained on {trained_on}, so these scores say little of new images.")
+            # Numbered identities do not show it by their names.
+            if own and images.origin == own.train and all(map(is_number, images.classes)):
+                log.warning(f"{self.source.name} was trained on {own.train}, so these scores say little of new images.")
         return opened
 
     def score(self, runner: Runner, images: Dataset, title: str) -> Scores:

@@ -91,8 +91,8 @@ def _load_start(request: BuildRequest[RegressRecipe], network: nn.Module, metada
     kept = request.load_into(network, head_modules(network, len(metadata.targets)), keep_head=keep_head)
     if asked is False and not kept:
         raise BadInputError(f"model.new_head is false, but {request.origin} has no head for these targets.")
-    if kept:
-        rescale_head(network, stored or metadata.model_copy(update={"is_scaled": False}), metadata)
+    if kept and not rescale_head(network, stored or metadata.model_copy(update={"is_scaled": False}), metadata):
+        log.warning("That last layer cannot be rescaled to these values, so training must first learn their range.")
     log.info(f"Starting from the weights {request.origin}, with {'their own' if kept else 'a new'} last layer.")
     return not kept
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from parfocal.config.formats import to_yaml
-from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run
+from parfocal.config.loader import RUN_RECIPE, RUN_RECORD, is_run, load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import check_writable, write_text, writing
@@ -91,6 +91,10 @@ class RunFolder:
     def saved_checkpoints(self) -> list[Path]:
         """The oldest first."""
         return sorted((path for path in self.checkpoints.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
+
+    def read_recipe(self) -> Recipe:
+        """The resolved one. Reading it imports none of the code that it names."""
+        return load_recipe(self.recipe, trust_code=True)
 
     def read_record(self) -> RunRecord:
         try:

@@ -27,6 +27,7 @@ from parfocal.distributed.process_group import ProcessGroup
 from parfocal.layout.arrangement import Layout, Machine, arrange
 from parfocal.layout.cpu_precision import gains_from_bf16
 from parfocal.layout.devices import choose_precision, device_memory
+from parfocal.models.adapters import check_tiles
 from parfocal.models.profile import NetworkProfile, profile_task
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
@@ -116,6 +117,7 @@ def assemble(
         deadline=deadline,
         pseudo_labels=pseudo_labels,
     )
+    check_tiles(assembly.recipe.model.args, decided(assembly.recipe.train.norm_batch))
     splits = assembly.splits
     for images in filter(None, (splits.train, *splits.val.values(), splits.test, splits.unlabelled)):
         check_readable(images)

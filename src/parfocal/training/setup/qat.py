@@ -13,7 +13,7 @@ from parfocal.config.sections.fields import autos, decided
 from parfocal.config.sections.quantization import QUANTIZERS, Quantization, Training
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
-from parfocal.models.memory_format import choose_memory_format, is_channels_last
+from parfocal.models.memory_format import choose_memory_format, is_channels_last, to_contiguous
 from parfocal.models.weights.files import read_tensors
 from parfocal.optim.groups import Scales
 from parfocal.quantization.qat import QuantizationAware
@@ -50,8 +50,7 @@ def with_quantization(built: BuiltTask, request: BuildRequest[Any]) -> BuiltTask
     if request.device is None:  # enough for `align` and a dry run. Training calibrates properly before step 0
         images = _images(built, torch.device("cpu")).fewer(_ROUGH_SAMPLES)
         images.calibrator(network, simulation, built.metadata).fit_ranges()
-        for weight in network.parameters():
-            weight.data = weight.data.contiguous()
+        to_contiguous(network)
     return replace(built, needs_calibration=True)
 
 

@@ -1,6 +1,6 @@
 """The data of a recognition run: identities to train on, and pairs of others to verify."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -70,10 +70,16 @@ class RecognizeData(TaskData[RecognizeRecipe]):
             )
         return splits
 
-    def given_pairs(self) -> dict[str, PairedImages]:
-        """The sets that `data.val` names by path, without the training images at hand."""
-        opened = self._validation(self.reader())
-        return {name: _paired(self.lineage.kept(images), self.recipe) for name, images in opened.items()}
+    def given_pairs(self, trained: Iterable[str] = ()) -> dict[str, PairedImages]:
+        """The sets that `data.val` names by path, less the `trained` identities. It opens no training images."""
+
+        def unseen(images: Dataset) -> Dataset:
+            if (kept := self.lineage.kept(images)) is not images:
+                return kept
+            is_new = _without_trained_identities(trained, images)[0]
+            return images if is_new.all() else images.subset(np.flatnonzero(is_new))
+
+        return {name: _paired(unseen(images), self.recipe) for name, images in self._validation(self.reader()).items()}
 
     def own_validation(self, train: Path, val: Path | None) -> str | dict[str, str] | None:
         pickles = sorted(on_disk(train).parent.glob("*.bin")) if train.suffix == ".rec" else []
@@ -128,7 +134,7 @@ def _divide(
         held, leaks[HELD_OUT] = _hold_out(train, recipe.data.val, settings, recipe.seed, lineage)
         parts[HELD_OUT] = Part(source, held, train.labels[held])
     for name, images in given.items():
-        kept, leaks[name] = _without_trained_identities(train, images)
+        kept, leaks[name] = _without_trained_identities(map(train.classes.__getitem__, np.unique(train.labels)), images)
         parts[name] = Part(images.fingerprint(), kept, images.labels[kept] if len(images.classes) > 1 else None)
     return Assignment({TRAIN: Part(source, ~held)} | parts, request, leaks)
 
@@ -157,9 +163,9 @@ def _hold_out(
     return np.isin(identity, chosen), leak
 
 
-def _without_trained_identities(train: Dataset, scored: Dataset) -> tuple[Mask, str]:
+def _without_trained_identities(trained: Iterable[str], scored: Dataset) -> tuple[Mask, str]:
     labels = {scored.classes[label]: label for label in np.unique(scored.labels)}
-    shared = [name for label in np.unique(train.labels) if (name := train.classes[label]) in labels]
+    shared = [name for name in trained if name in labels]
     kept, everything = ~np.isin(scored.labels, [labels[name] for name in shared]), np.ones(len(scored), bool)
     # Sets that are each numbered from the start share their numbers, and not their people.
     if not shared or (len(shared) == len(labels) and all(map(is_number, shared))):
