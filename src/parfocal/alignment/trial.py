@@ -35,7 +35,6 @@ class Findings:
     precision: str
     differences: list[Difference] = field(default_factory=list)
     steps: int = 0
-    overflows: int = 0
     first_departure: str | None = None
     precision_cost: Difference | None = None
     own_rounding: float = 0.0
@@ -96,8 +95,6 @@ class Trial:
                 if self._compare_step(batch):
                     findings.steps += 1
                     progress.advance()
-                else:
-                    findings.overflows += 1
                 # Steps that fail for good would end in the error of a diverged run, and not in a verdict.
                 if findings.steps == steps or self._executor.metric_sums.failing >= 3:
                     break

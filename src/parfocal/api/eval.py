@@ -1,6 +1,5 @@
 """`eval`."""
 
-import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -58,13 +57,12 @@ def _evaluate(evaluator: Evaluator[Any], process_group: ProcessGroup) -> EvalRes
     if skipped := runner.skipped():
         log.warning(f"{len(skipped):,} unreadable images were left out: {some_of(skipped)}.")
     first = next(iter(scores.values()))
-    loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
     details = dict(first.details)
     return EvalResult(
         joined_metrics(scores),
         first.samples,
         skipped,
-        loss,
+        first.finite_loss,
         details.pop("per_class", {}),
         details,
         evaluator.metrics,

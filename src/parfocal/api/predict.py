@@ -7,11 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from parfocal.core.errors import BadInputError
-from parfocal.core.io.files import user_path
+from parfocal.core.io.files import PathLike, user_path
 from parfocal.core.messages import log
 from parfocal.core.system.processes import is_main_process, launched_by_torchrun
 from parfocal.prediction.images import Pictures, items_of
-from parfocal.prediction.model import Model, PathLike
+from parfocal.prediction.model import Model
 from parfocal.prediction.onnx_session import is_export
 from parfocal.prediction.results import EmbedResult, PredictResult
 

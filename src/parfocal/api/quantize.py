@@ -10,6 +10,7 @@ from parfocal.api.report import report_if_wanted
 from parfocal.config.draft import Draft, Overrides
 from parfocal.config.sections.quantization import Profile, Quantization
 from parfocal.core.errors import BadInputError
+from parfocal.core.io.export_files import findings_file
 from parfocal.core.messages import log
 from parfocal.distributed.process_group import alone
 from parfocal.exports.comparison import with_located_data
@@ -17,7 +18,6 @@ from parfocal.exports.quantized import QuantizationJob, QuantizeResult
 from parfocal.exports.targets import target_named
 from parfocal.exports.writer import check_opset, choose_opset
 from parfocal.inference.source import ModelSource
-from parfocal.training.runs.stale_exports import findings_file
 
 
 def quantize(

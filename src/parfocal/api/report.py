@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parfocal.config.draft import Overrides
+from parfocal.config.recipe import REPORTED_IMAGES
 from parfocal.core.errors import BadInputError, first_line
-from parfocal.core.io.files import user_path
+from parfocal.core.io.files import PathLike, user_path
 from parfocal.core.io.outputs import Output, set_aside
 from parfocal.core.messages import log
 from parfocal.core.metrics import Metric
@@ -21,9 +22,6 @@ from parfocal.reports.history import History
 from parfocal.reports.html.page import has_section
 from parfocal.reports.metrics import estimates, metric_of
 
-PathLike = str | os.PathLike[str]
-
-_MOST_IMAGES = 2000
 _REPORT = "report.html"
 _COMPARISON = Path("comparison.html")
 
@@ -75,7 +73,7 @@ def report(
     named = list(map(user_path, runs))
     if not named:
         raise BadInputError("Name at least one run folder.")
-    if (images := _MOST_IMAGES if images is None else images) < 0:
+    if (images := REPORTED_IMAGES if images is None else images) < 0:
         raise BadInputError(f"--images should be at least 0, not {images}.")
     histories = [History.read(path) for path in {path.resolve(): path for path in named}.values()]
     usual = histories[0].folder.path / _REPORT if len(histories) == 1 else _COMPARISON
@@ -93,7 +91,9 @@ def report_if_wanted(run: Path, device: str, *, trust_code: bool, overwrite: boo
         if not is_main_process() or not (history := History.read(run)).recipe.log.report:
             return None
         target = _target(run / _REPORT, overwrite)
-        return _write(_of_one(history, {"execution.device": device}, _MOST_IMAGES, trust_code), target, [history]).path
+        return _write(
+            _of_one(history, {"execution.device": device}, REPORTED_IMAGES, trust_code), target, [history]
+        ).path
     except Exception as error:
         log.warning(f"The run is unharmed, but has no new report: {first_line(error)} Try: parfocal report {run}")
         return None

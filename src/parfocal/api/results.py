@@ -26,7 +26,7 @@ class TrainResult:
     """`finished`, or `stopped` by `train.stop_at`."""
     best_step: int
     weights: str
-    """Whether `model.safetensors` holds the `raw` weights, the `ema` or the `teacher`."""
+    """Whether `model.safetensors` holds the `raw` weights, the `ema`, the `teacher` or the `untaught` student."""
     estimate: Estimate | None = field(default=None, kw_only=True)
     """What to expect on new data. None if no image is left that could tell."""
     no_estimate: str = field(default="", kw_only=True)

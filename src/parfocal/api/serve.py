@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from parfocal.api.predict import load
 from parfocal.core.errors import BadInputError
 from parfocal.core.extras import needs_extra
+from parfocal.core.io.files import PathLike
 from parfocal.core.messages import log
-from parfocal.prediction.model import PathLike
 
 if TYPE_CHECKING:
     from parfocal.config.draft import Overrides

@@ -25,13 +25,14 @@ from parfocal.inference.calibration import calibrate_if_wanted
 from parfocal.inference.test_split import with_test_scores
 from parfocal.layout.devices import find_device
 from parfocal.models.size import count_macs, count_parameters
-from parfocal.teaching.conclusion import ALONE, with_students_estimate, with_students_row
+from parfocal.teaching.conclusion import with_students_estimate, with_students_row
 from parfocal.teaching.stages import with_pseudo_labels
 from parfocal.training.job import TrainingJob
 from parfocal.training.memory_retries import run_within_memory
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
 from parfocal.training.setup.assembly import assemble
+from parfocal.training.setup.teaching_record import ALONE
 
 RUNS = Path("runs")
 _MOST_CLASS_NAMES = 100_000

@@ -5,21 +5,7 @@ from typing import Any
 from parfocal.config.recipe import whole_schema
 from parfocal.config.validation import all_keys, section_at
 
-_NUMBER, _TEXT, _NULL = {"type": "number"}, {"type": "string"}, {"type": "null"}
-_SCHEDULE_IN_SHORT = [_TEXT, {"type": "array", "items": {"$ref": "#/$defs/Window"}}]
-_SHORT_FORMS: dict[str, list[Any]] = {
-    "Jitter": [_NUMBER],
-    "Affine": [_NUMBER],
-    "Erase": [_NUMBER],
-    "Clip": [_NUMBER, _NULL],
-    "Ema": [_NUMBER, {"type": "boolean"}, _NULL],
-    "EarlyStopping": [_NUMBER, _NULL],
-    "LossScale": [_NUMBER, {"const": "dynamic"}],
-    "CustomTransform": [_TEXT],
-    "Quantization": [_TEXT],
-    "Schedule": _SCHEDULE_IN_SHORT,
-    "WeightDecaySchedule": _SCHEDULE_IN_SHORT,
-}
+_TEXT = {"type": "string"}
 
 
 def recipe_json_schema() -> dict[str, Any]:
@@ -33,7 +19,7 @@ def recipe_json_schema() -> dict[str, Any]:
     }
     schema = _allow_lone_items(schema)
     sections = filter(None, (section_at(tuple(key.split("."))) for key in all_keys()))
-    for name, forms in (_SHORT_FORMS | {one.__name__: one.SHORT_FORMS for one in sections if one.SHORT_FORMS}).items():
+    for name, forms in {one.__name__: one.SHORT_FORMS for one in sections if one.SHORT_FORMS}.items():
         schema["$defs"][name] = {"anyOf": [schema["$defs"][name], *forms]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

@@ -73,6 +73,8 @@ class Model(Section):
 
 
 class EarlyStopping(Section):
+    SHORT_FORMS = ({"type": "number"}, {"type": "null"})
+
     patience: Count | None = None
     """Stop after this many evaluations in a row without a gain. A bare number for `early_stopping` sets it."""
     min_gain: NonNegative = 0.0
@@ -169,6 +171,10 @@ class Checkpoint(Section):
     """The time between checkpoints: steps, `2 epochs` or `10 min`. There is always one at the end."""
     keep: Count | Literal["all"] = 2
     """How many of the newest to keep, or `all`."""
+
+
+REPORTED_IMAGES = 2000
+"""The most that a report runs the model on, unless it is told otherwise."""
 
 
 class Log(Section):

@@ -3,6 +3,7 @@
 A task owns the mathematics and never asks how it is laid out. The executor owns the layout and names no task.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -157,6 +158,10 @@ class Scores:
     loss: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
     outcomes: "Outcomes | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def finite_loss(self) -> float | None:
+        return self.loss if self.loss is not None and math.isfinite(self.loss) else None
 
 
 @dataclass(frozen=True)

@@ -49,3 +49,13 @@ def label_outside(place: str, label: object, class_count: int) -> BadInputError:
         f"{place}: the label {label} is not one of the {class_count:,} classes, which count from 0. "
         "Correct it, or set recognize.classes."
     )
+
+
+def folder_class(path: str, depth: int | None) -> str:
+    """The class that the first `depth` folders of a relative path name, or all of them."""
+    return class_name("/".join(path.split("/")[:-1][:depth]))
+
+
+def class_name(text: str) -> str:
+    """One spelling for accents, which macOS stores decomposed; and valid text whatever the file system holds."""
+    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))

@@ -15,6 +15,7 @@ from parfocal.data.label_sets import LabelSets
 from parfocal.data.stores import Files, Packed, Store
 
 Indices = npt.NDArray[np.int64]
+Mask = npt.NDArray[np.bool_]
 Floats = npt.NDArray[np.float64]
 Values = npt.NDArray[np.float32]
 """What a network takes or gives, with a row for each image."""

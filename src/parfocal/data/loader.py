@@ -9,6 +9,7 @@ import torch
 from parfocal.core.contracts import Batch
 from parfocal.core.system.processes import usable_cores
 from parfocal.core.system.spawning import for_workers, is_spawning
+from parfocal.core.system.transfers import WITH_STREAMS
 from parfocal.data.workers import Batches, Workers
 
 
@@ -23,7 +24,7 @@ class Loader:
             cores = max(1, usable_cores() // processes)
             # On a CPU the network needs the cores far more than the decoder does.
             workers = min(4, cores // 4) if device.type == "cpu" else min(12, max(1, cores - 1))
-        return cls(workers, pinned=device.type in ("cuda", "xpu"))
+        return cls(workers, pinned=device.type in WITH_STREAMS)
 
     def load(self, batches: Batches, numbers: range) -> Generator[Batch]:
         """Those batches, in order. No other is touched, so a resume decodes nothing that it skips."""

@@ -16,3 +16,9 @@ def host_copy(tensor: Tensor) -> Tensor:
     copy = local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
     # `from_local` would move the copy back to the mesh's device.
     return DTensor(copy, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else copy
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:  # a branch that these samples did not take; other layouts would see zeros
+        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+    return weight.grad

@@ -35,7 +35,6 @@ from parfocal.layout.devices import holds_back_steps
 from parfocal.layout.partition import Values
 from parfocal.models.layers.noise import sample_keys
 from parfocal.models.profile import NetworkProfile, buffers_kept
-from parfocal.optim.checks import check_optimizer
 from parfocal.optim.optimizers import Optimization
 
 FAILURES_TO_DIVERGE = 10
@@ -56,7 +55,6 @@ class Pending:
 class Executor:
     def __init__(self, task: Task, profile: NetworkProfile, optimization: Optimization, mesh: Mesh, seed: int) -> None:
         self.mesh, self._layout, self._task, self._seed = mesh, mesh.layout, task, seed
-        check_optimizer(optimization, task.network, self._layout.stages, self._layout.shards)
         copies = {
             name: PlacedNetwork(copy.deepcopy(task.network), profile, mesh, one)
             for name, one in task.ema_models.items()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parfocal.config.sections.optimization import Clip
 from parfocal.distributed.mesh import Mesh, summed
-from parfocal.distributed.shards import local
+from parfocal.distributed.shards import gradient_of, local
 from parfocal.optim.optimizers import FUSABLE, Optimization
 
 _MOMENTUM_KEYS = ("momentum_buffer", "exp_avg")
@@ -159,12 +159,6 @@ class OptimizerStep:
 
 def clip_factor(clip: Clip, norm: Tensor) -> Tensor:
     return ((clip.norm or 0) / (norm + 1e-6)).clamp_max(clip.max_factor)
-
-
-def gradient_of(weight: Tensor) -> Tensor:
-    if weight.grad is None:  # a branch that these samples did not take; other layouts would see zeros
-        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-    return weight.grad
 
 
 def _at_least_fp32(tensor: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from parfocal.core.contracts import EmaModel, call_network
 from parfocal.distributed.mesh import Mesh, summed
+from parfocal.distributed.shards import gradient_of
 from parfocal.execution.batch_norm import NormGroups
-from parfocal.execution.optimizer_step import gradient_of
 from parfocal.execution.transforms import TRANSFORMS
 from parfocal.kernels.feature_cache import trained_head
 from parfocal.layout.arrangement import Layout

@@ -78,11 +78,6 @@ class MetricSums:
         self._fetch()
         return self._failing
 
-    @failing.setter
-    def failing(self, steps: int) -> None:
-        self._fetch()
-        self._failing = steps
-
     def take(self) -> Reading:
         """Read from the device, and start anew."""
         return self.ask()()

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from parfocal.distributed.mesh import Mesh
-from parfocal.distributed.shards import local
-from parfocal.execution.optimizer_step import OptimizerStep, gradient_of
+from parfocal.distributed.shards import gradient_of, local
+from parfocal.execution.optimizer_step import OptimizerStep
 from parfocal.optim.optimizers import Optimization
 from parfocal.optim.user_state import OWN, outline_of, restore_blank, state_by_parameter, tensors_by_key
 

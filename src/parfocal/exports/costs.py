@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from parfocal.core.io.export_files import weights_of
 from parfocal.core.io.provenance import seal_size
 from parfocal.exports.verification import Model
-from parfocal.training.runs.stale_exports import weights_of
 
 _SECONDS_OF_TIMING = 1.0
 _FEWEST_TURNS, _MOST_TURNS = 5, 50

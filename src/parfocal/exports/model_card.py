@@ -10,6 +10,7 @@ from parfocal.config.formats import to_yaml
 from parfocal.config.loader import is_run, load_recipe
 from parfocal.config.recipe import Recipe
 from parfocal.core.errors import ParfocalError
+from parfocal.core.io.export_files import CARD_MARK
 from parfocal.core.messages import one_cell
 from parfocal.core.metrics import metric_named
 from parfocal.data.decode.decoder import USUAL_TONES
@@ -23,7 +24,6 @@ from parfocal.tasks import task_spec
 from parfocal.training.runs.record import RunRecord
 from parfocal.version import __version__
 
-_MARK = "<!-- Written by parfocal export -->"
 _MOST_CLASSES_SHOWN = 50
 _MOST_ANCESTORS = 10
 _UNKNOWN = "not stated where the weights are; find it out before you share this model"
@@ -54,7 +54,7 @@ def model_card(source: ModelSource, name: str, *, for_timm: bool) -> str:
         count, kind = len(metadata.head_names), "classes" if metadata.classes else metadata.outputs[0]
         facts[f"{count:,} {kind}"] = classes + ", …" * (count > _MOST_CLASSES_SHOWN)
     parts = [
-        f"---\n{to_yaml(about).strip()}\n---\n{_MARK}",
+        f"---\n{to_yaml(about).strip()}\n---\n{CARD_MARK}",
         f"# {_code(name)}",
         f"This {task_spec(metadata.task).title} was exported by Parfocal {__version__}.",
         _table(("", ""), [*facts.items(), *_training(source, recipe)]),

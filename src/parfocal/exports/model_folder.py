@@ -13,6 +13,7 @@ from torch import nn
 from parfocal.config.loader import is_run
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
+from parfocal.core.io.export_files import CARD, CONFIG, ONNX, beside_export
 from parfocal.core.io.outputs import Output
 from parfocal.core.io.provenance import has_mark
 from parfocal.core.messages import log
@@ -25,7 +26,6 @@ from parfocal.models.adapters import ADAPTERS
 from parfocal.models.building import timm_config
 from parfocal.models.metadata import RUN_WEIGHTS, ModelMetadata
 from parfocal.models.weights.stored import write_weights
-from parfocal.training.runs.stale_exports import CARD, CONFIG, ONNX, beside_export
 
 
 def folder_target(folder: Path, source: ModelSource, *, overwrite: bool) -> Output:

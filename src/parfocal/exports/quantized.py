@@ -11,6 +11,7 @@ import torch
 
 from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, RunFailedError, some_of
+from parfocal.core.io.export_files import findings_file
 from parfocal.core.io.files import write_json
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
@@ -30,7 +31,6 @@ from parfocal.quantization.ptq.calibrator import Calibrator, Step
 from parfocal.quantization.ptq.sensitivity import sensitivities
 from parfocal.quantization.simulation import simulate, simulation_of
 from parfocal.tasks import DEFAULT_TASK, task_spec
-from parfocal.training.runs.stale_exports import findings_file
 from parfocal.training.setup.calibration_images import CalibrationImages
 
 FINDINGS_VERSION = 1

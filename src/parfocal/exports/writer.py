@@ -14,6 +14,7 @@ from onnxscript import ir
 from torch import nn
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
+from parfocal.core.io.export_files import beside_export
 from parfocal.core.io.outputs import Output
 from parfocal.exports.older_opsets import OLDEST_OPSET, lower_opset
 from parfocal.exports.verification import Model, verify_export
@@ -21,7 +22,6 @@ from parfocal.inference.onnx_model import OnnxModel
 from parfocal.models.metadata import METADATA_KEY, ModelMetadata
 from parfocal.prediction.onnx_session import INPUT
 from parfocal.quantization.qdq import WIDE_OPSET, Emitter, IntegerCurves, check_expressible, emitting
-from parfocal.training.runs.stale_exports import beside_export
 from parfocal.version import __version__
 
 DEFAULT_OPSET = 18

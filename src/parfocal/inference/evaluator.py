@@ -14,7 +14,7 @@ from parfocal.core.messages import log
 from parfocal.core.metrics import Metrics
 from parfocal.data.audit.duplicates import covers_all, digests_of
 from parfocal.data.dataset import Dataset
-from parfocal.data.splits.assignment import VAL
+from parfocal.data.splits.assignment import HELD_OUT, VAL
 from parfocal.data.splits.reader import Reader
 from parfocal.data.splits.sampling import sampled
 from parfocal.data.splits.task_data import TaskData, task_data
@@ -121,7 +121,7 @@ def _fingerprints(run: RunFolder) -> list[str]:
 def _check_held_out(source: ModelSource, opened: Mapping[str, Dataset]) -> None:
     data = source.settings.data
     if isinstance(data.val, float) and source.run is not None:
-        held_out = RunRecord.read(source.run.record).data.get("data.val.val")
+        held_out = RunRecord.read(source.run.record).data.get(HELD_OUT)
         if held_out is None or held_out.fingerprint != opened["val"].fingerprint():
             raise BadInputError(
                 f"These are not the images that {source.name} held out, so it may have trained on them: the files "

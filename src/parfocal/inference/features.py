@@ -18,10 +18,7 @@ from parfocal.training.setup.known_features import KnownFeatures
 def indexed_features(runner: Runner, images: Images, title: str) -> tuple[Tensor, Tensor]:
     """(indices, features) of the readable images, in the set's own order on any layout."""
     own = [(batch.indices, features) for features, batch in runner.outputs(images, title)]
-    if not (parts := [part for theirs in runner.gather(own) for part in theirs]):
-        raise BadInputError(f"None of these {len(images):,} images could be read, starting with {images.name(0)}.")
-    indices, order = torch.cat([indices for indices, _ in parts]).sort()
-    return indices, torch.cat([features for _, features in parts])[order]
+    return _in_order(runner.gather(own), images)
 
 
 def completed_features(
@@ -31,10 +28,15 @@ def completed_features(
     if known is None:
         return indexed_features(runner, images, title)
     found, features = known.find(images.rows)
-    rest = np.setdiff1d(np.arange(len(images)), found.numpy())
-    own = [(rest[batch.indices.numpy()], outputs) for outputs, batch in runner.outputs(images.subset(rest), title)]
-    parts = [(found.numpy(), features), *(part for theirs in runner.gather(own) for part in theirs)]
-    indices, order = torch.from_numpy(np.concatenate([indices for indices, _ in parts])).sort()
+    rest = torch.from_numpy(np.setdiff1d(np.arange(len(images)), found.numpy()))
+    own = [(rest[batch.indices], outputs) for outputs, batch in runner.outputs(images.subset(rest.numpy()), title)]
+    return _in_order([[(found, features)], *runner.gather(own)], images)
+
+
+def _in_order(gathered: list[list[tuple[Tensor, Tensor]]], images: Images) -> tuple[Tensor, Tensor]:
+    if not (parts := [part for theirs in gathered for part in theirs]):
+        raise BadInputError(f"None of these {len(images):,} images could be read, starting with {images.name(0)}.")
+    indices, order = torch.cat([indices for indices, _ in parts]).sort()
     return indices, torch.cat([features for _, features in parts])[order]
 
 

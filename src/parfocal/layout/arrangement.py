@@ -23,7 +23,8 @@ _CPU_ACTIVATION_BYTES = 768 << 20
 """A larger micro-batch is no faster on a CPU."""
 _CPU_GROUP_BYTES = 6 << 30
 """What a laptop can spare for a micro-batch that cannot be smaller."""
-_USABLE_MEMORY = 0.85
+USABLE_SHARE = 0.85
+"""Of a device's memory, for tensors. The rest is for the driver, kernels' workspaces and the allocator's slack."""
 _WORKING_ROOM = 1.5
 """What a pass needs at its peak, over what it keeps for the backward pass."""
 
@@ -256,4 +257,4 @@ def _most_that_fit(layout: Layout, task: Task, profile: NetworkProfile, machine:
     resting = weights * ((4 + len(task.ema_models)) / layout.shards + 1)
     if task.centers is not None and not layout.settings.centers.host:  # with one moment
         resting += 2 * task.centers.classes * task.centers.width * layout.settings.centers.itemsize / layout.replicas
-    return int((machine.memory * _USABLE_MEMORY - resting) / (per_sample * _WORKING_ROOM))
+    return int((machine.memory * USABLE_SHARE - resting) / (per_sample * _WORKING_ROOM))

@@ -32,7 +32,7 @@ def timm_config(name: str) -> PretrainedCfg | None:
     if names_code(name):
         return None
     architecture, _, tag = name.partition(".")
-    if architecture not in timm.list_models(architecture.replace("[", "[[]")) and not timm.is_model(architecture):
+    if not timm.is_model(architecture):
         close = suggestion(architecture, timm.list_models(), count=2)
         raise BadInputError(
             f"model.name: {name!r} is unknown.{close} Give a timm model, or package.module:callable for your own."

@@ -6,13 +6,11 @@ from itertools import product
 from typing import Any
 
 from parfocal.core.errors import BadInputError
-from parfocal.layout.arrangement import Layout, Machine, arrange, micro_batch_sizes
+from parfocal.layout.arrangement import USABLE_SHARE, Layout, Machine, arrange, micro_batch_sizes
 from parfocal.planner.footprint import Footprint, measure_footprint, splits_norms
 from parfocal.planner.memory import Prediction, predict
 from parfocal.training.setup.assembly import Assembly
 
-USABLE_SHARE = 0.85
-"""Of a device's memory, for tensors. The rest is for the driver, kernels' workspaces and the allocator's slack."""
 _STAGE_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 _CENTER_STORAGES = ({"precision": "fp32"}, {"precision": "bf16"}, {"host": True})
 

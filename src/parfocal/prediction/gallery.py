@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 8192
 
 def identity_of(relative_path: str, depth: int | None) -> str:
     """That which its folder names, or, outside any, its own name."""
-    from parfocal.data.readers.folders import class_name, folder_class
+    from parfocal.data.class_names import class_name, folder_class
 
     return folder_class(relative_path, depth) or class_name(PurePosixPath(relative_path).stem)
 

@@ -17,7 +17,7 @@ from parfocal.prediction.stream import Stream
 
 LEVELS = 4
 """The first covers the image with windows of a third of its sides. Each further one halves the most telling window."""
-REPORTED_IMAGES, REPORTED_LEVELS = 3, 2
+REPORTED_MAPS, REPORTED_LEVELS = 3, 2
 _FIRST_PLACES, _LATER_PLACES = 5, 3
 _BLUR = 1 / 8
 _LONGEST_SIDE = 1024

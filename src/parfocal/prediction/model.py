@@ -1,7 +1,6 @@
 """A model that stays in memory: what `parfocal.load` gives, and what `predict` and `embed` are built on."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,7 +14,7 @@ import numpy as np
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, similar_path, some_of
 from parfocal.core.io.csv_table import Rows, write_table
-from parfocal.core.io.files import user_path
+from parfocal.core.io.files import PathLike, user_path
 from parfocal.core.io.outputs import Output
 from parfocal.core.io.provenance import weights_behind
 from parfocal.core.messages import log
@@ -33,7 +32,6 @@ from parfocal.prediction.predictions import Answer, Predictor
 from parfocal.prediction.results import EmbedResult, PredictResult
 from parfocal.prediction.stream import Stream, fitting_batch
 
-PathLike = str | os.PathLike[str]
 _QUERIES_AT_ONCE = 16_384
 """Their embeddings are held for one pass over a gallery."""
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from markupsafe import Markup
-from torch import nn
+from torch import Tensor, nn
 
 from parfocal.config.draft import Draft, Overrides
 from parfocal.config.paths import data_keys
@@ -21,12 +21,14 @@ from parfocal.core.messages import quiet
 from parfocal.core.patterns import is_inside
 from parfocal.core.seeding import numpy_random
 from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.splits.assignment import VAL
 from parfocal.data.splits.locator import locate_splits
 from parfocal.data.splits.sampling import sampled
 from parfocal.data.splits.task_data import task_data
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner
 from parfocal.inference.evaluator import evaluator_of
+from parfocal.inference.features import indexed_features
 from parfocal.inference.runner import model_runner
 from parfocal.inference.source import ModelSource, find_model
 from parfocal.models.memory_format import to_channels_last
@@ -34,6 +36,8 @@ from parfocal.reports.history import History
 from parfocal.reports.html.markup import joined, note, warning
 
 T = TypeVar("T")
+D = TypeVar("D", bound=Dataset)
+NO_OUTPUTS = "The model gives no finite output for any image that can be read."
 
 _MACHINE_KEYS = ("data.workers", "execution.device", "execution.precision", "execution.micro_batch")
 
@@ -113,6 +117,15 @@ class ReportContext:
     def runner(self, output: str) -> BatchRunner:
         return model_runner(self.source, output, self.process_group, self.network)
 
+    def outputs(self, name: str, images: D, what: str = "validation images") -> tuple[D, Tensor, Markup]:
+        """On a sample of the images: those that give a finite output, their outputs, and a note on which they are."""
+        sample = self.bounded(images)
+        indices, outputs = indexed_features(self.runner(name), sample, "reporting")
+        if not (is_finite := outputs.isfinite().all(1)).any():
+            raise UnavailableError(NO_OUTPUTS)
+        used = sample.subset(indices[is_finite].numpy())
+        return used, outputs[is_finite], self.provenance(len(sample), len(images), what, len(sample) - len(used))
+
     @cached_property
     def training_images(self) -> Dataset:
         recipe, size = self.recipe, self.run.record.preprocessing.size
@@ -136,7 +149,7 @@ class ReportContext:
     def shuffled(self, count: int, purpose: str) -> Indices:
         return numpy_random(self.recipe.seed, "report", purpose).permutation(count)
 
-    def bounded(self, images: Dataset) -> Dataset:
+    def bounded(self, images: D) -> D:
         return images.subset(np.sort(self.shuffled(len(images), "sample")[: self.most_images]))
 
     def provenance(self, taken: int, total: int, what: str = "validation images", unusable: int = 0) -> Markup:
@@ -149,10 +162,7 @@ class ReportContext:
     @cached_property
     def _change(self) -> Markup | None:
         names = self.run.validation_sets
-        if (
-            not names
-            or self.validation_images.fingerprint() == self.run.record.data[f"data.val.{names[0]}"].fingerprint
-        ):
+        if not names or self.validation_images.fingerprint() == self.run.record.data[VAL + names[0]].fingerprint:
             return None
         return warning("These are not the validation images that the run was scored on, so the figures may differ.")
 

@@ -50,7 +50,7 @@ class History:
     @property
     def validation_sets(self) -> list[str]:
         """The first picks the model."""
-        return [key.removeprefix("data.val.") for key in self.record.data if key.startswith("data.val.")]
+        return [key.removeprefix(VAL) for key in self.record.data if key.startswith(VAL)]
 
     @cached_property
     def lineage(self) -> Lineage:

@@ -23,9 +23,7 @@ from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.pseudo_labels import PseudoLabels
-
-ALONE = "untaught"
-"""The name of the weights of the student alone, where they are the run's model."""
+from parfocal.training.setup.teaching_record import ALONE
 
 
 def with_students_estimate(record: RunRecord, folder: RunFolder, student: Recipe) -> RunRecord:

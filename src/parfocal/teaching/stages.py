@@ -22,7 +22,6 @@ from parfocal.inference.test_split import scores_on_test
 from parfocal.layout.devices import find_device
 from parfocal.teaching import recipes
 from parfocal.teaching.comparison import clearly_beats, compared
-from parfocal.teaching.conclusion import ALONE
 from parfocal.teaching.labelling import Labelled, LabellingJob, model_in
 from parfocal.teaching.teacher import teacher_class
 from parfocal.training.estimate.measurement import Estimate
@@ -33,7 +32,7 @@ from parfocal.training.runs.lineage import seen_by_sources
 from parfocal.training.runs.record import RunRecord
 from parfocal.training.setup.assembly import assemble
 from parfocal.training.setup.pseudo_labels import Labelling, PseudoLabels
-from parfocal.training.setup.teaching_record import Compared, Role, TeachingRecord
+from parfocal.training.setup.teaching_record import ALONE, Compared, Role, TeachingRecord
 
 _SHARE_OF_TIME = 0.15
 """Of what is left of a budget, for each of the two runs."""

@@ -1,6 +1,5 @@
 """Which weights are the best so far, and when to give up on better ones."""
 
-import math
 from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
@@ -53,9 +52,13 @@ def candidate(step: int, weights: str, scores: Mapping[str, Scores], metric: str
     if not scores:
         return BestModel(step=step, weights=weights)
     first = next(iter(scores.values()))
-    loss = first.loss if first.loss is not None and math.isfinite(first.loss) else None
     return BestModel(
-        step=step, weights=weights, chosen_by=metric, metrics=joined_metrics(scores), loss=loss, **first.details
+        step=step,
+        weights=weights,
+        chosen_by=metric,
+        metrics=joined_metrics(scores),
+        loss=first.finite_loss,
+        **first.details,
     )
 
 

@@ -7,42 +7,25 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
-from torch import nn
 
 from parfocal.config.durations import Clock
-from parfocal.config.recipe import Recipe
-from parfocal.config.sections.execution import Execution
+from parfocal.config.recipe import REPORTED_IMAGES, Recipe
 from parfocal.core.contracts import TRAINED
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log, quiet
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
-from parfocal.kernels.inference import speed_up
 from parfocal.models.familiar import MOST_IMAGES
-from parfocal.prediction.heat_maps import REPORTED_IMAGES, REPORTED_LEVELS, passes
+from parfocal.prediction.heat_maps import REPORTED_LEVELS, REPORTED_MAPS, passes
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 
 _WARM_UP = 2
 _TIMED_SHARE, _FEWEST_TIMED, _MOST_TIMED = 0.03, 2, 50
 """Of the time that is left, in steps."""
 _EVALUATED = 64
-_REPORTED = 2000
 _SECONDS_TO_END = 2.0
 """For the last checkpoint, and the charts of the report."""
-
-
-@torch.no_grad()
-def seconds_per_image(
-    network: nn.Module, shape: tuple[int, int, int], settings: Execution, device: torch.device
-) -> float:
-    speed_up(network.eval().to(device), shape, settings, device, is_constant=True)
-    images = torch.randn(4 if device.type == "cpu" else 64, *shape, generator=torch.Generator()).to(device)
-    for _ in range(2):
-        start = time.perf_counter()
-        network(images).cpu()
-    return (time.perf_counter() - start) / len(images)
 
 
 def steps_within(deadline: float, assembly: Assembly, mesh: Mesh, eval_loader: EvalLoader) -> int:
@@ -59,7 +42,7 @@ def steps_within(deadline: float, assembly: Assembly, mesh: Mesh, eval_loader: E
     per_image = (time.time() - start) / len(some)
     validated = sum(map(len, splits.val.values()))
     evaluation = per_image * validated * len(assembly.task.candidates)
-    reported = min(validated, _REPORTED) + REPORTED_IMAGES * passes(REPORTED_LEVELS) * bool(validated)
+    reported = min(validated, REPORTED_IMAGES) + REPORTED_MAPS * passes(REPORTED_LEVELS) * bool(validated)
     calibrated = (min(validated, MOST_IMAGES) + min(len(splits.train), MOST_IMAGES)) * (
         recipe.evaluate.calibrate is True
     )

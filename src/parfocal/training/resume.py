@@ -16,7 +16,7 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.patterns import is_inside
 from parfocal.data.decode.decoder import USUAL_TONES
-from parfocal.data.splits.assignment import Lineage
+from parfocal.data.splits.assignment import Lineage, as_typed
 from parfocal.data.splits.locator import locate_splits
 from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
 from parfocal.training.runs.folder import RunFolder
@@ -94,7 +94,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
         )
     resolved = dict(flat_keys(stored.recipe))
     first_request = dict(flat_keys(Recipe.of(relocated(stored.record.requested, stored.folder.path))))
-    # An earlier release filled some in, though nobody had asked.
+    # What a run of version 1 stores for keys that were left unset.
     first_request |= dict.fromkeys(CROP_AND_FLIP_KEYS, "auto")
     first_request |= {"train.batch_size": "auto"} if first_request["train.batch_size"] == 64 else {}
     first_request |= {"quantization.profile": "fast"} if first_request.get("quantization.profile") == "portable" else {}
@@ -165,7 +165,7 @@ def _data_change(assembly: Assembly, folder: RunFolder, record: RunRecord) -> st
         changes.append(f"the classes of data.train have changed ({some_of(differing) or 'their order'})")
     for key in dict.fromkeys([*record.data, *now]):
         before, after = (splits[key].samples if key in splits else 0 for splits in (record.data, now))
-        name = key.replace("data.val.val", "data.val")
+        name = as_typed(key)
         if before != after:
             changes.append(f"{name} had {before:,} images and now has {after:,}")
         elif now.get(key) != record.data.get(key) and not details:

@@ -22,6 +22,8 @@ from parfocal.config.sections.fields import (
 
 
 class Jitter(Section):
+    SHORT_FORMS = ({"type": "number"},)
+
     brightness: NonNegative = 0.0
     """Scale brightness by up to this much, either way. A bare number for `color_jitter` sets the first three."""
     contrast: NonNegative = 0.0
@@ -40,6 +42,8 @@ class Jitter(Section):
 
 
 class Erase(Section):
+    SHORT_FORMS = ({"type": "number"},)
+
     probability: Probability = 0.0
     """The share of images that get a rectangle erased. A bare number for `erase` sets it."""
     area: AreaRange = (0.02, 1 / 3)
@@ -56,6 +60,8 @@ class Erase(Section):
 
 
 class Affine(Section):
+    SHORT_FORMS = ({"type": "number"},)
+
     degrees: Annotated[float, Field(ge=0, le=180)] = 0.0
     """Rotate by up to this much, either way. A bare number for `affine` sets it."""
     shear: Annotated[float, Field(ge=0, lt=90)] = 0.0
@@ -76,6 +82,8 @@ class Affine(Section):
 
 
 class CustomTransform(Section):
+    SHORT_FORMS = ({"type": "string"},)
+
     name: Code
     """`package.module:callable`, called once with `args`. What it returns maps a Pillow image to one of equal size."""
     args: dict[str, JsonValue] = Field(default_factory=dict)

@@ -65,6 +65,8 @@ class Half(Section):
 
 
 class LossScale(Section):
+    SHORT_FORMS = ({"type": "number"}, {"const": "dynamic"})
+
     initial: Positive = 65536.0
     """What the loss is multiplied by under fp16. A bare number for `loss_scale` is a fixed scale."""
     dynamic: bool = True

@@ -31,6 +31,8 @@ class Rule(Section):
 
 
 class Clip(Section):
+    SHORT_FORMS = ({"type": "number"}, {"type": "null"})
+
     norm: Positive | None = None
     """The largest L2 norm of the gradient. A bare number for `clip` sets it."""
     scope: Literal["global", "group", "tensor"] = "global"
@@ -140,6 +142,8 @@ class Window(Curve):
 
 
 class Schedule(Curve):
+    SHORT_FORMS = ({"type": "string"}, {"type": "array", "items": {"$ref": "#/$defs/Window"}})
+
     warmup: Duration = "5%"
     """The length of a linear warm-up before the curve."""
     warmup_start: NonNegative = 0.01
@@ -169,6 +173,8 @@ class WeightDecaySchedule(Schedule):
 
 
 class Ema(Section):
+    SHORT_FORMS = ({"type": "number"}, {"type": "boolean"}, {"type": "null"})
+
     decay: Momentum = 0.0
     """The share of the weight average that each step keeps; 0 keeps no average. A bare number for `ema` sets it."""
     warmup: bool = True

@@ -50,6 +50,8 @@ class Training(Section):
 
 
 class Quantization(Section):
+    SHORT_FORMS = ({"type": "string"},)
+
     profile: Profile = "fast"
     """`fast`, `portable`, `symmetric` or `power-of-two`. A bare name for `quantization` sets it. The default follows
     `--target`, and is `portable` if you set the bits or `signed_storage`."""

@@ -14,6 +14,8 @@ import webencodings
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 
+PathLike = str | os.PathLike[str]
+
 
 class WriteError(RunFailedError):
     """The disk is full, read-only or failing."""

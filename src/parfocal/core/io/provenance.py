@@ -16,6 +16,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from parfocal.core.io.cache import cache_entry
+from parfocal.core.io.export_files import CARD_MARK
 
 _DIGITS = 32
 _BLANK = "0" * _DIGITS
@@ -57,7 +58,7 @@ _FORMATS = {
     ".npz": _Format(rb"(?s)\APK.{28}paths\.npy.*embeddings\.npy", is_zip=True),
     ".csv": _Format(rb'\Apath,(label,score|labels)(,top_\d+,score_\d+)*(,[\w,]+)?\r\n"'),
     ".safetensors": _Format(rb'(?s)\A.{8}\{"__metadata__":\{"parfocal":'),
-    ".md": _Format(rb"<!-- Written by parfocal export -->"),
+    ".md": _Format(CARD_MARK.encode()),
     ".html": _PAGE,
     ".htm": _PAGE,
     ".yaml": _RECIPE,

@@ -13,9 +13,10 @@ from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import UndecodableError
 from parfocal.core.messages import log
+from parfocal.data.class_names import class_name
 from parfocal.data.readers import cifar, idx, recordio, shards
 from parfocal.data.readers.archives import is_archive, is_download, on_disk, unpacked
-from parfocal.data.readers.folders import all_images, class_name, image_files, other_files, subfolders
+from parfocal.data.readers.folders import all_images, image_files, other_files, subfolders
 from parfocal.data.readers.split_names import mentions_validation, role_in, role_of_path, without_role
 from parfocal.data.readers.tables.grids import TABLE_SUFFIXES, column_key
 from parfocal.data.readers.tables.label_cells import names_subject

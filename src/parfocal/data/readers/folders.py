@@ -1,7 +1,6 @@
 """Folders of images: one per class, or just a tree of files."""
 
 import os
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
@@ -11,6 +10,7 @@ import numpy as np
 
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
+from parfocal.data.class_names import folder_class
 from parfocal.data.dataset import Dataset, Indices
 from parfocal.data.decode.decoder import has_image_suffix
 from parfocal.data.readers import index_cache
@@ -70,16 +70,6 @@ def named_in_groups(origin: str, store: Store, names: Sequence[str], groups: Ind
     """From the class name of each group and the group of each image, which takes no object for each image."""
     named = Dataset.from_names(origin, store, names)
     return replace(named, rows=np.arange(len(groups)), labels=named.labels[groups])
-
-
-def folder_class(path: str, depth: int | None) -> str:
-    """The class that the first `depth` folders of a relative path name, or all of them."""
-    return class_name("/".join(path.split("/")[:-1][:depth]))
-
-
-def class_name(text: str) -> str:
-    """One spelling for accents, which macOS stores decomposed; and valid text whatever the file system holds."""
-    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def is_litter(name: str) -> bool:

@@ -13,12 +13,16 @@ import numpy as np
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_versioned_json, replacing
 from parfocal.data.audit.duplicates import Digests
-from parfocal.data.dataset import Dataset, Indices
-from parfocal.data.splits.hold_out import Mask
+from parfocal.data.dataset import Dataset, Indices, Mask
 
 ASSIGNMENT_VERSION = 1
 TRAIN, VAL, TEST = "data.train", "data.val.", "data.test"
 HELD_OUT = f"{VAL}val"
+
+
+def as_typed(part: str) -> str:
+    """The key that users know it by."""
+    return "data.val" if part == HELD_OUT else part
 
 
 @dataclass(frozen=True)

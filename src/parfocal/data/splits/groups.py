@@ -9,8 +9,8 @@ from itertools import chain
 import numpy as np
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
+from parfocal.data.class_names import class_name
 from parfocal.data.dataset import Column, Dataset, Indices
-from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.tables.grids import column_key
 from parfocal.data.readers.tables.label_cells import SUBJECT_COLUMN, SUBJECTS, label_name
 

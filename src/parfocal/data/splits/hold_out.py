@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.dataset import Dataset, Indices, Mask
 
-Mask = npt.NDArray[np.bool_]
 Hashes = npt.NDArray[np.float64]
 """Evenly spread from 0 to 1. The lowest are held out."""
 

@@ -12,10 +12,10 @@ from parfocal.core.messages import log
 from parfocal.data.audit.components import components, links_of_equals
 from parfocal.data.audit.duplicates import MOST_DECODED, Digests, Duplicates, covers_all, find_duplicates
 from parfocal.data.audit.scan import Audit
-from parfocal.data.dataset import Dataset, Indices
+from parfocal.data.dataset import Dataset, Indices, Mask
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, Assignment, Lineage, Part
 from parfocal.data.splits.groups import Grouping, find_groupings
-from parfocal.data.splits.hold_out import Hashes, Mask, folds, hashes_of, hold_out, image_hashes
+from parfocal.data.splits.hold_out import Hashes, folds, hashes_of, hold_out, image_hashes
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.messages import quiet
 from parfocal.data.audit.components import components
 from parfocal.data.audit.duplicates import Digests, find_duplicates
-from parfocal.data.dataset import Column, Dataset, Indices
-from parfocal.data.readers.folders import class_name
-from parfocal.data.splits.hold_out import Mask
+from parfocal.data.class_names import class_name
+from parfocal.data.dataset import Column, Dataset, Indices, Mask
 from parfocal.data.splits.reader import open_split
 from parfocal.data.splits.sets import Splits
 from parfocal.data.splits.splitter import SampleGroups

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from parfocal.config.sections.quantization import Quantization
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.extras import needs_extra
+from parfocal.core.io.export_files import weights_of
 from parfocal.core.io.outputs import Output
 from parfocal.exports.targets.target import Operators, Target, counted
 from parfocal.exports.verification import Model
@@ -20,7 +21,6 @@ from parfocal.exports.with_preprocessing import add_preprocessing, verify_beside
 from parfocal.exports.writer import write_export
 from parfocal.models.metadata import METADATA_KEY, ModelMetadata
 from parfocal.quantization.qdq import Emitter
-from parfocal.training.runs.stale_exports import weights_of
 
 _NO_ARITHMETIC = {"Input", "Output", "Const", "Reorder", "Reshape", "Transpose", "Convert", "FakeQuantize", "ShapeOf"}
 

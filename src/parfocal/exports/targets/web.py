@@ -16,6 +16,7 @@ from torch import Tensor
 
 from parfocal.core.errors import BadInputError, RunFailedError, first_line
 from parfocal.core.io.cache import built_once
+from parfocal.core.io.export_files import page_of
 from parfocal.core.io.outputs import Output
 from parfocal.core.messages import log
 from parfocal.exports.targets.onnxruntime import OnnxRuntime
@@ -24,7 +25,6 @@ from parfocal.exports.verification import Model
 from parfocal.exports.with_preprocessing import preprocessing_model
 from parfocal.exports.writer import DEFAULT_OPSET
 from parfocal.models.metadata import ModelMetadata
-from parfocal.training.runs.stale_exports import page_of
 
 PACKAGE = "onnxruntime-web@1.31.1"
 _LIBRARY = ("ort.wasm.bundle.min.mjs", "ort-wasm-simd-threaded.wasm")

@@ -14,6 +14,7 @@ from parfocal.reports.metrics import estimates, metric_of, range_text
 from parfocal.reports.sections.findings import findings
 from parfocal.reports.task_report import report_of
 from parfocal.training.setup.search_record import SearchRecord
+from parfocal.training.setup.teaching_record import ALONE
 
 _ENDINGS = {
     "running": "The run had not ended when this was written: it was still training, or was killed.",
@@ -21,7 +22,7 @@ _ENDINGS = {
     "stopped": "The run stopped at train.stop_at. It can go on with --resume.",
     "failed": "The run failed. This is what it had stored by then.",
 }
-_WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's", "untaught": "untaught student's"}
+_WEIGHTS = {"raw": "trained", "ema": "averaged", "teacher": "teacher's", ALONE: "untaught student's"}
 
 
 def subtitle(run: History) -> str:

@@ -8,13 +8,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.extras import RUNTIMES
+from parfocal.core.io.export_files import FINDINGS_SUFFIX
 from parfocal.core.io.files import read_text, read_versioned_json
 from parfocal.core.metrics import Metric
 from parfocal.exports.quantized import FINDINGS_VERSION, QuantizeResult
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, card, grid, joined, long_table, note, table, tag, tile, tiles, warning
 from parfocal.reports.metrics import estimates, metric_of
-from parfocal.training.runs.stale_exports import FINDINGS_SUFFIX
 
 _ROUNDING_OF_METRIC = 0.005
 """How far ONNX Runtime's score of the same weights on the same images is expected to lie from the run's."""

@@ -9,11 +9,11 @@ from torch import nn
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.dataset import Dataset, Floats
+from parfocal.data.dataset import Dataset, Floats, Mask
 from parfocal.models.heads import WithEmbeddings, head_modules, scale_head
 from parfocal.models.memory_format import to_channels_last
 from parfocal.tasks.classify.config import ClassifyRecipe
-from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Flags, Sample
+from parfocal.training.setup.linear_probe import BEYOND_CHANCE, Sample
 from parfocal.training.setup.request import BuildRequest
 
 _MEAN_SHORTFALL, _CLASS_SHORTFALL = 0.05, 0.1
@@ -68,7 +68,7 @@ def _head_fits(network: nn.Module, train: Dataset, request: BuildRequest[Classif
     return bool(own.mean() > max(by_chance, new.mean() - _MEAN_SHORTFALL) and all(own >= new / 2 - _CLASS_SHORTFALL))
 
 
-def _correlations(predicted: Flags, truth: Flags) -> Floats:
+def _correlations(predicted: Mask, truth: Mask) -> Floats:
     """Matthews', for each class."""
     covariance = (predicted & truth).mean(0) - predicted.mean(0) * truth.mean(0)
     return np.asarray(covariance / np.maximum(predicted.std(0) * truth.std(0), 1e-12))

@@ -142,9 +142,9 @@ class Classification(Task):
         found, self._fitted_on = self._fitted_on, None
         return found
 
-    def fitted_head(self, runner: Runner, title: str, *, with_bias: bool = True) -> tuple[Tensor, Tensor]:
+    def fitted_head(self, runner: Runner, title: str) -> tuple[Tensor, Tensor]:
         """The weight and bias that turn the runner's outputs into this task's classes."""
-        return self._fit(self._embedded(runner, title), runner, with_bias=with_bias)
+        return self._fit(self._embedded(runner, title), runner, with_bias=True)
 
     def _embedded(self, runner: Runner, title: str, known: KnownFeatures | None = None) -> Embedded:
         embedded = Embedded.of(runner, sample := self._sample(), title, known)

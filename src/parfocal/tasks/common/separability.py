@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from parfocal.data.dataset import Dataset, Floats
+from parfocal.data.dataset import Dataset, Floats, Mask
 from parfocal.training.setup.crop_and_flip import Verdict
-from parfocal.training.setup.linear_probe import BEYOND_CHANCE, MOST_CLASSES, Flags, Sample
+from parfocal.training.setup.linear_probe import BEYOND_CHANCE, MOST_CLASSES, Sample
 
 _NOTICEABLE_LOSS, _LARGE_LOSS = 0.02, 0.1
 """Of the area under the ROC curve. The first counts if it is beyond its sampling error, the second always."""
@@ -43,7 +43,7 @@ class Separability:
 
 
 def judge(
-    before: Floats, after: Floats, truth: Flags, names: Sequence[str], least_area: float, *, multi_label: bool
+    before: Floats, after: Floats, truth: Mask, names: Sequence[str], least_area: float, *, multi_label: bool
 ) -> Verdict:
     """From held-out scores of (images, classes), of the images as they are and once changed.
 
@@ -67,8 +67,8 @@ def judge(
 
 
 def _comparisons(
-    scores: Floats, truth: Flags, names: Sequence[str], multi_label: bool
-) -> Iterator[tuple[str, Floats, Flags, Flags]]:
+    scores: Floats, truth: Mask, names: Sequence[str], multi_label: bool
+) -> Iterator[tuple[str, Floats, Mask, Mask]]:
     """Each with its title, the scores that decide it, and the images on either side."""
     for one, name in enumerate(names if multi_label else ()):
         if not truth[:, one].all():

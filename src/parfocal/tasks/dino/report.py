@@ -12,7 +12,6 @@ from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
@@ -91,28 +90,25 @@ def attention_maps(context: ReportContext) -> Markup:
 
 
 def nearest_neighbours(context: ReportContext) -> Markup:
-    whole, preprocessing = _images(context), context.source.metadata.preprocessing
-    images, is_labelled = context.bounded(whole), len(whole.classes) > 1
-    indices, features = indexed_features(context.runner("embeddings"), images, "reporting")
-    is_finite = features.isfinite().all(1)
-    indices, features = indices[is_finite], functional.normalize(features[is_finite])
-    if len(indices) < 2:
+    what = "validation images" if context.run.validation_sets else "training images"
+    images, features, provenance = context.outputs("embeddings", _images(context), what)
+    features, preprocessing = functional.normalize(features), context.source.metadata.preprocessing
+    is_labelled = len(images.classes) > 1
+    if len(images) < 2:
         raise UnavailableError("Fewer than two images can be read and give finite features.")
 
-    def shown(place: int, caption: str, kind: str | None = None) -> Markup:
-        index = int(indices[place])
+    def shown(index: int, caption: str, kind: str | None = None) -> Markup:
         return cell(inline(evaluation_view(images, index, preprocessing), images.name(index)), caption, kind)
 
-    names, rows = [images.classes[label] * is_labelled for label in images.labels[indices.numpy()]], []
-    for query in context.shuffled(len(indices), "queries")[:_QUERIES].tolist():
+    names, rows = [images.classes[label] * is_labelled for label in images.labels], []
+    for query in context.shuffled(len(images), "queries")[:_QUERIES].tolist():
         cosines = (features @ features[query]).index_fill(0, torch.tensor(query), -torch.inf)
         rows.append([shown(query, names[query])])
-        for place in cosines.topk(min(_NEIGHBOURS, len(indices) - 1)).indices.tolist():
+        for place in cosines.topk(min(_NEIGHBOURS, len(images) - 1)).indices.tolist():
             kind = ("good" if names[place] == names[query] else "bad") if is_labelled else None
             rows[-1].append(shown(place, f"{cosines[place]:.2f} {names[place]}".strip(), kind))
-    what = "validation images" if context.run.validation_sets else "training images"
     return joined(
-        context.provenance(len(images), len(whole), what, len(images) - len(indices)),
+        provenance,
         note("On the left an image drawn at random, then the nearest of the others, with their cosines."),
         sheet(rows),
     )

@@ -5,22 +5,23 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from parfocal.data.dataset import Mask
+
 Distances = npt.NDArray[np.float64]
 """Squared, between unit vectors: 2 − 2·cosine."""
-Flags = npt.NDArray[np.bool_]
 
 FOLDS = 10
 _THRESHOLDS = np.arange(0, 4, 0.01)
 _ROC_POINTS = 60
 
 
-def is_sorted(same: Flags) -> bool:
+def is_sorted(same: Mask) -> bool:
     """Whether most consecutive folds would hold one kind of pair."""
     folds = np.array_split(same, min(FOLDS, len(same)))
     return len(same) >= 2 * FOLDS and 2 * sum(len(set(fold)) == 1 for fold in folds) > len(folds)
 
 
-def fold_accuracies(distances: Distances, same: Flags) -> Distances:
+def fold_accuracies(distances: Distances, same: Mask) -> Distances:
     """Each fold's accuracy at the lowest threshold that is best on the others."""
     count = min(FOLDS, len(same))
     folds = np.array_split(np.arange(len(same)), count)
@@ -31,7 +32,7 @@ def fold_accuracies(distances: Distances, same: Flags) -> Distances:
     return np.array([right[place, chosen[place]] / len(fold) for place, fold in enumerate(folds)])
 
 
-def best_cosine(distances: Distances, same: Flags) -> float:
+def best_cosine(distances: Distances, same: Mask) -> float:
     """The threshold to deploy: of those that are best on all pairs, the middle one."""
     right = _right(distances, same)
     best = _THRESHOLDS[right == right.max()]
@@ -45,7 +46,7 @@ class Roc:
     """Both sorted."""
 
     @classmethod
-    def of(cls, distances: Distances, same: Flags) -> "Roc":
+    def of(cls, distances: Distances, same: Mask) -> "Roc":
         return cls(np.sort(distances[same]), np.sort(distances[~same]))
 
     def true_accept_rate(self, false_accept_rate: float) -> float:
@@ -64,7 +65,7 @@ class Roc:
         }
 
 
-def _right(distances: Distances, same: Flags) -> npt.NDArray[np.int64]:
+def _right(distances: Distances, same: Mask) -> npt.NDArray[np.int64]:
     """How many pairs each threshold gets right."""
     genuine, impostors = (np.searchsorted(np.sort(distances[kind]), _THRESHOLDS) for kind in (same, ~same))
     return np.asarray(genuine + np.count_nonzero(~same) - impostors, np.int64)

@@ -10,7 +10,6 @@ from markupsafe import Markup
 
 from parfocal.core.metrics import Metrics
 from parfocal.data.dataset import Floats
-from parfocal.inference.features import indexed_features
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.html.axes import Axis
 from parfocal.reports.html.charts import Line, chart
@@ -67,16 +66,10 @@ class _Predictions:
 
 
 def _predict(context: ReportContext) -> _Predictions:
-    sample = valued(context.bounded(context.validation_images))
-    indices, values = indexed_features(context.runner("values"), sample, "reporting")
-    if not (is_finite := values.isfinite().all(1)).any():
-        raise UnavailableError("The model gives no finite value for any validation image that can be read.")
-    images, targets = (
-        sample.subset(indices[is_finite].numpy()),
-        cast(RegressorMetadata, context.source.metadata).targets,
+    images, values, provenance = context.outputs("values", valued(context.validation_images))
+    return _Predictions(
+        images, values.double().numpy(), cast(RegressorMetadata, context.source.metadata).targets, provenance
     )
-    provenance = context.provenance(len(sample), len(context.validation_images), unusable=len(sample) - len(images))
-    return _Predictions(images, values[is_finite].double().numpy(), targets, provenance)
 
 
 def _scatter(context: ReportContext) -> Markup:

@@ -19,6 +19,7 @@ import numpy as np
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import read_versioned_json, replacing
 from parfocal.data.dataset import Dataset
+from parfocal.data.splits.assignment import as_typed
 from parfocal.data.splits.sets import Splits
 from parfocal.training.runs.record import named_sets
 
@@ -29,14 +30,13 @@ _IMAGES_PER_LINE = 10_000
 _EXAMPLES = 3
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, BadInputError)
 
-Labelled = dict[str, str]
-"""The label of each image, by its name."""
+LabelsByName = dict[str, str]
 
 
 @dataclass
 class _Source:
     class_sizes: dict[str, int]
-    images: Labelled = field(default_factory=dict)
+    images: LabelsByName = field(default_factory=dict)
 
 
 def write_inventory(path: Path, splits: Splits) -> None:
@@ -53,9 +53,7 @@ def write_inventory(path: Path, splits: Splits) -> None:
 def changes_since(path: Path, splits: Splits) -> list[str]:
     """What differs from the inventory, in words. Nothing if that is lost, as it is only there to explain."""
     try:
-        with gzip.open(path, "rt") as file:
-            read_versioned_json(file.readline(), path, INVENTORY_VERSION)
-            before = _sources(map(json.loads, file))
+        before = _sources(_stored_lines(path))
     except _DAMAGE:
         return []
     return [
@@ -66,15 +64,11 @@ def changes_since(path: Path, splits: Splits) -> list[str]:
     ]
 
 
-def listed_images(path: Path, count: int) -> Labelled:
-    """The first `count`, which are the training images. None if the inventory is lost, or has only class sizes."""
+def listed_images(path: Path, count: int) -> LabelsByName:
+    """The first `count`, which are the training images. Empty if the inventory is lost, or has only class sizes."""
     try:
-        with gzip.open(path, "rt") as file:
-            read_versioned_json(file.readline(), path, INVENTORY_VERSION)
-            lines = takewhile(lambda line: "source" not in line, map(json.loads, islice(file, 1, None)))
-            return dict(
-                islice((pair for line in lines for pair in zip(line["names"], line["labels"], strict=True)), count)
-            )
+        lines = takewhile(lambda line: "source" not in line, islice(_stored_lines(path), 1, None))
+        return dict(islice((pair for line in lines for pair in zip(line["names"], line["labels"], strict=True)), count))
     except _DAMAGE:
         return {}
 
@@ -82,18 +76,22 @@ def listed_images(path: Path, count: int) -> Labelled:
 def listed_classes(path: Path) -> tuple[str, ...]:
     """Those of the training images. Empty if the inventory is lost."""
     try:
-        with gzip.open(path, "rt") as file:
-            read_versioned_json(file.readline(), path, INVENTORY_VERSION)
-            return tuple(json.loads(file.readline())["class_sizes"])
+        return next((tuple(line["class_sizes"]) for line in _stored_lines(path)), ())
     except _DAMAGE:
         return ()
+
+
+def _stored_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with gzip.open(path, "rt") as file:
+        read_versioned_json(file.readline(), path, INVENTORY_VERSION)
+        yield from map(json.loads, file)
 
 
 def _lines(splits: Splits) -> Iterator[dict[str, Any]]:
     # A held-out part counts with its source, since one more image can move many from one part to the other.
     sources: dict[str, tuple[str, list[Dataset]]] = {}
     for name, images in named_sets(splits).items():
-        sources.setdefault(images.origin, (name.replace("data.val.val", "data.val"), []))[1].append(images)
+        sources.setdefault(images.origin, (as_typed(name), []))[1].append(images)
     for name, parts in sources.values():
         yield {"source": name, "class_sizes": _class_sizes(parts)}
         for images in parts if sum(map(len, parts)) <= _MOST_LISTED else ():
@@ -132,7 +130,7 @@ def _changes(before: _Source, now: _Source) -> Iterator[str]:
         yield from _said("class", "resized", [f"{name!r} from {was[name]:,} to {sizes[name]:,}" for name in resized])
 
 
-def _image_changes(before: Labelled, now: Labelled) -> Iterator[str]:
+def _image_changes(before: LabelsByName, now: LabelsByName) -> Iterator[str]:
     added, removed = sorted(now.keys() - before.keys()), before.keys() - now.keys()
     former = {name: name for name, label in now.items() if before.get(name, label) != label}
     # In class folders, an image is relabelled by moving it.
@@ -147,7 +145,7 @@ def _image_changes(before: Labelled, now: Labelled) -> Iterator[str]:
     yield from _said("image", "relabelled", relabelled)
 
 
-def _from_root(images: Labelled) -> Labelled:
+def _from_root(images: LabelsByName) -> LabelsByName:
     """The names without the folder that they all share."""
     first, last = min(images), max(images)
     folders = (f"{parent}{os.sep}" for parent in Path(first).parents)

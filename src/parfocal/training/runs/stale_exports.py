@@ -6,35 +6,14 @@ from pathlib import Path
 
 from parfocal.config.loader import is_run
 from parfocal.core.errors import some_of
+from parfocal.core.io.export_files import CARD, CONFIG, ONNX, beside_export
 from parfocal.core.io.files import writing
 from parfocal.core.io.provenance import FileStatus, checksum, has_mark, read_seal, status_of
 from parfocal.core.messages import log
 from parfocal.models.metadata import RUN_WEIGHTS
 from parfocal.training.runs.folder import RunFolder
 
-FINDINGS_SUFFIX = ".quantization.json"
-CARD, CONFIG, ONNX = "README.md", "config.json", "model.onnx"
-"""With the weights, the files of a model folder."""
 _EARLIER = "earlier"
-
-
-def findings_file(export: Path) -> Path:
-    """What `quantize` measured."""
-    return export.with_name((export.stem if export.suffix.lower() == ".onnx" else export.name) + FINDINGS_SUFFIX)
-
-
-def weights_of(export: Path) -> Path:
-    """Those of an OpenVINO model, and of an ONNX file above 2 GB."""
-    return export.with_suffix(".bin") if export.suffix.lower() == ".xml" else export.with_name(f"{export.name}.data")
-
-
-def page_of(export: Path) -> Path:
-    """The example for the web."""
-    return export.with_name(f"{export.name}.html")
-
-
-def beside_export(export: Path) -> list[str]:
-    return [file(export).name for file in (weights_of, findings_file, page_of)]
 
 
 def retire_exports(folder: RunFolder) -> None:

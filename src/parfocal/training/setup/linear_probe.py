@@ -15,13 +15,11 @@ from parfocal.core.metrics import Metric
 from parfocal.core.progress import Progress
 from parfocal.core.seeding import numpy_random
 from parfocal.data.batches import EvaluationBatches, Transform
-from parfocal.data.dataset import Dataset, Floats, Indices
+from parfocal.data.dataset import Dataset, Floats, Indices, Mask
 from parfocal.data.loader import Loader
 from parfocal.data.splits.sampling import rank_within_class
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.training.setup.request import BuildRequest
-
-Flags = npt.NDArray[np.bool_]
 
 SAMPLES = 256
 MOST_CLASSES = 200
@@ -53,7 +51,7 @@ class Sample:
         return Sample(self.images.subset(indices), self.classes)
 
     @property
-    def truth(self) -> Flags:
+    def truth(self) -> Mask:
         """(images, classes)."""
         sets = self.images.all_labels()
         truth, is_drawn = np.zeros((len(sets), len(self.classes)), bool), np.isin(sets.members, self.classes)

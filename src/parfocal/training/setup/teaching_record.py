@@ -8,6 +8,8 @@ from parfocal.core.metrics import Metric
 from parfocal.training.estimate.measurement import Estimate
 
 Role = Literal["teacher", "student", "student alone"]
+ALONE = "untaught"
+"""The name of the weights of the student alone, where they are the run's model."""
 
 
 class Compared(BaseModel):

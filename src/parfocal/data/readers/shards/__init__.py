@@ -13,9 +13,9 @@ from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
 from parfocal.core.progress import Progress
 from parfocal.core.system.parallel import on_all_cores
-from parfocal.data.class_names import label_outside
+from parfocal.data.class_names import folder_class, label_outside
 from parfocal.data.dataset import Dataset, Indices, Numbers
-from parfocal.data.readers.folders import folder_class, named_in_groups
+from parfocal.data.readers.folders import named_in_groups
 from parfocal.data.readers.idx import read_names
 from parfocal.data.readers.index_cache import Watch, cached_index
 from parfocal.data.readers.shards import parquet, tars

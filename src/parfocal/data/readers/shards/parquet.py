@@ -14,8 +14,8 @@ import numpy as np
 from parfocal.core.errors import BadInputError, first_line, some_of
 from parfocal.core.extras import needs_extra
 from parfocal.core.io.cache import built_once, state_of
+from parfocal.data.class_names import class_name
 from parfocal.data.decode.decoder import has_image_suffix
-from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.shards.index import LABEL_NAMES, Entry, Fields, Listing, label_text
 
 SUFFIXES = (".parquet",)

@@ -10,8 +10,7 @@ from decimal import Decimal
 
 from parfocal.core.errors import some_of
 from parfocal.core.messages import log
-from parfocal.data.class_names import is_number, spellings_alike
-from parfocal.data.readers.folders import class_name
+from parfocal.data.class_names import class_name, is_number, spellings_alike
 from parfocal.data.readers.tables.grids import ITEM, column_key
 from parfocal.data.readers.tables.image_paths import unquoted
 from parfocal.data.readers.tables.records import flattened

@@ -13,10 +13,9 @@ import numpy.typing as npt
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import some_of
 from parfocal.core.messages import log
-from parfocal.data.class_names import is_number, label_outside, sorted_classes
+from parfocal.data.class_names import class_name, is_number, label_outside, sorted_classes
 from parfocal.data.dataset import Column, Dataset, Indices, Numbers
 from parfocal.data.label_sets import LabelSets
-from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.split_names import role_in
 from parfocal.data.readers.tables import label_cells
 from parfocal.data.readers.tables.grids import ITEM

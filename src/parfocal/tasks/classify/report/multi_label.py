@@ -9,13 +9,12 @@ from markupsafe import Markup
 
 from parfocal.core.errors import some_of
 from parfocal.data.dataset import Dataset, Floats
-from parfocal.inference.features import indexed_features
-from parfocal.reports.context import ReportContext, UnavailableError
+from parfocal.reports.context import ReportContext
 from parfocal.reports.html.markup import joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.tasks.classify.report.calibration import calibration_charts
-from parfocal.tasks.classify.report.single_label import MOST_MISTAKES, NO_OUTPUTS
+from parfocal.tasks.classify.report.single_label import MOST_MISTAKES
 
 _MOST_SWAPS = 15
 _MOST_OF_ONE_IMAGE = 10
@@ -77,14 +76,7 @@ def mistakes(context: ReportContext) -> Markup:
 
 
 def _label(context: ReportContext) -> _Labelling:
-    sample = context.bounded(context.validation_images)
-    indices, logits = indexed_features(context.runner("logits"), sample, "reporting")
-    if not (is_finite := logits.isfinite().all(1)).any():
-        raise UnavailableError(NO_OUTPUTS)
-    images = sample.subset(indices[is_finite].numpy())
+    images, logits, provenance = context.outputs("logits", context.validation_images)
     return _Labelling(
-        images,
-        logits[is_finite].double().sigmoid().numpy(),
-        images.all_labels().flags(len(images.classes)),
-        context.provenance(len(sample), len(context.validation_images), unusable=len(sample) - len(images)),
+        images, logits.double().sigmoid().numpy(), images.all_labels().flags(len(images.classes)), provenance
     )

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from parfocal.core.intervals import wilson
 from parfocal.data.dataset import Dataset, Floats, Indices
-from parfocal.reports.context import ReportContext, UnavailableError
+from parfocal.reports.context import NO_OUTPUTS, ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, joined, long_table, note, tag
 from parfocal.reports.html.pictures import captioned
@@ -18,7 +18,6 @@ from parfocal.tasks.classify.report.calibration import calibration_charts
 from parfocal.tasks.classify.report.confusion import confusion_matrix
 
 MOST_MISTAKES = 18
-NO_OUTPUTS = "The model gives no finite output for any validation image that can be read."
 _MOST_CLASSES = 2000
 _NAMED, _FEW = 3, 20
 _FIGURES = {"average_precision": "Average precision", "recall": "Recall", "precision": "Precision", "f1": "F1"}

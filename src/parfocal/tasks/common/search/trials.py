@@ -11,19 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.config.sections.augment import Augment
+from parfocal.config.sections.execution import Execution
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
 from parfocal.data.dataset import Floats
 from parfocal.data.splits.sampling import rank_within_class
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.augmentation import Augmentation
+from parfocal.kernels.inference import speed_up
 from parfocal.models import portfolio
 from parfocal.models.building import build_network
 from parfocal.models.metadata import ModelMetadata
 from parfocal.tasks.common.search import comparison
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
-from parfocal.training.budget import seconds_per_image
 from parfocal.training.setup.crop_and_flip import starting_features
 from parfocal.training.setup.known_features import KnownFeatures
 from parfocal.training.setup.linear_probe import Probe, Sample
@@ -174,7 +175,7 @@ class Trials:
         if (model.max_latency or model.max_size) and (exceeded := exceeded_limit(model, network, metadata)):
             return exceeded, seconds
         if deadline is not None:
-            seconds = seconds_per_image(
+            seconds = _seconds_per_image(
                 network, request.preprocessing.shape, request.recipe.execution, request.process_group.device
             )
             is_last_resort = candidate.backbone in portfolio.STAND_INS and candidate.side <= min(
@@ -224,3 +225,15 @@ class Trials:
             f"\n{self.missing[0]}" if self.missing else "\nRaise the limit, or name a smaller network in model.name."
         )
         return BadInputError(f"model.name=auto has no network to choose:{lines}{remedy}")
+
+
+@torch.no_grad()
+def _seconds_per_image(
+    network: nn.Module, shape: tuple[int, int, int], settings: Execution, device: torch.device
+) -> float:
+    speed_up(network.eval().to(device), shape, settings, device, is_constant=True)
+    images = torch.randn(4 if device.type == "cpu" else 64, *shape, generator=torch.Generator()).to(device)
+    for _ in range(2):
+        start = time.perf_counter()
+        network(images).cpu()
+    return (time.perf_counter() - start) / len(images)

@@ -13,9 +13,9 @@ import numpy as np
 from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
+from parfocal.data.class_names import class_name
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.decoder import decode
-from parfocal.data.readers.folders import class_name
 from parfocal.data.readers.tables.grids import Grid, Merit, Row, cell_at, column_key, is_remark, open_grid
 from parfocal.data.readers.tables.image_paths import END_OF_PATH, ImageFinder, looks_like_image, unquoted
 from parfocal.data.readers.tables.label_cells import flag_in, label_name

@@ -12,11 +12,11 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.messages import log
 from parfocal.core.seeding import numpy_random
 from parfocal.data.class_names import is_number
-from parfocal.data.dataset import Dataset, Numbers
+from parfocal.data.dataset import Dataset, Mask, Numbers
 from parfocal.data.readers import is_table
 from parfocal.data.readers.archives import on_disk
 from parfocal.data.splits.assignment import HELD_OUT, TEST, TRAIN, VAL, Assignment, Lineage, Part
-from parfocal.data.splits.hold_out import Mask, hashes_of, hold_out
+from parfocal.data.splits.hold_out import hashes_of, hold_out
 from parfocal.data.splits.reader import Reader, scored_path, validation_paths
 from parfocal.data.splits.sets import Splits, divided
 from parfocal.data.splits.task_data import TaskData
