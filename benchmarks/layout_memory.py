@@ -25,8 +25,8 @@ from parfocal.distributed.launcher import run_job
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.shards import local
 from parfocal.execution.executor import Executor
+from parfocal.execution.network.transforms import KERNELS
 from parfocal.execution.state import state_tensors
-from parfocal.execution.transforms import KERNELS
 from parfocal.training.setup.assembly import assemble
 
 COMMON = {

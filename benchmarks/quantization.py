@@ -20,8 +20,9 @@ from onnxruntime import quantization as peer
 
 import parfocal
 from parfocal.config.sections.quantization import Quantization
-from parfocal.exports.comparison import FloatComparison, calibration_pool, with_located_data
 from parfocal.exports.costs import latencies, size_on_disk
+from parfocal.exports.int8.calibration_data import calibration_pool, with_located_data
+from parfocal.exports.int8.comparison import FloatComparison
 from parfocal.exports.targets import target_named
 from parfocal.exports.targets.openvino import import_openvino
 from parfocal.inference.source import find_model

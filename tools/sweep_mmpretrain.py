@@ -22,8 +22,8 @@ from parfocal.config.loader import load_recipe
 from parfocal.core.system.parallel import on_all_cores
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.importers.mmpretrain.configs import resolve_config
+from parfocal.models.analysis.size import count_parameters
 from parfocal.models.building import build_network
-from parfocal.models.size import count_parameters
 from parfocal.optim.groups import parameter_scales
 from parfocal.training.setup.defaults import resolve_inputs
 

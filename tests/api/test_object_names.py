@@ -11,7 +11,7 @@ from parfocal.config.sections.data import Data
 from parfocal.core import in_memory
 from parfocal.data.readers.objects import open_kept
 from parfocal.tasks.dino.config import Knn
-from parfocal.tasks.dino.data import choose_gallery
+from parfocal.tasks.dino.data.splits import choose_gallery
 
 from support import TINY_CNN
 

@@ -11,16 +11,16 @@ from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.config.sections.execution import LossScale
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.state import state_tensors
 from parfocal.execution.step_metrics import MetricSums
+from parfocal.execution.update.loss_scaler import LossScaler
 from parfocal.layout.arrangement import Machine, arrange
 from parfocal.layout.blocks import choose_cuts, find_blocks
 from parfocal.layout.partition import Root, cut_network
+from parfocal.models.analysis.profile import profile_network
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.layers.noise import sample_keys
-from parfocal.models.profile import profile_network
 from parfocal.training.setup.assembly import assemble
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, TINY_RESNET, TINY_VIT, Bench, assert_identical, worst_error

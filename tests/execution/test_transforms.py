@@ -5,7 +5,7 @@ import pytest
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
 from parfocal.config.sections.execution import FAST_PATHS
-from parfocal.execution.transforms import TRANSFORMS
+from parfocal.execution.network.transforms import TRANSFORMS
 
 from support import PROJECT, TINY_VIT, VIT_SHAPE, Bench
 

@@ -19,8 +19,8 @@ from parfocal.data.splits.task_data import task_data
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.inference.source import find_model
+from parfocal.models.analysis.size import count_parameters
 from parfocal.models.building import build_network
-from parfocal.models.size import count_parameters
 from parfocal.models.weights.mmpretrain_layout import from_mmpretrain
 from parfocal.tasks.classify.losses import ClassificationLoss
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import parfocal
-from parfocal.models.familiar import Familiar
+from parfocal.models.out_of_distribution import Familiar
 from parfocal.models.weights.stored import read_metadata
 from parfocal.tasks.classify.calibration import matching_temperature, pooled_temperature
 

@@ -5,10 +5,10 @@ import torch
 from parfocal.config.sections.execution import Execution
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.execution.placement import PlacedNetwork
+from parfocal.execution.network.placement import PlacedNetwork
 from parfocal.layout.arrangement import Layout
 from parfocal.layout.precision import Precision
-from parfocal.models.profile import NetworkProfile
+from parfocal.models.analysis.profile import NetworkProfile
 
 
 def with_kernels(network, precision="fp32", profile=None):

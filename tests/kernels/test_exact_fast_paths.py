@@ -13,9 +13,9 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import parfocal
 from parfocal.kernels.feature_cache import trained_head
+from parfocal.models.analysis.profile import profile_network
 from parfocal.models.heads import WithEmbeddings, append_module
 from parfocal.models.memory_format import settle_memory_format, to_channels_last
-from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_DINO, TINY_RESNET, TINY_VIT, VIT_SHAPE, Bench, last_state, worst_error
 

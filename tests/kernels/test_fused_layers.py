@@ -14,9 +14,9 @@ import parfocal
 from parfocal.config.sections.execution import Execution
 from parfocal.kernels.cpu_convolution import speed_up_convolutions
 from parfocal.kernels.inference import sped_up, speed_up
+from parfocal.models.analysis.profile import profile_network
+from parfocal.models.analysis.wiring import sole_readers
 from parfocal.models.freeze import freeze, set_training
-from parfocal.models.profile import profile_network
-from parfocal.models.wiring import sole_readers
 
 from support import TINY_CNN, Bench, worst_error
 
@@ -184,7 +184,7 @@ def test_only_a_sole_reader_that_a_library_calls_is_fused(monkeypatch):
     assert sole_readers(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), inputs) == {"0": "1"}
     assert sole_readers(nn.Sequential(nn.Conv2d(3, 3, 1), shared := nn.BatchNorm2d(3), shared), inputs) == {}
     assert sole_readers(ReadsBoth(shortcut=False), inputs) == {}
-    monkeypatch.setattr("parfocal.models.wiring.is_unchanged", lambda _: True)
+    monkeypatch.setattr("parfocal.models.analysis.wiring.is_unchanged", lambda _: True)
     assert sole_readers(ReadsBoth(shortcut=False), inputs)["conv"] == "norm"
     assert "conv" not in sole_readers(ReadsBoth(), inputs)
 

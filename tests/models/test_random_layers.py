@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from parfocal import BadInputError
+from parfocal.models.analysis.profile import profile_network
 from parfocal.models.layers.dropout import RandomLayers
 from parfocal.models.layers.noise import as_uniform, keyed_numbers, sample_keys
-from parfocal.models.profile import profile_network
 
 from support import TINY_CNN, TINY_RESNET, TINY_VIT, VIT_DROPOUT, VIT_SHAPE, Bench, worst_error
 

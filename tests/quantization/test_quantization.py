@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 import parfocal
 from parfocal import BadInputError, RunFailedError
-from parfocal.exports import accuracy_budget
+from parfocal.exports.int8 import accuracy_budget
 from parfocal.inference.source import find_model
 from parfocal.quantization import qdq
 from parfocal.quantization.fidelity import Fidelity

@@ -15,14 +15,14 @@ from parfocal.config.loader import load_recipe
 from parfocal.distributed.launcher import launch
 from parfocal.distributed.process_group import alone
 from parfocal.distributed.shards import local
-from parfocal.execution import optimizer_step
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.executor import Executor
-from parfocal.execution.optimizer_step import OptimizerStep
-from parfocal.execution.running_means import RunningMeans
-from parfocal.execution.running_statistics import RunningStatistics
 from parfocal.execution.state import gathered_rows, state_tensors
+from parfocal.execution.update import optimizer_step
+from parfocal.execution.update.optimizer_step import OptimizerStep
+from parfocal.execution.update.running_means import RunningMeans
+from parfocal.execution.update.running_statistics import RunningStatistics
 from parfocal.layout.precision import DTYPES
 from parfocal.training import host_checks
 from parfocal.training.job import TrainingJob

@@ -10,7 +10,7 @@ import torch
 import parfocal
 from parfocal import Interrupted, RunFailedError
 from parfocal.execution.executor import Executor
-from parfocal.execution.placement import PlacedNetwork
+from parfocal.execution.network.placement import PlacedNetwork
 
 from support import (
     TINY_CNN,

@@ -7,8 +7,8 @@ from parfocal.config.recipe import Recipe
 from parfocal.config.relocation import relocated
 from parfocal.core.messages import log, quiet
 from parfocal.core.system.processes import is_main_process
-from parfocal.inference.test_split import with_test_scores
-from parfocal.teaching.stages import with_pseudo_labels
+from parfocal.inference.final_scores import with_test_scores
+from parfocal.semi_supervised.stages import with_pseudo_labels
 from parfocal.training.estimate.measurement import Estimate, Measurement
 from parfocal.training.job import TrainingJob
 from parfocal.training.memory_retries import run_within_memory

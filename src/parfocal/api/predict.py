@@ -28,7 +28,7 @@ def load(model: PathLike, overrides: Overrides = (), *, trust_code: bool = False
     else:
         from parfocal.api.models import model_from
         from parfocal.distributed.process_group import ProcessGroup
-        from parfocal.inference.loading import load_model
+        from parfocal.inference.loaded_model import load_model
         from parfocal.inference.runner import execution_of
         from parfocal.layout.devices import find_device
 
@@ -100,7 +100,7 @@ def _once(work: Callable[..., T], model: PathLike, images: Pictures, overrides: 
         return work(Model.of_export(user_path(model)), images)
     from parfocal.api.models import model_from
     from parfocal.distributed.launcher import run_job
-    from parfocal.inference.loading import ModelJob
+    from parfocal.inference.loaded_model import ModelJob
     from parfocal.inference.runner import execution_of
 
     source = model_from(model, overrides, trust_code=trust_code)

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from parfocal.api.network_names import network_name
 from parfocal.config.draft import Overrides
 from parfocal.core.errors import BadInputError
 from parfocal.core.in_memory import IN_MEMORY, is_in_memory, keep
 from parfocal.data.readers.objects import keep_dataset
-from parfocal.models.object_names import network_name
 
 
 class _Copies:

@@ -13,8 +13,8 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.io.export_files import findings_file
 from parfocal.core.messages import log
 from parfocal.distributed.process_group import alone
-from parfocal.exports.comparison import with_located_data
-from parfocal.exports.quantized import QuantizationJob, QuantizeResult
+from parfocal.exports.int8.calibration_data import with_located_data
+from parfocal.exports.int8.job import QuantizationJob, QuantizeResult
 from parfocal.exports.targets import target_named
 from parfocal.exports.writer import check_opset, choose_opset
 from parfocal.inference.source import ModelSource

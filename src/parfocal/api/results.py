@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from parfocal.core.metrics import Metrics
 from parfocal.training.estimate.measurement import Estimate
-from parfocal.training.setup.teaching_record import TeachingRecord
+from parfocal.training.runs.teaching_record import TeachingRecord
 
 if TYPE_CHECKING:
     from parfocal.alignment.job import AlignResult
-    from parfocal.exports.quantized import QuantizeResult
+    from parfocal.exports.int8.job import QuantizeResult
 
 
 @dataclass(frozen=True)

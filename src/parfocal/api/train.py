@@ -22,17 +22,17 @@ from parfocal.core.system.processes import is_main_process
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.exports.preflight import PlannedExports
 from parfocal.inference.calibration import calibrate_if_wanted
-from parfocal.inference.test_split import with_test_scores
+from parfocal.inference.final_scores import with_test_scores
 from parfocal.layout.devices import find_device
-from parfocal.models.size import count_macs, count_parameters
-from parfocal.teaching.conclusion import with_students_estimate, with_students_row
-from parfocal.teaching.stages import with_pseudo_labels
+from parfocal.models.analysis.size import count_macs, count_parameters
+from parfocal.semi_supervised.conclusion import with_students_estimate, with_students_row
+from parfocal.semi_supervised.stages import with_pseudo_labels
 from parfocal.training.job import TrainingJob
 from parfocal.training.memory_retries import run_within_memory
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.record import RunRecord
+from parfocal.training.runs.teaching_record import ALONE
 from parfocal.training.setup.assembly import assemble
-from parfocal.training.setup.teaching_record import ALONE
 
 RUNS = Path("runs")
 _MOST_CLASS_NAMES = 100_000

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from parfocal.api.doctor import DoctorResult
     from parfocal.api.plan import PlanResult
     from parfocal.api.report import Headline, ReportResult
-    from parfocal.exports.quantized import QuantizeResult
+    from parfocal.exports.int8.job import QuantizeResult
     from parfocal.prediction.results import EmbedResult, PredictResult
 
 

@@ -19,22 +19,22 @@ from parfocal.distributed.mesh import Mesh
 from parfocal.execution.centers.step import SplitCenters
 from parfocal.execution.copy_stream import CopyStream
 from parfocal.execution.divergence import first_non_finite
-from parfocal.execution.ema import EmaUpdater
-from parfocal.execution.fixed_networks import in_precision
-from parfocal.execution.loss_scaler import LossScaler
 from parfocal.execution.micro_batches import Accumulation, Flow, Pipeline, Work
-from parfocal.execution.optimizer_step import OptimizerStep, clip_factor
+from parfocal.execution.network.fixed_networks import in_precision
+from parfocal.execution.network.placement import PlacedNetwork
 from parfocal.execution.out_of_memory import memory_explained
-from parfocal.execution.placement import PlacedNetwork
 from parfocal.execution.runner import BatchRunner, EvalLoader
-from parfocal.execution.running_means import RunningMeans
-from parfocal.execution.running_statistics import RunningStatistics
 from parfocal.execution.step_metrics import MetricSums, Reading, StepSums
-from parfocal.execution.user_optimizer_step import UserOptimizerStep
+from parfocal.execution.update.ema import EmaUpdater
+from parfocal.execution.update.loss_scaler import LossScaler
+from parfocal.execution.update.optimizer_step import OptimizerStep, clip_factor
+from parfocal.execution.update.running_means import RunningMeans
+from parfocal.execution.update.running_statistics import RunningStatistics
+from parfocal.execution.update.user_optimizer_step import UserOptimizerStep
 from parfocal.layout.devices import holds_back_steps
 from parfocal.layout.partition import Values
+from parfocal.models.analysis.profile import NetworkProfile, buffers_kept
 from parfocal.models.layers.noise import sample_keys
-from parfocal.models.profile import NetworkProfile, buffers_kept
 from parfocal.optim.optimizers import Optimization
 
 FAILURES_TO_DIVERGE = 10

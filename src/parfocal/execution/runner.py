@@ -37,9 +37,9 @@ class EvalLoader:
     """Collects the images that this process could not read."""
     max_unreadable: float = 1.0
     """The share of a set that may be so."""
-    remembered: dict[int, Images] = field(default_factory=dict)
+    cached: dict[int, Images] = field(default_factory=dict)
     """By the `id` of a set that outlives this loader: the same images, quicker to read again."""
-    heed: Callable[[], None] | None = None
+    check_stop: Callable[[], None] | None = None
     """Called by all processes together between batches. It may raise."""
 
     def skipped_by(self, process_group: ProcessGroup) -> list[str]:
@@ -77,7 +77,7 @@ class BatchRunner:
             (mesh.replica, mesh.layout.replicas) if mesh else (self.process_group.rank, self.process_group.size)
         )
         batches = EvaluationBatches(
-            self.eval_loader.remembered.get(id(images), images),
+            self.eval_loader.cached.get(id(images), images),
             self.eval_loader.transform,
             range(replica, len(images), replicas),
             self.eval_loader.batch_size,
@@ -98,8 +98,8 @@ class BatchRunner:
                     not_finite += int((~outputs.isfinite()).flatten(1).any(1).sum())
                     yield outputs, batch
                 # The stages of a pipeline work at once only while they need not wait for each other.
-                if self.eval_loader.heed and (turn + 1) % (1 if mesh is None else mesh.layout.stages**2) == 0:
-                    self.eval_loader.heed()
+                if self.eval_loader.check_stop and (turn + 1) % (1 if mesh is None else mesh.layout.stages**2) == 0:
+                    self.eval_loader.check_stop()
                 per_turn = replicas * self.eval_loader.batch_size
                 progress.advance(min(per_turn, len(images) - turn * per_turn))
         if not_finite:

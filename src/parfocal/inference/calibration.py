@@ -15,13 +15,13 @@ from parfocal.data.splits.assignment import VAL
 from parfocal.data.splits.sampling import stratified_sample
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.inference.evaluator import evaluator_of
-from parfocal.inference.loading import load_model
+from parfocal.inference.loaded_model import load_model
 from parfocal.inference.source import find_model
 from parfocal.kernels.inference import speed_up
 from parfocal.layout.devices import find_device
-from parfocal.models.familiar import MOST_IMAGES, Familiar
 from parfocal.models.heads import head_modules, scale_head
 from parfocal.models.metadata import ModelMetadata
+from parfocal.models.out_of_distribution import MOST_IMAGES, Familiar
 from parfocal.models.weights.stored import write_weights
 from parfocal.prediction.model import Model
 from parfocal.training.runs.folder import RunFolder

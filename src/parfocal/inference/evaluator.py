@@ -103,7 +103,7 @@ def _unseen(source: ModelSource, images: Dataset) -> Dataset:
         return images
     if (kept := lineage.kept(images)) is not images:
         return kept
-    if (seen := seen_by(run)) is None or (lineage.is_seeded and images.fingerprint() in _fingerprints(run)):
+    if (seen := seen_by(run)) is None or (lineage.is_of_first_release and images.fingerprint() in _fingerprints(run)):
         return images
     digests = digests_of(images) if len(seen.digests) else np.zeros(len(images), np.uint64)
     if covers_all(repeats := seen.among(images, digests), digests):

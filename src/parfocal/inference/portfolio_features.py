@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.audit.out_of_group import side_by_side
+from parfocal.data.audit.ridge import concatenated
 from parfocal.data.dataset import Dataset, Indices, Values
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.inference.loading import load_model
+from parfocal.inference.loaded_model import load_model
 from parfocal.inference.source import find_model
 from parfocal.layout.devices import find_device
 from parfocal.models import portfolio
@@ -44,7 +44,7 @@ def portfolio_features(sets: Sequence[Dataset], tones: Mapping[str, object], dev
         raise missing[0]
     for cause in missing:
         log.warning(f"The labels are judged with fewer networks. {cause}")
-    values = side_by_side([np.concatenate([values for _, values in own if len(values)]) for own in found])
+    values = concatenated([np.concatenate([values for _, values in own if len(values)]) for own in found])
     return PortfolioFeatures([indices for indices, _ in found[0]], values, stream.preprocessing)
 
 

@@ -1,1 +1,1 @@
-"""Exact speed-ups of what a network computes. `execution/transforms.py` says where each applies."""
+"""Exact speed-ups of what a network computes. `execution/network/transforms.py` says where each applies."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import is_exactly
+from parfocal.models.analysis.stock import is_exactly
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels.forward import replace_forward
+from parfocal.models.analysis.stock import is_exactly, is_stock
 from parfocal.models.heads import own_class
-from parfocal.models.stock import is_exactly, is_stock
 
 _TOKEN_BY_TOKEN = {
     *(nn.Identity, nn.Linear, nn.Dropout, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.ReLU, nn.SiLU),

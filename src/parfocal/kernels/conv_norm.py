@@ -19,7 +19,7 @@ from parfocal.kernels.convolution_gradients import Geometry
 from parfocal.kernels.cpu_convolution import convolve, is_suited, packed
 from parfocal.kernels.cpu_linear import product
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import has_hooks, is_exactly, is_unchanged
+from parfocal.models.analysis.stock import has_hooks, is_exactly, is_unchanged
 
 _LEAST_WIDENING, _PIXELS_PER_CHANNEL = 3, 256
 """The input's covariance pays where the output has so many times its channels, and a batch so many pixels for each."""

@@ -11,7 +11,7 @@ from parfocal.kernels.convolution_gradients import Geometry
 from parfocal.kernels.cpu_half import is_slow
 from parfocal.kernels.cpu_linear import has_onednn
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import are_plain, is_exactly
+from parfocal.models.analysis.stock import are_plain, is_exactly
 
 FEWEST_VALUES = 1 << 18
 """On smaller maps, a node of autograd that is written in Python costs more than it gains."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import is_exactly
+from parfocal.models.analysis.stock import is_exactly
 
 
 def is_slow(device: torch.device, dtype: torch.dtype) -> bool:

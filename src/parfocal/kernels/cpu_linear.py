@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import are_plain, is_exactly
+from parfocal.models.analysis.stock import are_plain, is_exactly
 
 _FEWEST_ROWS = 128
 """With fewer, packing the weight costs more than is gained."""

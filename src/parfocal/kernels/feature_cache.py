@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from parfocal.core.patterns import is_inside
+from parfocal.models.analysis.profile import NetworkProfile
+from parfocal.models.analysis.stock import is_stock
 from parfocal.models.freeze import batch_norms
-from parfocal.models.profile import NetworkProfile
-from parfocal.models.stock import is_stock
 
 MOST_BYTES = 4 << 30
 _IMAGES_AT_ONCE = 8

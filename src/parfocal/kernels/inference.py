@@ -10,9 +10,9 @@ from parfocal.config.sections.execution import Execution
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.kernels import class_token, conv_norm, cpu_convolution, cpu_linear
 from parfocal.kernels.forward import replacements_undone
+from parfocal.models.analysis.wiring import sole_readers
 from parfocal.models.heads import Deployed
 from parfocal.models.memory_format import choose_memory_format, is_channels_last
-from parfocal.models.wiring import sole_readers
 
 
 def speed_up(

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from parfocal.kernels import cpu_convolution
 from parfocal.kernels.forward import replace_forward
-from parfocal.models.stock import are_plain, has_hooks, is_exactly, is_unchanged
+from parfocal.models.analysis.stock import are_plain, has_hooks, is_exactly, is_unchanged
 
 
 def fuse_gates(network: nn.Module) -> None:

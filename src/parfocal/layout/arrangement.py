@@ -14,8 +14,8 @@ from parfocal.core.patterns import is_inside, lineage
 from parfocal.layout.blocks import choose_cuts, choose_recomputed, find_blocks, holds_cut
 from parfocal.layout.partition import check_cuts
 from parfocal.layout.precision import Precision
+from parfocal.models.analysis.profile import NetworkProfile
 from parfocal.models.freeze import batch_norms
-from parfocal.models.profile import NetworkProfile
 from parfocal.optim.checks import check_optimizer
 from parfocal.optim.optimizers import Optimization
 

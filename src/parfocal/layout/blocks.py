@@ -7,7 +7,7 @@ from torch import nn
 
 from parfocal.core.errors import BadInputError, some_of, suggestion
 from parfocal.core.patterns import is_inside, outermost, select
-from parfocal.models.profile import NetworkProfile
+from parfocal.models.analysis.profile import NetworkProfile
 
 _Container = nn.Sequential | nn.ModuleList | nn.ModuleDict
 

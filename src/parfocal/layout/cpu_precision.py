@@ -6,8 +6,8 @@ from torch.nn.modules.conv import _ConvNd
 
 from parfocal.config.recipe import Recipe
 from parfocal.config.sections.execution import Execution, Half
-from parfocal.models.profile import NetworkProfile
-from parfocal.models.stock import is_unchanged
+from parfocal.models.analysis.profile import NetworkProfile
+from parfocal.models.analysis.stock import is_unchanged
 
 _FEWEST_MACS = 3e9
 """In a step's layers. With fewer, the casts cost more than the products gain."""

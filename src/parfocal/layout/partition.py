@@ -18,9 +18,9 @@ from parfocal.core.contracts import Tensors, call_network, map_tensors
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.patterns import is_inside, lineage
 from parfocal.layout.blocks import holds_cut
+from parfocal.models.analysis.profile import NetworkProfile, Signature, signature_of
 from parfocal.models.freeze import set_training
 from parfocal.models.layers.dropout import RandomLayers
-from parfocal.models.profile import NetworkProfile, Signature, signature_of
 
 Values = tuple[Any, ...]
 """At the network's ends, a pass's input or output alone. At a cut, its signature and all that later code needs."""

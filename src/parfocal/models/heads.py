@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.errors import BadInputError
-from parfocal.models.stock import is_stock
+from parfocal.models.analysis.stock import is_stock
 
 _APPENDED_TO = "_appended_to"
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from parfocal.config.sections.execution import Execution
 from parfocal.core.contracts import first_tensor
 from parfocal.core.seeding import borrowed_globals
-from parfocal.models.profile import buffers_kept
+from parfocal.models.analysis.profile import buffers_kept
 
 _ROUNDING = 1e-3
 _PLAIN = "parfocal_needs_contiguous_tensors"

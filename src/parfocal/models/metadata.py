@@ -15,7 +15,7 @@ from parfocal.core.errors import BadInputError, first_line
 from parfocal.core.io.files import read_versioned_json
 from parfocal.data.decode.decoder import USUAL_TONES
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.models.familiar import Familiar
+from parfocal.models.out_of_distribution import Familiar
 from parfocal.tasks import DEFAULT_TASK, metadata_class
 
 if TYPE_CHECKING:

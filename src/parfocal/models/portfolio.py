@@ -53,7 +53,7 @@ PORTFOLIO = (
     ),
 )
 """Cheapest first. One learned from labels and one without, so they fail on different images."""
-STAND_INS = (
+FALLBACKS = (
     Backbone(*_timm("mobilenetv3_small_100.lamb_in1k"), 160, (128, 96, 64), frozen=_STATISTICS),
     Backbone(*_timm("mobilenetv3_small_050.lamb_in1k"), 160, (128, 96, 64), frozen=_STATISTICS),
     Backbone(*_timm("resnet18.a1_in1k"), 160, (128,), frozen=_STATISTICS),
@@ -62,4 +62,4 @@ STAND_INS = (
 
 
 def backbone_named(name: str) -> Backbone | None:
-    return next((one for one in (*PORTFOLIO, *STAND_INS) if one.network == name.partition(".")[0]), None)
+    return next((one for one in (*PORTFOLIO, *FALLBACKS) if one.network == name.partition(".")[0]), None)

@@ -20,11 +20,11 @@ from torch.utils._pytree import tree_leaves
 from parfocal.core.contracts import Batch, Task, Tensors, all_tensors, first_tensor, floats_as, map_tensors
 from parfocal.distributed.mesh import Mesh
 from parfocal.distributed.process_group import ProcessGroup
-from parfocal.execution.placement import PlacedNetwork
-from parfocal.execution.transforms import KERNELS
+from parfocal.execution.network.placement import PlacedNetwork
+from parfocal.execution.network.transforms import KERNELS
 from parfocal.layout.arrangement import Layout
+from parfocal.models.analysis.profile import NetworkProfile
 from parfocal.models.layers.noise import CoinTables
-from parfocal.models.profile import NetworkProfile
 from parfocal.planner.timeline import Call, Timeline
 
 _TRACED_SIZES = (4, 8)

@@ -11,7 +11,7 @@ from parfocal.core.errors import BadInputError
 from parfocal.core.io.csv_table import Rows
 from parfocal.data.dataset import Column, Floats, Indices, Values
 from parfocal.data.texts import Texts
-from parfocal.models.familiar import unit_rows
+from parfocal.models.out_of_distribution import unit_rows
 from parfocal.prediction.gallery_threshold import COSINES_AT_ONCE, Chunks, SearchTrials
 from parfocal.prediction.predictions import Neighbour, Prediction, label_table
 

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.dataset import Column, Values
 from parfocal.data.texts import Texts
-from parfocal.models.familiar import unit_rows
+from parfocal.models.out_of_distribution import unit_rows
 from parfocal.prediction.gallery import ROWS_AT_ONCE, Gallery, identity_of
 
 _VERSION = 1

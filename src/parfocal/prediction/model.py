@@ -20,8 +20,8 @@ from parfocal.core.io.provenance import weights_behind
 from parfocal.core.messages import log
 from parfocal.data.dataset import Column, Indices, Values
 from parfocal.data.texts import Texts
-from parfocal.models.familiar import unit_rows
 from parfocal.models.metadata import ModelMetadata
+from parfocal.models.out_of_distribution import unit_rows
 from parfocal.prediction.gallery import ROWS_AT_ONCE, Gallery, gallery_table, identity_of, turn_of_embeddings
 from parfocal.prediction.gallery_file import Entries, GalleryFile, write_embeddings
 from parfocal.prediction.heat_map_files import HeatMapFiles

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from parfocal.inference.evaluator import Evaluator
     from parfocal.models.metadata import ModelMetadata
     from parfocal.reports.task_report import TaskReport
-    from parfocal.teaching.teacher import Teacher
+    from parfocal.semi_supervised.teacher import Teacher
     from parfocal.training.setup.request import BuildRequest, BuiltTask
 
 

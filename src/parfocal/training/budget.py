@@ -16,7 +16,7 @@ from parfocal.core.messages import log, quiet
 from parfocal.distributed.mesh import Mesh
 from parfocal.execution.executor import Executor
 from parfocal.execution.runner import EvalLoader
-from parfocal.models.familiar import MOST_IMAGES
+from parfocal.models.out_of_distribution import MOST_IMAGES
 from parfocal.prediction.heat_maps import REPORTED_LEVELS, REPORTED_MAPS, passes
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 

@@ -20,7 +20,7 @@ from parfocal.execution.executor import Executor
 from parfocal.execution.out_of_memory import memory_explained
 from parfocal.execution.runner import EvalLoader
 from parfocal.layout.devices import device_name
-from parfocal.models.size import count_parameters
+from parfocal.models.analysis.size import count_parameters
 from parfocal.training.budget import steps_within
 from parfocal.training.checkpoints.writer import clear_after
 from parfocal.training.host_checks import check_same_job, check_shared_folder
@@ -29,10 +29,10 @@ from parfocal.training.resume import StoredRun, assemble_continuation, check_res
 from parfocal.training.run import Run
 from parfocal.training.runs.folder import RunFolder, step_of
 from parfocal.training.runs.inventory import write_inventory
+from parfocal.training.runs.pseudo_labels import PseudoLabels
 from parfocal.training.runs.record import RunRecord, describe_environment, describe_splits, git
 from parfocal.training.runs.stale_exports import retire_exports
 from parfocal.training.setup.assembly import Assembly, assemble
-from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.start import Start, prepare
 from parfocal.training.trackers.metrics_log import MetricsLog
 from parfocal.training.trackers.services import Trackers, check_trackers

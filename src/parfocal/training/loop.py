@@ -15,9 +15,9 @@ def run_loop(run: Run) -> None:
     with on_stop_signals(stop.hear):
         try:
             if run.owes_evaluation:
-                run.evaluate(stop.heed)
+                run.evaluate(stop.check_stop)
             _train(run, stop)
-            run.finish(stop.heed)
+            run.finish(stop.check_stop)
         except StopAskedError as asked:
             run.save()
             run.end("interrupted")
@@ -38,7 +38,7 @@ def _train(run: Run, stop: StopSignal) -> None:
                 run.log()
             progress.advance(note=run.note)
             if triggers.evaluates(run.step):
-                run.evaluate(stop.heed)
+                run.evaluate(stop.check_stop)
             # Signals and clocks differ between processes, and all must act alike.
             number, saves = run.process_group.highest(stop.number, triggers.saves(run.step))
             if run.has_given_up or run.step == triggers.stop:

@@ -22,10 +22,10 @@ from parfocal.training.checkpoints.reader import Checkpoint, newest_checkpoint
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import changes_since
 from parfocal.training.runs.lineage import lineage_of, seen_by_sources
+from parfocal.training.runs.pseudo_labels import PseudoLabels
 from parfocal.training.runs.record import RunRecord, describe_splits
 from parfocal.training.setup.assembly import Assembly, assemble_resolved
 from parfocal.training.setup.defaults import CROP_AND_FLIP_KEYS
-from parfocal.training.setup.pseudo_labels import PseudoLabels
 
 NEUTRAL_KEYS = ("execution", "checkpoint", "log", "export", "data.workers", "data.max_unreadable", "train.stop_at")
 
@@ -124,7 +124,7 @@ def assemble_continuation(requested: Recipe, stored: StoredRun, *, trust_code: b
     tree, train = requested.as_tree(), requested.train
     length = stored.recipe.train if train.epochs is None and train.steps is None else train
     before, lineage = stored.recipe, lineage_of(stored.folder)
-    if lineage.assignment is None and not lineage.is_seeded:
+    if lineage.assignment is None and not lineage.is_of_first_release:
         lineage = replace(lineage, seen=seen_by_sources(before))
     moved, given = Draft(before.as_tree()), dict(flat_keys(requested))
     moved.override({key: given[key] for key in root_keys(requested.task)})

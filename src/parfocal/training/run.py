@@ -55,7 +55,7 @@ class Run:
         self._recipe, self._metrics_log, self.record = assembly.recipe, metrics_log, record
         self.process_group, self.triggers = executor.mesh.process_group, Triggers.of(assembly.recipe, assembly.clock)
         self.step, self._logged_loss, self._pace = 0, math.nan, ""
-        eval_loader.remembered.update({id(one): assembly.remembered(one) for one in assembly.splits.val.values()})
+        eval_loader.cached.update({id(one): assembly.cached_in_memory(one) for one in assembly.splits.val.values()})
         self._replaced: set[str] = set()
         self._ends_as_before = False
         self._owed_line: Callable[[], None] | None = None
@@ -156,12 +156,12 @@ class Run:
             self._checkpoints.confirm()
         self._logged_loss, self._pace = metrics.get("loss", math.nan), Throughput.text(throughput)
 
-    def evaluate(self, heed: Callable[[], None] | None = None) -> None:
-        """Score each candidate, and deploy the best if it beats all before it. `heed` may raise, to give it up."""
+    def evaluate(self, check_stop: Callable[[], None] | None = None) -> None:
+        """Score each candidate, and deploy the best if it beats all before it. `check_stop` may raise."""
         task, metric = self._assembly.task, self._assembly.metric
         self._finish_logging()
         with self._throughput.paused():
-            scores = [self._scores(name, heed) for name in task.candidates]
+            scores = [self._scores(name, check_stop) for name in task.candidates]
             candidates = [
                 candidate(self.step, *pair, task.metric) for pair in zip(task.candidates, scores, strict=True)
             ]
@@ -196,14 +196,14 @@ class Run:
                 self._checkpoints.save(self.step, state.state_tensors(self._executor), values, self._centers)
             self.saved_at, self.triggers.last_save = self.step, time.monotonic()
 
-    def finish(self, heed: Callable[[], None] | None = None) -> None:
+    def finish(self, check_stop: Callable[[], None] | None = None) -> None:
         is_over = self.step >= self.triggers.total or self.has_given_up
         self._finish_logging()
         self._executor.check_health(failures_allowed=0)
         self.save()
         # After the save, so that a run that is stopped and resumed still picks the model of one that never stopped.
         if self._selection.evaluated_at != self.step:
-            self.evaluate(heed)
+            self.evaluate(check_stop)
         if is_over and self.step and (best := self._selection.best) and best.step == 0:
             log.warning(
                 "The training steps brought no gain on the validation images, so the model is that from before them."
@@ -237,10 +237,10 @@ class Run:
             self.save()
             raise
 
-    def _scores(self, weights: str, heed: Callable[[], None] | None) -> dict[str, Scores]:
+    def _scores(self, weights: str, check_stop: Callable[[], None] | None) -> dict[str, Scores]:
         scores = {}
         for name, images in self._assembly.splits.val.items():
-            runner = self._executor.runner(weights, replace(self._eval_loader, heed=heed))
+            runner = self._executor.runner(weights, replace(self._eval_loader, check_stop=check_stop))
             scores[name] = result = self._assembly.task.evaluate(runner, images, "evaluating")
             log.info(self._announcement(name, weights, result, len(images)))
             if self.step == 0:

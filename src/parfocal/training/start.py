@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from parfocal.config.sections.augment import Augment
-from parfocal.data.audit.out_of_group import side_by_side
+from parfocal.data.audit.ridge import concatenated
 from parfocal.data.audit.wrong_labels import Suspect, can_be_judged
 from parfocal.data.dataset import Dataset, Values
 from parfocal.data.splits.assignment import HELD_OUT
@@ -18,8 +18,8 @@ from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.distributed.process_group import ProcessGroup
 from parfocal.execution.runner import BatchRunner, EvalLoader
 from parfocal.kernels.inference import sped_up
-from parfocal.models.familiar import Familiar
 from parfocal.models.memory_format import to_contiguous
+from parfocal.models.out_of_distribution import Familiar
 from parfocal.training.estimate.learning_curve import LearningCurve
 from parfocal.training.estimate.measurement import Measurement
 from parfocal.training.setup.assembly import Assembly
@@ -92,5 +92,5 @@ def _study(start: Start, assembly: Assembly, images: Dataset, features: Values) 
         start.learning_curve = LearningCurve.of(assembly.probe, images, torch.from_numpy(features), recipe.seed)
     if recipe.log.report and can_be_judged([images]):
         rows = assembly.splits.train.rows
-        suspects = task_data(recipe).suspects([images], side_by_side([features]), groups)[:_MOST_SUSPECTS]
+        suspects = task_data(recipe).suspects([images], concatenated([features]), groups)[:_MOST_SUSPECTS]
         start.suspects = [replace(one, index=int(np.argmax(rows == images.rows[one.index]))) for one in suspects]

@@ -22,7 +22,7 @@ class StopSignal:
         self._heard_at = self._heard_at if self.number else time.monotonic()
         self.number = number
 
-    def heed(self) -> None:
+    def check_stop(self) -> None:
         """Between the batches of an evaluation, which a resume then repeats."""
         is_overdue = time.monotonic() - self._heard_at >= _SECONDS_TO_FINISH
         if number := self._process_group.highest(self.number * is_overdue)[0]:

@@ -11,7 +11,7 @@ import torch
 
 import parfocal
 from parfocal import BadInputError
-from parfocal.data.audit import out_of_group
+from parfocal.data.audit import ridge
 from parfocal.data.readers import open_dataset
 from parfocal.inference.portfolio_features import portfolio_features
 from parfocal.inference.source import find_model
@@ -23,11 +23,11 @@ from support import TINY_CNN, write_people
 
 @pytest.mark.parametrize("width", [5, 60])
 def test_each_prediction_is_that_of_a_fit_without_its_group(width, monkeypatch):
-    monkeypatch.setattr(out_of_group, "_PENALTIES", [0.5])
+    monkeypatch.setattr(ridge, "_PENALTIES", [0.5])
     random = np.random.RandomState(0)
     features, targets = random.normal(size=(30, width)), random.normal(size=(30, 2))
     groups, weights, design = random.randint(14, size=30), random.uniform(0.1, 1, 30), np.c_[features, np.ones(30)]
-    found = out_of_group.out_of_group(features, targets, groups, weights)
+    found = ridge.cross_val_predict(features, targets, groups, weights)
     for group in set(groups):
         weighted = design.T * weights * (groups != group)
         head = np.linalg.solve(weighted @ design + 0.5 * np.eye(width + 1), weighted @ targets)
@@ -101,5 +101,5 @@ def test_a_middle_feature_map_joins_the_embedding(photos, monkeypatch):
     pixels = np.stack([found.preprocessing(images.open(index))[0] for index in range(len(images))])
     with torch.no_grad():  # at a 16th of 48 pixels, the map is the grid
         maps = network.blocks[:4](network.bn1(network.conv_stem(torch.tensor(found.preprocessing.normalized(pixels)))))
-    expected = out_of_group.side_by_side([maps.flatten(1).numpy()]) / 2**0.5
+    expected = ridge.concatenated([maps.flatten(1).numpy()]) / 2**0.5
     np.testing.assert_allclose(found.values[:, network.head_hidden_size :], expected, atol=1e-4)

@@ -214,7 +214,7 @@ def test_the_test_split_is_scored_once_at_the_end_and_chooses_nothing(photos, mo
     result, without = parfocal.train("d", settings, output="with", resume=True), parfocal.train("d/train", settings)
     assert result.test == pytest.approx(parfocal.eval("with", "d/test").metrics)
     assert (result.metrics, result.estimate, without.test) == (without.metrics, without.estimate, None)
-    monkeypatch.setattr("parfocal.inference.test_split.find_model", None)
+    monkeypatch.setattr("parfocal.inference.final_scores.find_model", None)
     assert parfocal.train("with", ["train.stop_at=null"], resume=True).test == result.test
 
 

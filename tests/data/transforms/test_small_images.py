@@ -12,8 +12,8 @@ from PIL import Image
 from parfocal.config.loader import load_recipe
 from parfocal.config.sections.augment import Augment
 from parfocal.data.batches import Order, TrainingBatches
+from parfocal.data.caches.memory import cached_in_memory
 from parfocal.data.decode.pixels import Decoded
-from parfocal.data.decode.small_images import remembered
 from parfocal.data.loader import Loader
 from parfocal.data.readers import open_dataset
 from parfocal.data.transforms.augmentation import Augmentation
@@ -93,7 +93,7 @@ def test_a_run_that_began_with_the_first_release_is_not_batched(photos, monkeypa
 @pytest.mark.parametrize("keys", [{}, {"channels": 1}, {"size": (8, 8), "resize_to": (8, 8), "background": (0, 9, 0)}])
 def test_remembering_changes_no_pixel(images, augment, keys):
     transform = augmentation(augment, **keys)
-    kept = remembered(images, min(transform.preprocessing.size))
+    kept = cached_in_memory(images, min(transform.preprocessing.size))
     expected = pixels(images, transform)
     for _ in range(2):
         assert torch.equal(pixels(kept, transform), expected)
@@ -101,7 +101,7 @@ def test_remembering_changes_no_pixel(images, augment, keys):
 
 
 def test_what_a_worker_decoded_is_not_read_again(images):
-    kept = remembered(images, 16)
+    kept = cached_in_memory(images, 16)
     batches = TrainingBatches(kept, augmentation({}), Order(len(kept), 0), len(kept), range(len(kept)))
     list(Loader(1).load(batches, range(1)))
     for name in "a.png", "b.png", "c.png", "d.jpg":

@@ -13,7 +13,7 @@ import parfocal
 from parfocal import BadInputError
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.tasks.classify.distillation import Teacher, divergence
+from parfocal.tasks.classify.distillation.task import Teacher, divergence
 
 from support import TINY_CNN, TINY_VIT, Bench, assert_identical, last_state, logged, write_photos
 from support.ranks import Align, on_ranks

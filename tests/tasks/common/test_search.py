@@ -44,7 +44,7 @@ def hub(monkeypatch):
 
     monkeypatch.setattr("parfocal.models.weights.pretrained.download_from_hub", download)
     monkeypatch.setattr(portfolio, "PORTFOLIO", (CHEAP, HEAVY))
-    monkeypatch.setattr(portfolio, "STAND_INS", (SPARE,))
+    monkeypatch.setattr(portfolio, "FALLBACKS", (SPARE,))
     return hub
 
 
@@ -192,7 +192,7 @@ def test_the_luck_of_choosing_among_equals_is_taken_out():
 
 @pytest.mark.parametrize("student", ["named", "limited", "chosen"])
 def test_unlabelled_images_need_no_other_setting(photos, hub, monkeypatch, student):
-    monkeypatch.setattr("parfocal.teaching.comparison._costs", lambda _: (1.0, 1.0))
+    monkeypatch.setattr("parfocal.semi_supervised.comparison._costs", lambda _: (1.0, 1.0))
     monkeypatch.setattr("parfocal.tasks.common.fine_tuning._FEWEST_STEPS", 2)
     monkeypatch.setattr("parfocal.config.recipe.Recipe.DEFAULT_EPOCHS", 1)
     monkeypatch.setattr(
@@ -214,7 +214,7 @@ def test_unlabelled_images_need_no_other_setting(photos, hub, monkeypatch, stude
 
 
 def test_a_student_that_is_better_alone_labels_the_images_itself(photos, hub, monkeypatch):
-    monkeypatch.setattr("parfocal.teaching.comparison._costs", lambda _: (1.0, 1.0))
+    monkeypatch.setattr("parfocal.semi_supervised.comparison._costs", lambda _: (1.0, 1.0))
     hub.blind = {"test_resnet", "test_vit"}
     settings = {
         "model.name": "cnn_mini",

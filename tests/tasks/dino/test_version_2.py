@@ -14,9 +14,9 @@ from torch.nn import functional
 import parfocal
 from parfocal import BadInputError
 from parfocal.config.loader import load_recipe
-from parfocal.tasks.dino.koleo import koleo_loss
 from parfocal.tasks.dino.loss import patch_loss
-from parfocal.tasks.dino.masks import PatchMasks
+from parfocal.tasks.dino.v2.koleo import koleo_loss
+from parfocal.tasks.dino.v2.masks import PatchMasks
 from parfocal.training.setup.assembly import assemble
 
 from support import TINY_DINO, Bench, assert_identical, last_state, logged, worst_error

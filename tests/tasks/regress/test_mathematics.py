@@ -6,7 +6,7 @@ import torch
 
 from parfocal.data.dataset import Dataset
 from parfocal.tasks.regress.config import Regress
-from parfocal.tasks.regress.invariance import judge_values
+from parfocal.tasks.regress.data.invariance import judge_values
 from parfocal.tasks.regress.losses import masked_loss
 from parfocal.tasks.regress.metrics import METRICS, RegressionScoring
 from parfocal.tasks.regress.model import Target

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parfocal.tasks.regress.numbers import NotNumberError, read_numbers
+from parfocal.tasks.regress.data.numbers import NotNumberError, read_numbers
 
 nan = np.nan
 

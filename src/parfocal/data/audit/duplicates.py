@@ -38,14 +38,14 @@ def find_duplicates(sets: Sequence[Dataset], *, decoding: bool = True, audit: Au
     listed = links_of_equals(np.concatenate([_places(images) for images in sets]))
     if not decoding:
         return Duplicates(np.zeros(sum(map(len, sets)), np.uint64), listed)
-    found = _remembered(sets, THUMBNAIL, audit)
+    found = _cached_search(sets, THUMBNAIL, audit)
     return Duplicates(found["digests"], np.concatenate([listed, found["links"]]))
 
 
 def digests_of(images: Dataset) -> Digests:
     if len(images) > MOST_DECODED:
         return np.zeros(len(images), np.uint64)
-    return _remembered([images], DIGEST)["digests"]
+    return _cached_search([images], DIGEST)["digests"]
 
 
 def covers_all(repeats: npt.NDArray[np.bool_], digests: Digests) -> bool:
@@ -61,7 +61,7 @@ def _places(images: Dataset) -> Indices:
     return np.fromiter((hash(root + path) for path in store.paths), np.int64, len(store.paths))[images.rows]
 
 
-def _remembered(sets: Sequence[Dataset], wanted: np.dtype[np.void], audit: Audit | None = None) -> NamedArrays:
+def _cached_search(sets: Sequence[Dataset], wanted: np.dtype[np.void], audit: Audit | None = None) -> NamedArrays:
     def search(watch: Watch) -> tuple[int, NamedArrays]:
         for images in sets:
             for file in images.store.files() if isinstance(images.store, OnDisk) else ():

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, fields
 import numpy as np
 
 from parfocal.core.io.csv_table import Rows
-from parfocal.data.audit.out_of_group import out_of_group
+from parfocal.data.audit.ridge import cross_val_predict
 from parfocal.data.dataset import Dataset, Floats, Indices, Values
 
 MOST_IMAGES, MOST_CELLS = 50_000, 50_000_000
@@ -40,7 +40,7 @@ def can_be_judged(sets: Sequence[Dataset]) -> bool:
 def suspect_classes(sets: Sequence[Dataset], features: Values, groups: Indices) -> list[Suspect]:
     classes = sets[0].classes
     truth = np.concatenate([images.all_labels().flags(len(classes)) for images in sets]).astype(float)
-    scores = out_of_group(features, truth, groups, np.ones(len(truth)))
+    scores = cross_val_predict(features, truth, groups, np.ones(len(truth)))
     if any(images.label_sets is not None for images in sets):
         against = np.abs(scores.clip(0, 1) - truth).max(1)
         suggested = ("; ".join(classes[label] for label in np.flatnonzero(own).tolist()) for own in scores > 0.5)
@@ -48,7 +48,7 @@ def suspect_classes(sets: Sequence[Dataset], features: Values, groups: Indices) 
     # A wrong label also misleads the head about its neighbours, so a second head trusts the doubtful ones less.
     chance = _chance_of_label(scores, truth)
     trust = (1 - _WRONG_AT_FIRST_SIGHT) * chance / _likelihood(chance, len(classes))
-    scores = out_of_group(features, truth, groups, trust.clip(_LEAST_WEIGHT))
+    scores = cross_val_predict(features, truth, groups, trust.clip(_LEAST_WEIGHT))
     labels, likeliest = truth.argmax(1), scores.argmax(1)
     # Nothing can speak for a class whose images all belong together.
     has_others = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0], minlength=len(classes))[labels] > 1

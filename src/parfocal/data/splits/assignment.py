@@ -102,7 +102,7 @@ class Lineage:
 
     assignment: Assignment | None = None
     """That of the run that is resumed or scored. It holds for as long as the data is the same."""
-    is_seeded: bool = False
+    is_of_first_release: bool = False
     """That run is of version 1: its seed drew the hold-out, image by image, and it took every row of a table."""
     seen: tuple[Seen, ...] = ()
     """By the starting weights and the teacher."""

@@ -22,13 +22,17 @@ def locate_splits(recipe: Recipe, lineage: Lineage | None = None, *, search: boo
     Without `search`, `data.train` is a stored run's, and is taken as it is. A run of version 1 knows of no split
     column and no test split.
     """
-    data, own, is_seeded = recipe.data, task_data(recipe, lineage=lineage), bool(lineage and lineage.is_seeded)
+    data, own, is_of_first_release = (
+        recipe.data,
+        task_data(recipe, lineage=lineage),
+        bool(lineage and lineage.is_of_first_release),
+    )
     if data.train is None:
         raise BadInputError("The recipe names no data. Add data.train=FOLDER, with one folder of images per class.")
     train, val, test = Path(data.train), None, None
     if search and data.train != SYNTHETIC:
         train, val, test = find_splits(train, data, needs_labels=own.LEARNS_LABELS, may_nest=own.NESTS_CLASSES)
-    if "auto" in (data.val, data.test) and not is_seeded and (roles := _roles_in_table(train, own)):
+    if "auto" in (data.val, data.test) and not is_of_first_release and (roles := _roles_in_table(train, own)):
         val, test = (found or (train if role in roles else None) for role, found in (("val", val), ("test", test)))
     located = {"train": data.train if data.train == SYNTHETIC else str(train), "val": data.val, "test": data.test}
     if data.val == "auto":
@@ -36,7 +40,9 @@ def locate_splits(recipe: Recipe, lineage: Lineage | None = None, *, search: boo
     if data.test == "auto":
         # Someone who validates on the test split has no other.
         is_taken = test != train and str(test) in data.model_copy(update=located | {"unlabelled": None}).places
-        is_usable = test and not (is_taken or is_seeded) and (test == train or _can_be_scored(test, train, own))
+        is_usable = (
+            test and not (is_taken or is_of_first_release) and (test == train or _can_be_scored(test, train, own))
+        )
         located["test"] = str(test) if is_usable else False
     return located
 

@@ -56,7 +56,7 @@ class Reader:
 
     def data_for(self, path: Path) -> Data:
         """A run of version 1 has no `data.encoding`. It took what is no UTF-8 for UTF-16 or Windows-1252."""
-        if not self.lineage.is_seeded or self.data.encoding != "utf-8":
+        if not self.lineage.is_of_first_release or self.data.encoding != "utf-8":
             return self.data
         texts = [path] if is_table(str(path)) else [folder / "classes.txt" for folder in (path, *path.parents[:2])]
         for text in filter(Path.is_file, texts):
@@ -71,7 +71,7 @@ class Reader:
     def rows(self, where: str, *roles: str, **how: Any) -> Dataset:
         if (images := self._opened.get(where)) is None or images.classes == ("",):
             images = self._opened[where] = self.read(where, **{"known": self.known, **self.how, **how})
-        return images if self.lineage.is_seeded else rows_for(images, *roles)
+        return images if self.lineage.is_of_first_release else rows_for(images, *roles)
 
 
 def validation_paths(data: Data) -> dict[str, Path]:

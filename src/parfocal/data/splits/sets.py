@@ -52,7 +52,7 @@ def divided(
 ) -> Splits:
     """As the lineage has it, or else anew."""
     fraction = recipe.data.val if isinstance(recipe.data.val, float) else 0.0
-    if lineage.is_seeded:
+    if lineage.is_of_first_release:
         val = {name.removeprefix(VAL): images for name, images in given.items() if name != TEST}
         return _seeded_hold_out(train, fraction, recipe.seed) if fraction else Splits(train, val)
     sources = {name: images.fingerprint() for name, images in {TRAIN: train, **given}.items()}

@@ -29,7 +29,7 @@ _MOST_JITTER = 1
 """So that a sum of 255 × the factors in these units stays below 2^24."""
 
 
-class Draft(NamedTuple):
+class AugmentationParams(NamedTuple):
     pixels: Pixels
     box: Box
     flips: tuple[bool, bool]
@@ -62,20 +62,22 @@ class BatchedAugmentation:
         is_small = max(steps.size) <= _LONGEST_SIDE and steps.interpolation in ("bilinear", "bicubic")
         return cls(transform) if is_usual and is_mild and is_small else None
 
-    def __call__(self, image: Image.Image) -> tuple[Pixels | Draft]:
+    def __call__(self, image: Image.Image) -> tuple[Pixels | AugmentationParams]:
         if max(image.size) > self._longest:
             return self._one_by_one(image)
         pixels = decode_pixels(image, self._steps.channels, tones=self._steps.tones)
         box = random_box(pixels.shape[1], pixels.shape[0], self._augment.crop_area, self._ratio)
         mirrors, turns = (bool(chance) and random.random() < chance for chance in self._flips)
         jitters = self._jitter is not None and random.random() < self._jitter.settings.probability
-        return (Draft(pixels, box, (mirrors, turns), self._jitter.draw() if self._jitter and jitters else []),)
+        return (
+            AugmentationParams(pixels, box, (mirrors, turns), self._jitter.draw() if self._jitter and jitters else []),
+        )
 
-    def stack(self, samples: Sequence[Pixels | Draft]) -> Pixels:
+    def stack(self, samples: Sequence[Pixels | AugmentationParams]) -> Pixels:
         stacked = np.empty((len(samples), *self._steps.size, self._steps.channels), np.uint8)
-        alike = defaultdict[tuple[int, ...], dict[int, Draft]](dict)
+        alike = defaultdict[tuple[int, ...], dict[int, AugmentationParams]](dict)
         for row, sample in enumerate(samples):
-            if isinstance(sample, Draft):
+            if isinstance(sample, AugmentationParams):
                 alike[sample.pixels.shape][row] = sample
             else:
                 stacked[row] = sample
@@ -86,7 +88,7 @@ class BatchedAugmentation:
             stacked[list(by_row)] = self._steps.ordered(pixels.numpy())
         return stacked
 
-    def _cropped(self, drafts: list[Draft]) -> Tensor:
+    def _cropped(self, drafts: list[AugmentationParams]) -> Tensor:
         """(images, channels, height, width). The rows are resized first, and rounded, as PyTorch and Pillow do it."""
         pixels = torch.from_numpy(np.stack([draft.pixels for draft in drafts]))
         planes = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)

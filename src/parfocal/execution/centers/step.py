@@ -9,7 +9,7 @@ from parfocal.core.contracts import CENTERS, Batch, ClassCenters
 from parfocal.distributed.mesh import Mesh, summed
 from parfocal.execution.centers.softmax import SplitSoftmax
 from parfocal.execution.centers.table import WEIGHT, CenterTable, Places, own_classes
-from parfocal.execution.fixed_networks import follows_precision
+from parfocal.execution.network.fixed_networks import follows_precision
 from parfocal.optim.optimizers import Optimization
 
 

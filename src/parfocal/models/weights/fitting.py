@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from parfocal.config.sections.quantization import QUANTIZERS
 from parfocal.core.patterns import is_inside
-from parfocal.models.weights.foreign_layouts import in_our_layout
+from parfocal.models.weights.foreign_layouts import from_known_names
 from parfocal.models.weights.mmpretrain_layout import from_mmpretrain
 from parfocal.models.weights.positions import resized_positions
 from parfocal.models.weights.torchvision_layout import from_torchvision
-from parfocal.models.weights.transformers_layout import in_timm_layout
+from parfocal.models.weights.transformers_layout import from_transformers
 
 _NUMBER = re.compile(r"\d+")
 _TIMM_CONVERTERS = ("checkpoint_filter_fn", "_filter_fn", "_filter_torchvision_pretrained")
@@ -31,7 +31,7 @@ class Fitter:
         wanted = self.wanted
         tensors = {name: t for name, t in stored.items() if not is_inside(name, QUANTIZERS) or name in wanted}
         if self.missing(tensors):
-            tensors = from_torchvision(in_our_layout(in_timm_layout(tensors), wanted), wanted)
+            tensors = from_torchvision(from_known_names(from_transformers(tensors), wanted), wanted)
         if self.missing(tensors):
             tensors = from_mmpretrain(tensors, wanted)
         settled = {}

@@ -46,7 +46,7 @@ def renamed(name: str, renaming: Renaming) -> str:
     return name
 
 
-def in_our_layout(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_known_names(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under the names in `wanted`, if they are an MMPretrain model's or DINOv2's."""
     plain = {
         name.removeprefix("backbone."): t for name, t in tensors.items() if not name.startswith("data_preprocessor.")

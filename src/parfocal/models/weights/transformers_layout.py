@@ -81,7 +81,7 @@ def preprocessing_keys(processor: Mapping[str, Any]) -> dict[str, Any]:
     return keys | {"size": size, "resize": "squash", "crop_fraction": 1.0}
 
 
-def in_timm_layout(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_transformers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under timm's names, if they have those of Transformers."""
     plain = {re.sub(r"^(vit|dinov2|resnet)\.", "", name): tensor for name, tensor in tensors.items()}
     if "embedder.embedder.convolution.weight" in plain:

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from parfocal.data.dataset import Dataset
 from parfocal.data.decode.pixels import as_image
-from parfocal.inference.loading import load_model
+from parfocal.inference.loaded_model import load_model
 from parfocal.prediction.heat_maps import REPORTED_LEVELS, REPORTED_MAPS, overlay
 from parfocal.reports.context import ReportContext
 from parfocal.reports.html.markup import joined, note, tag

@@ -13,8 +13,8 @@ from parfocal.reports.html.markup import joined, note, table, tile, tiles, warni
 from parfocal.reports.metrics import estimates, metric_of, range_text
 from parfocal.reports.sections.findings import findings
 from parfocal.reports.task_report import report_of
-from parfocal.training.setup.search_record import SearchRecord
-from parfocal.training.setup.teaching_record import ALONE
+from parfocal.training.runs.search_record import SearchRecord
+from parfocal.training.runs.teaching_record import ALONE
 
 _ENDINGS = {
     "running": "The run had not ended when this was written: it was still training, or was killed.",

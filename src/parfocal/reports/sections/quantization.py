@@ -11,7 +11,7 @@ from parfocal.core.extras import RUNTIMES
 from parfocal.core.io.export_files import FINDINGS_SUFFIX
 from parfocal.core.io.files import read_text, read_versioned_json
 from parfocal.core.metrics import Metric
-from parfocal.exports.quantized import FINDINGS_VERSION, QuantizeResult
+from parfocal.exports.int8.job import FINDINGS_VERSION, QuantizeResult
 from parfocal.reports.history import History
 from parfocal.reports.html.markup import bar, card, grid, joined, long_table, note, table, tag, tile, tiles, warning
 from parfocal.reports.metrics import estimates, metric_of

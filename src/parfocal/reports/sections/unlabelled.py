@@ -11,7 +11,7 @@ from parfocal.reports.history import History
 from parfocal.reports.html.markup import csv_link, joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.metrics import metric_of
-from parfocal.training.setup.pseudo_labels import PseudoLabels
+from parfocal.training.runs.pseudo_labels import PseudoLabels
 
 _SHOWN = 18
 

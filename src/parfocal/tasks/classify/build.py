@@ -12,17 +12,17 @@ from parfocal.data.dataset import Dataset
 from parfocal.data.label_sets import LabelSets
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.tasks.classify.config import ClassifyRecipe
+from parfocal.tasks.classify.distillation.build import teacher_fingerprint, with_teacher
 from parfocal.tasks.classify.model import ClassifierMetadata
 from parfocal.tasks.classify.multi_label import MultiLabelClassification
 from parfocal.tasks.classify.stored_head import load_start
 from parfocal.tasks.classify.task import Classification, activation_of
-from parfocal.tasks.classify.teacher import teacher_fingerprint, with_teacher
-from parfocal.tasks.common.both_sets import BothSets, ready_to_train
 from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
 from parfocal.tasks.common.search.choice import with_network
 from parfocal.tasks.common.search.probes import ClassProbe, ValueProbe
 from parfocal.tasks.common.separability import Separability
+from parfocal.tasks.common.student_data import StudentData, ready_to_train
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
 from parfocal.training.setup.linear_probe import Probe
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
@@ -39,7 +39,7 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     request = replace(request, recipe=_resolve_labels(recipe, splits.train))
     multi_label, describe = request.recipe.data.multi_label is True, partial(_metadata, classes)
     probe: Probe = ValueProbe(lambda sample: sample.truth.astype(float)) if multi_label else ClassProbe()
-    both = BothSets.of(request, splits, lambda images: images.all_labels().flags(len(classes)))
+    both = StudentData.of(request, splits, lambda images: images.all_labels().flags(len(classes)))
     images = splits.train if both is None else _with_labels(both, multi_label)
     request = with_fine_tuning(with_network(request, splits, probe, describe), len(images))
     request = with_crop_and_flip(request, images, Separability(len(classes), multi_label=multi_label))
@@ -63,7 +63,7 @@ def build_classification(request: BuildRequest[ClassifyRecipe]) -> BuiltTask:
     )
 
 
-def _with_labels(both: BothSets, multi_label: bool) -> Dataset:
+def _with_labels(both: StudentData, multi_label: bool) -> Dataset:
     """The likeliest ones, to sample and to balance by."""
     if not multi_label:
         return replace(both.images, labels=both.targets.argmax(1))

@@ -6,9 +6,9 @@ from parfocal.tasks.classify.data import ClassifyData
 from parfocal.tasks.classify.evaluate import ClassifyEvaluator
 from parfocal.tasks.classify.metrics import METRICS
 from parfocal.tasks.classify.model import ClassifierMetadata
-from parfocal.tasks.classify.pseudo_labels import ClassifyTeacher
 from parfocal.tasks.classify.report import ClassifyReport
-from parfocal.tasks.common.trial import SMALL_RESNET
+from parfocal.tasks.classify.teacher import ClassifyTeacher
+from parfocal.tasks.common.small_networks import SMALL_RESNET
 from parfocal.tasks.spec import TaskSpec
 
 TASK = TaskSpec(

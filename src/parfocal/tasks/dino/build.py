@@ -8,7 +8,7 @@ from parfocal.config.sections.fields import autos
 from parfocal.core.callables import names_code
 from parfocal.core.errors import BadInputError
 from parfocal.core.messages import log
-from parfocal.data.decode.image_cache import with_caches
+from parfocal.data.caches.disk import with_caches
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.models.adapters import initialise
 from parfocal.models.building import build_network, output_width
@@ -16,13 +16,13 @@ from parfocal.models.freeze import freeze
 from parfocal.models.heads import head_modules
 from parfocal.models.metadata import ModelMetadata
 from parfocal.tasks.dino.config import DinoRecipe
+from parfocal.tasks.dino.data.multi_crop import MultiCrop
 from parfocal.tasks.dino.defaults import with_defaults
-from parfocal.tasks.dino.masked_network import add_version_2, check_maskable, patch_grid
-from parfocal.tasks.dino.masked_task import MaskedSelfDistillation
-from parfocal.tasks.dino.masks import PatchMasks
-from parfocal.tasks.dino.multi_crop import MultiCrop
 from parfocal.tasks.dino.network import DinoHead, add_head
 from parfocal.tasks.dino.task import SelfDistillation
+from parfocal.tasks.dino.v2.masks import PatchMasks
+from parfocal.tasks.dino.v2.network import add_version_2, check_maskable, patch_grid
+from parfocal.tasks.dino.v2.task import MaskedSelfDistillation
 from parfocal.training.setup.request import BuildRequest, BuiltTask, clock_of
 
 _LOCAL_SHARE = 96 / 224

@@ -8,7 +8,7 @@ from parfocal.core.messages import log
 from parfocal.data.dataset import Dataset
 from parfocal.inference.evaluator import Evaluator
 from parfocal.tasks.dino.config import DinoRecipe
-from parfocal.tasks.dino.data import Queries
+from parfocal.tasks.dino.data.splits import Queries
 from parfocal.tasks.dino.knn import KnnScoring
 
 

@@ -15,7 +15,7 @@ from parfocal.core.metrics import Metric
 from parfocal.inference.features import all_features
 from parfocal.tasks.common.linear_head import Embedded, fit_linear_head
 from parfocal.tasks.dino.config import Knn
-from parfocal.tasks.dino.data import Queries
+from parfocal.tasks.dino.data.splits import Queries
 
 METRICS = {"knn_top1": Metric("k-NN accuracy"), "linear_top1": Metric("Linear probe accuracy")}
 _GALLERY_AT_ONCE = 8192

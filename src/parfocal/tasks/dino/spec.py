@@ -1,9 +1,9 @@
 """The parts of the task."""
 
-from parfocal.tasks.common.trial import SMALL_VIT
+from parfocal.tasks.common.small_networks import SMALL_VIT
 from parfocal.tasks.dino.build import build_dino
 from parfocal.tasks.dino.config import DinoRecipe
-from parfocal.tasks.dino.data import DinoData
+from parfocal.tasks.dino.data.splits import DinoData
 from parfocal.tasks.dino.evaluate import DinoEvaluator
 from parfocal.tasks.dino.knn import METRICS
 from parfocal.tasks.dino.model import METADATA

@@ -7,8 +7,8 @@ import numpy as np
 from parfocal.config.sections.fields import autos
 from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
+from parfocal.data.caches.disk import with_caches
 from parfocal.data.dataset import Dataset
-from parfocal.data.decode.image_cache import with_caches
 from parfocal.data.splits.sets import Splits
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.models.adapters import initialise

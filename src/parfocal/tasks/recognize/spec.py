@@ -1,6 +1,6 @@
 """The parts of the task."""
 
-from parfocal.tasks.common.trial import SMALL_RESNET
+from parfocal.tasks.common.small_networks import SMALL_RESNET
 from parfocal.tasks.recognize.build import build_recognition
 from parfocal.tasks.recognize.config import RecognizeRecipe
 from parfocal.tasks.recognize.data.splits import RecognizeData

@@ -11,16 +11,16 @@ from parfocal.core.errors import BadInputError, suggestion
 from parfocal.core.messages import log
 from parfocal.data.transforms.augmentation import Augmentation
 from parfocal.models.heads import head_modules
-from parfocal.tasks.common.both_sets import BothSets, ready_to_train
 from parfocal.tasks.common.fine_tuning import with_fine_tuning
 from parfocal.tasks.common.head_network import network_with_head, with_head_settings
 from parfocal.tasks.common.search.choice import with_network
 from parfocal.tasks.common.search.probes import ValueProbe
+from parfocal.tasks.common.student_data import StudentData, ready_to_train
 from parfocal.tasks.regress.config import RegressRecipe
-from parfocal.tasks.regress.invariance import Invariance, scaled_values
+from parfocal.tasks.regress.data.invariance import Invariance, scaled_values
+from parfocal.tasks.regress.data.reader import ValuedImages, valued
 from parfocal.tasks.regress.metrics import SELECTION_METRICS
 from parfocal.tasks.regress.model import RegressorMetadata, Target
-from parfocal.tasks.regress.reader import ValuedImages, valued
 from parfocal.tasks.regress.task import Regression
 from parfocal.tasks.regress.units import rescale_head
 from parfocal.training.setup.crop_and_flip import with_crop_and_flip
@@ -32,7 +32,7 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     targets = _targets(train := valued(splits.train))
     request = replace(request, recipe=_with_metric(request.recipe, len(targets)))
     describe, probe = partial(_metadata, targets), ValueProbe(partial(scaled_values, targets))
-    if both := BothSets.of(request, splits, lambda images: valued(images).values):
+    if both := StudentData.of(request, splits, lambda images: valued(images).values):
         train = _with_values(both, train)
     request = with_fine_tuning(with_network(request, splits, probe, describe), len(train))
     request = with_crop_and_flip(request, train, Invariance(targets), safe_crop="center")
@@ -52,7 +52,7 @@ def build_regression(request: BuildRequest[RegressRecipe]) -> BuiltTask:
     )
 
 
-def _with_values(both: BothSets, train: ValuedImages) -> ValuedImages:
+def _with_values(both: StudentData, train: ValuedImages) -> ValuedImages:
     values = np.concatenate([train.values, both.targets[len(train) :]])
     return ValuedImages(**vars(both.images), values=values, targets=train.targets, units=train.units)
 

@@ -12,10 +12,10 @@ from parfocal.data.splits.reader import Reader
 from parfocal.inference.evaluator import Evaluator
 from parfocal.inference.features import indexed_features
 from parfocal.tasks.regress.config import RegressRecipe
-from parfocal.tasks.regress.data import RegressData
+from parfocal.tasks.regress.data.reader import valued
+from parfocal.tasks.regress.data.splits import RegressData
 from parfocal.tasks.regress.metrics import RegressionScoring, target_table
 from parfocal.tasks.regress.model import RegressorMetadata
-from parfocal.tasks.regress.reader import valued
 
 
 class RegressEvaluator(Evaluator[RegressRecipe]):

@@ -17,9 +17,9 @@ from parfocal.reports.html.markup import Content, grid, joined, note, table, tag
 from parfocal.reports.html.pictures import captioned
 from parfocal.reports.sections.heat_maps import heat_maps
 from parfocal.reports.task_report import Makers, TaskReport
+from parfocal.tasks.regress.data.reader import ValuedImages, valued
 from parfocal.tasks.regress.metrics import METRICS, target_table
 from parfocal.tasks.regress.model import RegressorMetadata, Target
-from parfocal.tasks.regress.reader import ValuedImages, valued
 
 _MOST_TARGETS = 12
 _MOST_DOTS = 400

@@ -2,8 +2,8 @@
 
 from parfocal.tasks.regress.build import build_regression
 from parfocal.tasks.regress.config import RegressRecipe
-from parfocal.tasks.regress.data import RegressData
-from parfocal.tasks.regress.detection import claim
+from parfocal.tasks.regress.data.detection import claim
+from parfocal.tasks.regress.data.splits import RegressData
 from parfocal.tasks.regress.evaluate import RegressEvaluator
 from parfocal.tasks.regress.metrics import METRICS
 from parfocal.tasks.regress.model import RegressorMetadata

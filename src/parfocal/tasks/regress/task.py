@@ -19,10 +19,10 @@ from parfocal.tasks.common.ema import averaged_weights
 from parfocal.tasks.common.head_network import has_bias, set_head
 from parfocal.tasks.common.linear_head import MOST_FOR_FOLDS
 from parfocal.tasks.regress.config import RegressRecipe
+from parfocal.tasks.regress.data.reader import ValuedImages, valued
 from parfocal.tasks.regress.losses import masked_loss
 from parfocal.tasks.regress.metrics import RegressionScoring
 from parfocal.tasks.regress.model import RegressorMetadata
-from parfocal.tasks.regress.reader import ValuedImages, valued
 from parfocal.tasks.regress.ridge import RidgeHead
 from parfocal.training.setup.known_features import KnownFeatures
 

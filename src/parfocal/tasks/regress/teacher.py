@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
+from parfocal.semi_supervised.teacher import Teacher
 from parfocal.tasks.regress.model import RegressorMetadata
 from parfocal.tasks.regress.units import medians_and_spreads
-from parfocal.teaching.teacher import Teacher
 
 
 class RegressTeacher(Teacher):

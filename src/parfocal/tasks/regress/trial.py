@@ -5,7 +5,7 @@ from typing import Any
 
 from parfocal.config.sections.data import Synthetic
 from parfocal.data.readers.synthetic import synthetic_dataset
-from parfocal.tasks.common.trial import SMALL_RESNET
+from parfocal.tasks.common.small_networks import SMALL_RESNET
 
 
 def trial(folder: Path) -> tuple[str, dict[str, Any]]:

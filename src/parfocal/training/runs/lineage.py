@@ -10,7 +10,7 @@ from parfocal.data.splits.assignment import TRAIN, Assignment, Lineage, Seen
 from parfocal.tasks import task_spec
 from parfocal.training.runs.folder import RunFolder
 from parfocal.training.runs.inventory import listed_classes, listed_images
-from parfocal.training.setup.pseudo_labels import PseudoLabels
+from parfocal.training.runs.pseudo_labels import PseudoLabels
 
 _DEEPEST_WEIGHTS = 3
 """A checkpoint's lie so many folders down in its run."""
@@ -22,7 +22,7 @@ def lineage_of(folder: RunFolder | None) -> Lineage:
         return Lineage()
     record = folder.read_record()
     classes = record.classes or listed_classes(folder.inventory)
-    return Lineage(_assignment(folder), is_seeded=record.version == 1, classes=classes)
+    return Lineage(_assignment(folder), is_of_first_release=record.version == 1, classes=classes)
 
 
 def seen_by_sources(recipe: Recipe) -> tuple[Seen, ...]:

@@ -23,8 +23,8 @@ from parfocal.layout.devices import device_name
 from parfocal.tasks import DEFAULT_TASK, task_spec
 from parfocal.training.estimate.learning_curve import LearningCurve
 from parfocal.training.estimate.measurement import Estimate, Measurement
-from parfocal.training.setup.search_record import SearchRecord
-from parfocal.training.setup.teaching_record import TeachingRecord
+from parfocal.training.runs.search_record import SearchRecord
+from parfocal.training.runs.teaching_record import TeachingRecord
 from parfocal.version import __version__
 
 RUN_VERSION = 2

@@ -13,9 +13,9 @@ from parfocal.core.callables import import_callable
 from parfocal.core.contracts import CENTERS, Batch, Task, first_tensor
 from parfocal.core.errors import BadInputError, first_line
 from parfocal.data.batches import Balance, Order, TrainingBatches
+from parfocal.data.caches.disk import Cached
+from parfocal.data.caches.memory import cached_in_memory
 from parfocal.data.dataset import Dataset
-from parfocal.data.decode.image_cache import Cached
-from parfocal.data.decode.small_images import remembered
 from parfocal.data.decode.unreadable import check_readable
 from parfocal.data.loader import Loader
 from parfocal.data.splits.assignment import Lineage, Seen
@@ -28,15 +28,15 @@ from parfocal.layout.arrangement import Layout, Machine, arrange
 from parfocal.layout.cpu_precision import gains_from_bf16
 from parfocal.layout.devices import choose_precision, device_memory
 from parfocal.models.adapters import check_tiles
-from parfocal.models.profile import NetworkProfile, profile_task
+from parfocal.models.analysis.profile import NetworkProfile, profile_task
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.optim.groups import Scales, parameter_scales
 from parfocal.optim.optimizers import Optimization
 from parfocal.optim.schedules import TimedSchedule
 from parfocal.tasks import task_spec
 from parfocal.training.runs.lineage import seen_by_sources
+from parfocal.training.runs.pseudo_labels import PseudoLabels
 from parfocal.training.setup.defaults import resolve_inputs
-from parfocal.training.setup.pseudo_labels import PseudoLabels
 from parfocal.training.setup.qat import range_scales, with_quantization
 from parfocal.training.setup.request import BuildRequest, BuiltTask
 from parfocal.training.setup.tones import with_tones
@@ -79,15 +79,15 @@ class Assembly(BuiltTask):
             TrainingBatches(images, self.transform, order, recipe.train.batch, rows, targets, batched), steps
         )
 
-    def remembered(self, images: T) -> T:
+    def cached_in_memory(self, images: T) -> T:
         """The same images, for reading again and again."""
-        return remembered(
+        return cached_in_memory(
             images, min(min(first_tensor(one).shape[2:], default=0) for one in self.task.example_inputs(1))
         )
 
     @cached_property
     def _training_images(self) -> Dataset:
-        return self.remembered(self.images or self.splits.train)
+        return self.cached_in_memory(self.images or self.splits.train)
 
 
 def assemble(

@@ -23,8 +23,8 @@ from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.kernels.inference import speed_up
 from parfocal.models.architectures.face_networks import is_face_network
 from parfocal.models.building import build_network, output_width
-from parfocal.models.handcrafted import LONGEST_SIDE, HandcraftedFeatures
 from parfocal.models.heads import Embeddings, head_modules
+from parfocal.training.setup.handcrafted_features import LONGEST_SIDE, HandcraftedFeatures
 from parfocal.training.setup.linear_probe import SAMPLES, Sample
 from parfocal.training.setup.request import BuildRequest, R
 

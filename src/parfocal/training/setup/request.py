@@ -23,16 +23,16 @@ from parfocal.data.splits.sets import Splits
 from parfocal.data.splits.task_data import task_data
 from parfocal.data.transforms.preprocessing import Preprocessing
 from parfocal.distributed.process_group import ProcessGroup
+from parfocal.models.analysis.size import count_parameters
 from parfocal.models.freeze import batch_norms
 from parfocal.models.metadata import ModelMetadata
-from parfocal.models.size import count_parameters
 from parfocal.models.weights.pretrained import Pretrained
 from parfocal.models.weights.state_dict import load_weights
 from parfocal.optim.optimizers import usual_decay, usual_rate
 from parfocal.tasks import task_spec
+from parfocal.training.runs.pseudo_labels import PseudoLabels
+from parfocal.training.runs.search_record import SearchRecord
 from parfocal.training.setup.known_features import KnownFeatures
-from parfocal.training.setup.pseudo_labels import PseudoLabels
-from parfocal.training.setup.search_record import SearchRecord
 
 if TYPE_CHECKING:
     from parfocal.training.setup.linear_probe import Probe

@@ -14,10 +14,10 @@ from parfocal.config.sections.fields import in_bytes
 from parfocal.core.io.files import writing
 from parfocal.core.seeding import borrowed_globals
 from parfocal.exports.writer import DEFAULT_OPSET, write_export
-from parfocal.models.familiar import stored_bytes
+from parfocal.models.analysis.size import count_parameters
 from parfocal.models.heads import head_modules, is_linear
 from parfocal.models.metadata import ModelMetadata
-from parfocal.models.size import count_parameters
+from parfocal.models.out_of_distribution import stored_bytes
 
 _TIMINGS = 15
 

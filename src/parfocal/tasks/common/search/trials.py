@@ -25,11 +25,11 @@ from parfocal.models.metadata import ModelMetadata
 from parfocal.tasks.common.search import comparison
 from parfocal.tasks.common.search.candidates import Candidate, asks_for_steps, whole_images
 from parfocal.tasks.common.search.limits import exceeded_limit
+from parfocal.training.runs.search_record import SearchRecord, Tried
 from parfocal.training.setup.crop_and_flip import starting_features
 from parfocal.training.setup.known_features import KnownFeatures
 from parfocal.training.setup.linear_probe import Probe, Sample
 from parfocal.training.setup.request import BuildRequest
-from parfocal.training.setup.search_record import SearchRecord, Tried
 
 MOST_FOR_FROZEN = 5000
 """A head is fitted on no more, so only fine-tuning can learn from the rest."""
@@ -71,7 +71,7 @@ class Trials:
         for backbone in portfolio.PORTFOLIO:
             if has_budget or not backbone.needs_budget:
                 self._start(backbone)
-        for backbone in portfolio.STAND_INS:
+        for backbone in portfolio.FALLBACKS:
             if not self.done:
                 self._start(backbone)
         for first in list(self.done):
@@ -136,7 +136,7 @@ class Trials:
                     return True
         known = KnownFeatures(request.preprocessing, self.sample.images.rows, features.float())
         self.done.append(Trial(candidate, row, is_tuned, seconds, known, errors))
-        backbones = (*portfolio.STAND_INS, *portfolio.PORTFOLIO)
+        backbones = (*portfolio.FALLBACKS, *portfolio.PORTFOLIO)
         self.done.sort(key=lambda one: (backbones.index(one.candidate.backbone), one.candidate.side))
         return True
 
@@ -178,7 +178,7 @@ class Trials:
             seconds = _seconds_per_image(
                 network, request.preprocessing.shape, request.recipe.execution, request.process_group.device
             )
-            is_last_resort = candidate.backbone in portfolio.STAND_INS and candidate.side <= min(
+            is_last_resort = candidate.backbone in portfolio.FALLBACKS and candidate.side <= min(
                 candidate.backbone.smaller, default=math.inf
             )
             if self._spare_passes(seconds) < 0 and not is_last_resort and (self.done or self._has_sizes()):

@@ -52,7 +52,7 @@ class RecognizeData(TaskData[RecognizeRecipe]):
         given = {VAL + name: images for name, images in self._validation(reader).items()}
         if data.test not in (False, "auto"):
             given[TEST] = _open(scored_path(str(data.test), "test", data), reader, recipe, "test", "val")
-        if lineage.is_seeded and isinstance(data.val, float) and data.val:
+        if lineage.is_of_first_release and isinstance(data.val, float) and data.val:
             splits = replace(Splits.of(train, {}, by(train, {}, recipe, lineage, "")), assignment=None)
         else:
             splits = divided(train, given, recipe, lineage, by)
@@ -150,7 +150,7 @@ def _hold_out(
             "Name others in data.val, or set data.val=0."
         )
     is_seen = np.bincount(identity, lineage.barred(images, np.zeros(len(images), np.uint64))) > 0
-    if lineage.is_seeded:
+    if lineage.is_of_first_release:
         hashes = numpy_random(seed, "hold-out").permutation(len(present)).astype(float)
         share = round(len(present) * fraction)
     else:

@@ -1,0 +1,1 @@
+"""Decoding each image only once."""

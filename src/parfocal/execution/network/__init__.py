@@ -1,0 +1,1 @@
+"""Making one network ready to run on this process."""

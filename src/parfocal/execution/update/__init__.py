@@ -1,0 +1,1 @@
+"""What a step changes once its gradients are known."""

@@ -1,0 +1,1 @@
+"""Quantized files, each measured in its runtime."""

@@ -1,0 +1,1 @@
+"""Images without labels, and their views."""

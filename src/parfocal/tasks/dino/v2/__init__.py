@@ -1,0 +1,1 @@
+"""What DINOv2 adds to DINO."""
