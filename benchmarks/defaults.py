@@ -1,8 +1,8 @@
-"""`parfocal train` with no settings, beside an earlier release: the test score, and the time to the command's end.
+"""`parfocal train` with no settings: the estimate, the test score, and the time to the command's end.
 
-    python benchmarks/defaults.py TRAIN=TEST [TRAIN=TEST ...] [--earlier SOURCE] [--seeds 3] [--keep FOLDER]
+    python benchmarks/defaults.py TRAIN=TEST [TRAIN=TEST ...] [--seeds 3] [--keep FOLDER] [--set KEY=VALUE]
 
-SOURCE is the src folder of the earlier release. Neither side is timed on the test images.
+The run does not see the test images, and is not timed on them.
 """
 
 import argparse
@@ -11,42 +11,40 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import yaml
 from measuring import measured
 
 
-def scored(train, test, run, settings, source=None):
-    environment = {"PYTHONPATH": str(source)} if source else {}
-    seconds = measured(["-m", "parfocal", "train", train, *settings, "-o", str(run)], **environment).seconds
-    said = measured(["-m", "parfocal", "eval", str(run), test, "--json"], **environment).said
-    metrics = json.loads(said[-1][1])["metrics"]
-    return metrics.get("top1", metrics.get("r2")), seconds
-
-
-def summary(runs):
-    scores, seconds = zip(*runs, strict=True)
-    return f"{statistics.mean(scores):.1%} ({', '.join(f'{score:.1%}' for score in scores)})", statistics.mean(seconds)
+def result_of(*command):
+    run = measured(["-m", "parfocal", *command, "--json"])
+    return json.loads(run.said[-1][1]), run.seconds
 
 
 def main(options, folder):
-    print("| Data | Test score | Seconds | Earlier score | Share of the earlier time |\n|---|---|---|---|---|")
+    print("| Data | Seed | Network | Steps | Estimate | Test | Seconds |\n|---|---|---|---|---|---|---|")
     for train, test in (one.split("=") for one in options.sets):
-        now, before, name = [], [], Path(train).parent.name
+        name, rows = Path(train).parent.name, []
         for seed in range(options.seeds):
-            settings = [f"seed={seed}", *options.set]
-            now.append(scored(train, test, folder / f"{name}-{seed}", ["data.test=false", *settings]))
-            if options.earlier and seed < (options.earlier_seeds or options.seeds):
-                before.append(scored(train, test, folder / f"{name}-earlier-{seed}", settings, options.earlier))
-        score, seconds = summary(now)
-        compared = f"{summary(before)[0]} | {seconds / summary(before)[1]:.2f}" if before else " | "
-        print(f"| {name} | {score} | {seconds:.0f} | {compared} |", flush=True)
+            run = folder / f"{name}-{seed}"
+            trained, seconds = result_of("train", train, "data.test=false", f"seed={seed}", *options.set, "-o", run)
+            score = result_of("eval", run, test)[0]["metrics"][trained["metric"]]
+            estimate = "{value:.3f} ({low:.3f} to {high:.3f})".format(**trained["estimate"])
+            model = network_of(run)
+            print(f"| {name} | {seed} | {model} | {trained['steps']} | {estimate} | {score:.3f} | {seconds:.0f} |")
+            rows.append((score, seconds))
+        score, seconds = map(statistics.mean, zip(*rows, strict=True))
+        print(f"| {name} | mean | | | | {score:.3f} | {seconds:.0f} |", flush=True)
+
+
+def network_of(run):
+    recipe = yaml.safe_load((run / "recipe.yaml").read_text())
+    return f"{recipe['model']['name']} at {recipe['data']['size']}"
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="+")
-    parser.add_argument("--earlier", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--earlier-seeds", type=int, help="Fewer, as that side takes longer.")
     parser.add_argument("--keep", type=Path, help="A folder for the runs.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
