@@ -66,6 +66,11 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/index.py
 	$(BIN)/python benchmarks/grouping.py
 	$(BIN)/python benchmarks/estimates.py $(PHOTOS)
+	$(BIN)/python benchmarks/layout_memory.py
+	$(BIN)/python benchmarks/unlabelled.py $(PHOTOS)/train $(PHOTOS)/val
+	$(BIN)/python benchmarks/few_bits.py $(PHOTOS)
+	$(if $(SETS),$(BIN)/python benchmarks/defaults.py $(foreach set,$(SETS),$(set)/train=$(set)/test) --keep $(BENCH_RUN)-sets)
+	$(if $(SETS),$(BIN)/python benchmarks/trust.py $(SETS) --runs $(BENCH_RUN)-sets)
 	$(BIN)/python benchmarks/quantization.py $(BENCH_RUN)
 	$(BIN)/python benchmarks/loaded_model.py $(BENCH_RUN) $(firstword $(wildcard $(PHOTOS)/val/*/*))
 

@@ -119,7 +119,7 @@ def test_a_run_resumes_and_repeats_exactly_and_asks_its_teacher_once(photos, tau
     parfocal.train(photos, settings | {"train.stop_at": 3}, output="parts")
     parfocal.train(whole / "recipe.yaml", output="again")
     shutil.rmtree("parts/teacher")
-    monkeypatch.setattr(teacher_pass.LabellingJob, "__call__", None)
+    monkeypatch.setattr(teacher_pass.TeacherPass, "__call__", None)
     for _ in range(2):
         resumed = parfocal.train(photos, settings, output="parts", resume=True)
     assert [one.role for one in resumed.teaching.models] == ["teacher", "student", "student alone"]
@@ -136,7 +136,7 @@ def test_a_run_that_stopped_before_the_student_began_keeps_what_it_has(photos, m
             parfocal.train(photos, settings, output="run")
     with pytest.raises(BadInputError, match="already holds a run"):
         parfocal.train(photos, settings, output="run")
-    monkeypatch.setattr(teacher_pass.LabellingJob, "__call__", None)
+    monkeypatch.setattr(teacher_pass.TeacherPass, "__call__", None)
     assert parfocal.train(photos, settings, output="run", resume=True).status == "finished"
 
     Path("more/red-0.jpg").unlink()

@@ -13,7 +13,7 @@ import parfocal
 from parfocal import BadInputError
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
-from parfocal.tasks.classify.distillation.task import Teacher, divergence
+from parfocal.tasks.classify.distillation.task import TeacherNetwork, divergence
 
 from support import TINY_CNN, TINY_VIT, Bench, assert_identical, last_state, logged, write_photos
 from support.ranks import Align, on_ranks
@@ -49,7 +49,7 @@ def test_the_teacher_gets_the_input_that_it_was_trained_on(student, teacher):
     picture = picture.convert("L") if student == "grey" else picture
     students, own = steps(student, 1), steps(teacher, 2)
     torch.testing.assert_close(
-        Teacher(Passing(), own, students, None)(prepared(students)), prepared(own), atol=5e-3, rtol=0
+        TeacherNetwork(Passing(), own, students, None)(prepared(students)), prepared(own), atol=5e-3, rtol=0
     )
 
 

@@ -78,7 +78,9 @@ class Data(Section):
     """The same for the lists in `val`. Default: `root`."""
     classes: Text | tuple[Text, ...] | None = None
     """Names for the labels: a list, or a file with one on each line. A table's numbers count from 0, and folders go in
-    sorted order, as numbers if they all are. Labels that are these names already stay as they are."""
+    sorted order. Labels that are these names already stay as they are."""
+    folder_order: Literal["numbers", "text"] = "numbers"
+    """How numbered folders are sorted to get those names: as `numbers`, or as `text`, where 10 comes before 2."""
     discover: bool = True
     """Look inside a folder for splits and tables. Off, its subfolders are the classes, whatever they are called."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"

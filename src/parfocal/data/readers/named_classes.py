@@ -33,10 +33,10 @@ def with_class_names(images: Dataset, data: Data, *, is_table: bool, needs_label
     if {*labels} <= {*names} and not (is_table and are_numbers):
         return images
     if not is_table and len(labels) == len(names):
-        place_of = {label: place for place, label in enumerate(sorted_classes(labels))}
+        in_order = sorted(labels) if data.folder_order == "text" else sorted_classes(labels)
+        place_of = {label: place for place, label in enumerate(in_order)}
         places = [place_of[label] for label in labels]
-    # Folders from 1 may lack the first class, or count from 1 and lack the last.
-    elif are_numbers and int(labels[-1]) < len(names) and (is_table or int(labels[0]) == 0):
+    elif are_numbers and int(labels[-1]) < len(names) and (is_table or _count_from_0(labels, data, len(names))):
         places = list(map(int, labels))
     elif not needs_labels:
         return images
@@ -46,6 +46,11 @@ def with_class_names(images: Dataset, data: Data, *, is_table: bool, needs_label
             f"{some_of(labels[::-1] if are_numbers else labels)}. Numbers count from 0. Correct it, or set it to null."
         )
     return replace(images, classes=[names[place] for place in places]).relabelled(names, "data.classes")
+
+
+def _count_from_0(folders: list[str], data: Data, classes: int) -> bool:
+    """Whether some of the numbered folders tell their places. Those from 1 may lack the first class, or the last."""
+    return int(folders[0]) == 0 and (data.folder_order == "numbers" or classes <= 10)
 
 
 def _of_mmengine(text: str, path: Path) -> list[str]:

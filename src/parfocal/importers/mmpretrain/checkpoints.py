@@ -35,7 +35,7 @@ _NOT_THE_MODEL = (
     *("model.train_cfg", "model.head.loss", "model.loss", "val_dataloader.dataset.type", "data.train", "runner"),
     *("optimizer", "optimizer_config", "lr_config"),
 )
-_OF_THE_DATA = {"train", "val", "root", "val_root", "discover", "table"}
+_OF_THE_DATA = {"train", "val", "root", "val_root", "discover", "table", "folder_order"}
 
 
 @dataclass(frozen=True)

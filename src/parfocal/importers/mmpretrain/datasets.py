@@ -6,11 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from parfocal.config.sections.data import Data
 from parfocal.core.errors import BadInputError
-from parfocal.data.class_names import sorted_classes
-from parfocal.data.readers.folders import image_files, subfolders
-from parfocal.data.readers.named_classes import class_names
+from parfocal.data.readers.folders import image_files
 from parfocal.importers.ledger import Table
 from parfocal.importers.translation import Translation
 from parfocal.importers.unknowns import Unknown
@@ -107,19 +104,8 @@ def _source(dataset: Table, split: str, recipe: Translation) -> None:
         recipe.set("data.table", image_column="img_path", label_column="gt_label")
     classes = _classes(dataset, recipe) or (recipe[f"data.{split}"] if kind in _JSON_SETS else None)
     if classes and not listed and kind not in WHOLE_SETS:
-        classes = _by_number(classes, Path(recipe[f"data.{split}"]))
+        recipe["data.folder_order"] = "text"
     recipe["data.classes"] = recipe["data.classes"] or classes
-
-
-def _by_number(classes: Any, folder: Path) -> Any:
-    """MMPretrain gives the names to numbered folders in the order of text, where 10 comes before 2."""
-    as_text = sorted(subfolders(folder)) if folder.is_dir() else []
-    if (as_numbers := list(sorted_classes(as_text))) == as_text:
-        return classes
-    names = class_names(Data(classes=classes))
-    if len(names) != len(as_text) or {*names} == {*as_text}:
-        return classes
-    return list(map(dict(zip(as_text, names, strict=True)).__getitem__, as_numbers))
 
 
 def _classes(dataset: Table, recipe: Translation) -> Any:
