@@ -18,11 +18,15 @@ _SECONDS_FOR_FILES_TO_SHOW = 30.0
 
 
 def check_same_job(assembly: Assembly, layout: Layout, process_group: ProcessGroup) -> None:
-    may_differ = *path_keys(assembly.recipe.task), "data.workers", "execution.device"
+    paths = path_keys(assembly.recipe.task)
     own = {
-        key: value for key, value in flat_keys(assembly.recipe) if not any(is_inside(key, one) for one in may_differ)
+        key: value
+        for key, value in flat_keys(assembly.recipe)
+        if key not in ("data.workers", "execution.device")
+        and (isinstance(value, float) or not any(is_inside(key, path) for path in paths))  # such as a teacher's weight
     }
     own |= {"the images": describe_splits(assembly.splits), "the layout": str(layout)}
+    own |= {"the teacher": assembly.teacher and assembly.teacher()}
     first, *others = process_group.gather(own)
     for rank, theirs in enumerate(others, start=1):
         if differing := [name for name in first | theirs if theirs.get(name) != first.get(name)]:

@@ -16,6 +16,7 @@ from parfocal import BadInputError, RunFailedError
 from parfocal.config.sections.data import Data
 from parfocal.core.io.cache import cache_folder
 from parfocal.data.readers import find_splits, has_labels, open_dataset, shards
+from parfocal.data.splits.reader import open_split
 
 from support import TINY_CNN, TINY_DINO, TINY_FACES, assert_identical, last_state, write_people
 from support.packing import encoded, pack, write_parquet, write_tar
@@ -195,6 +196,12 @@ def test_numbered_labels_keep_their_numbers_and_get_their_names():
     Path("d/classes.txt").write_text("crane\nowl\n")
     with pytest.raises(BadInputError, match="has the label 2, and only 2 are named"):
         contents("d/train")
+
+
+def test_a_shard_without_class_0_gets_its_names_by_number():
+    write_tar("d.tar", {"a.png": encoded(0), "a.cls": "1", "b.png": encoded(1), "b.cls": "2"})
+    images = open_split("d.tar", Data(classes=["x", "y", "z"]), (8, 8))
+    assert [images.label_text(index) for index in range(2)] == ["y", "z"]
 
 
 def test_a_missing_label_is_named_unless_none_is_needed():

@@ -10,6 +10,7 @@ from parfocal.core.errors import BadInputError, some_of
 from parfocal.core.io.files import read_text
 from parfocal.data.class_names import is_number, sorted_classes
 from parfocal.data.dataset import Dataset, Numbers
+from parfocal.data.stores import Files
 
 
 def class_names(data: Data) -> tuple[str, ...]:
@@ -29,21 +30,22 @@ def with_class_names(images: Dataset, data: Data, *, is_table: bool, needs_label
     if not (names := class_names(data)) or isinstance(images.classes, Numbers) or not any(images.classes):
         return images
     labels = list(images.classes)
-    are_numbers = all(map(is_number, labels))
+    are_numbers, are_folders = all(map(is_number, labels)), not is_table and isinstance(images.store, Files)
     if {*labels} <= {*names} and not (is_table and are_numbers):
         return images
     if not is_table and len(labels) == len(names):
         in_order = sorted(labels) if data.folder_order == "text" else sorted_classes(labels)
         place_of = {label: place for place, label in enumerate(in_order)}
         places = [place_of[label] for label in labels]
-    elif are_numbers and int(labels[-1]) < len(names) and (is_table or _count_from_0(labels, data, len(names))):
+    elif are_numbers and int(labels[-1]) < len(names) and (not are_folders or _count_from_0(labels, data, len(names))):
         places = list(map(int, labels))
     elif not needs_labels:
         return images
     else:
+        remedy = "Each class needs a folder with an image." if are_folders else "Numbers count from 0."
         raise BadInputError(
             f"data.classes has {len(names)} names, which do not fit the {len(labels)} labels of {images.origin}: "
-            f"{some_of(labels[::-1] if are_numbers else labels)}. Numbers count from 0. Correct it, or set it to null."
+            f"{some_of(labels[::-1] if are_numbers else labels)}. {remedy} Correct that, or set data.classes=null."
         )
     return replace(images, classes=[names[place] for place in places]).relabelled(names, "data.classes")
 

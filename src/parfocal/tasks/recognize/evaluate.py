@@ -27,11 +27,13 @@ class RecognizeEvaluator(Evaluator[RecognizeRecipe]):
         run = self.source.run
         own = run.read_recipe().data if run else None
         seen = seen_by(run) if run and own and own.val != self.recipe.data.val else None
-        opened = cast(RecognizeData, self.data).given_pairs(sorted({*seen.names.values()} - {""}) if seen else ())
+        # Of a very large set only the classes are listed, with those that were held out.
+        trained = sorted({*(seen.names.values() or self.source.lineage.classes)} - {""}) if seen else []
+        opened = cast(RecognizeData, self.data).given_pairs(trained)
         for images in opened.values():
             note_sorted_pairs(images)
             # Numbered identities do not show it by their names.
-            if own and images.origin == own.train and all(map(is_number, images.classes)):
+            if own and images.origin == own.train and (not trained or all(map(is_number, images.classes))):
                 log.warning(f"{self.source.name} was trained on {own.train}, so these scores say little of new images.")
         return opened
 
