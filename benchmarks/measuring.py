@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ WARM_UP = 3
 """Steps that are not timed."""
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _VALUE = "value: "
+_EVALUATED = re.compile(r" on [\d,]+ validation images")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def trained(recipe, output=None, **environment):
         command = ["-m", "parfocal", "train", f"{folder}/recipe.json", "log.report=false", "-o", output]
         run = measured(command, **environment)
         entries = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
-    times = (seconds for seconds, line in run.said if line.startswith("Step "))
+    times = (seconds for seconds, line in run.said if _EVALUATED.search(line))
     return replace(
         run, value=[entry | {"time": next(times)} if entry["kind"] == "eval" else entry for entry in entries]
     )
