@@ -51,6 +51,15 @@ def test_a_second_opening_reads_no_data_and_says_the_same(path, module, reader, 
     assert first == {"d": on_disk(), "d.tar": [("d.tar#a.png", "é")], "rec": [("rec/train.rec@0", "1")]}[path]
 
 
+def test_a_second_opening_does_not_list_the_class_folders(monkeypatch):
+    for number in range(2, 200):
+        os.link("d/red/0.jpg", f"d/red/{number}.jpg")
+    first, seen, is_litter = settled(), [], folders.is_litter
+    monkeypatch.setattr(folders, "is_litter", lambda name: seen.append(name) or is_litter(name))
+    assert settled() == first
+    assert 0 < len(seen) < 100
+
+
 def rename_and_set_the_time_back():
     status = Path("d/red").stat()
     Path("d/red/0.jpg").rename("d/red/7.jpg")

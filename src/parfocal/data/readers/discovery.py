@@ -16,7 +16,7 @@ from parfocal.core.messages import log
 from parfocal.data.class_names import class_name
 from parfocal.data.readers import cifar, idx, recordio, shards
 from parfocal.data.readers.archives import is_archive, is_download, on_disk, unpacked
-from parfocal.data.readers.folders import all_images, image_files, other_files, subfolders
+from parfocal.data.readers.folders import all_images, has_images, image_files, other_files, subfolders
 from parfocal.data.readers.split_names import mentions_validation, role_in, role_of_path, without_role
 from parfocal.data.readers.tables.grids import TABLE_SUFFIXES, column_key
 from parfocal.data.readers.tables.label_cells import names_subject
@@ -73,8 +73,10 @@ class _Search:
             if is_archive(inner):
                 return find_splits(inner, self.data, needs_labels=self.needs_labels, may_nest=self.may_nest)
             folder = inner
+        else:
+            children = _with_images(folder)
         if self.needs_labels and not self.may_nest:
-            _refuse_parts(folder, _with_images(folder))
+            _refuse_parts(folder, children)
         return Found(folder)
 
     def _of_split_folders(self, folder: Path, roles: Mapping[str, Path], children: Sequence[Path]) -> Found:
@@ -200,7 +202,7 @@ def _archives(folder: Path) -> list[Path]:
 
 def _with_images(folder: Path) -> list[Path]:
     children = (folder / name for name in subfolders(folder))
-    return [child for child in children if any(image_files(child)) or shards.holds_shards(child)]
+    return [child for child in children if has_images(child) or shards.holds_shards(child)]
 
 
 def _wrapped(folder: Path, children: Sequence[Path]) -> Path | None:
@@ -216,11 +218,11 @@ def _wrapped(folder: Path, children: Sequence[Path]) -> Path | None:
         )
         return inner if is_wrapper and not _has_loose_images(folder) else None
     inside = [*_archives(folder), *(folder / name for name in subfolders(folder))]
-    if len(archives := _archives(folder)) > 1 and not any(image_files(folder)):
+    if len(archives := _archives(folder)) > 1 and not has_images(folder):
         raise BadInputError(
             f"The images of {folder} are still packed. Unpack {some_of([one.name for one in archives])}."
         )
-    return inside[0] if len(inside) == 1 and not any(image_files(folder)) else None
+    return inside[0] if len(inside) == 1 and not has_images(folder) else None
 
 
 def _has_loose_images(folder: Path) -> bool:
@@ -244,7 +246,7 @@ def _has_class_folders(folder: Path) -> bool:
     """Or shards, which hold their labels too. One folder beside a table is where that table's images lie."""
     if shards.holds_shards(folder):
         return True
-    children = list(islice((name for name in subfolders(folder) if any(image_files(folder / name))), 2))
+    children = list(islice((name for name in subfolders(folder) if has_images(folder / name)), 2))
     return len(children) > 1 or (bool(children) and children[0].lower() not in ("images", "img", "imgs", "data"))
 
 

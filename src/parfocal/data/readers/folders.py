@@ -19,6 +19,7 @@ from parfocal.data.stores import Files, Store
 from parfocal.data.texts import NamedArrays, Texts
 
 DEEPEST_FOLDER = 100
+_FIRST_FEW = 8
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
 
 
@@ -34,6 +35,11 @@ def other_files(folder: Path) -> list[str]:
 def image_files(folder: Path) -> Iterator[str]:
     """Paths relative to the folder, sorted. Links are followed, but not round a loop."""
     return (prefix + name for prefix, names in _walk(folder, lambda _: None) for name in names)
+
+
+def has_images(folder: Path) -> bool:
+    """At any depth. It is asked of every class folder, so its first few entries answer where they can."""
+    return any(map(_is_image, _entries(folder, lambda _: None, _FIRST_FEW))) or any(image_files(folder))
 
 
 def read_class_folders(folder: Path, depth: int | None = 1, *, needs_labels: bool = True) -> Dataset:
@@ -125,6 +131,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (it never raises)
 
 
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    """A broken link is, to be reported as unreadable. A pipe is not: opening it would never return."""
+    return has_image_suffix(entry.name) and (not _is_folder(entry) if entry.is_symlink() else entry.is_file())
+
+
 def _walk(
     folder: Path, watch: Watch, prefix: str = "", above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, list[str]]]:
@@ -135,9 +146,7 @@ def _walk(
     watch(folder)
     for are_folders, entries in groupby(_entries(folder, watch), _is_folder):
         if not are_folders:
-            # A broken link is kept, to be reported as unreadable. A pipe is not: opening it would never return.
-            files = (entry.name for entry in entries if entry.is_symlink() or entry.is_file())
-            if names := list(filter(has_image_suffix, files)):
+            if names := [entry.name for entry in entries if _is_image(entry)]:
                 yield prefix, names
             continue
         for entry in entries:
