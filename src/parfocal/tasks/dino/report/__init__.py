@@ -12,6 +12,7 @@ from parfocal.data.batches import EvaluationBatches, Transform
 from parfocal.data.dataset import Dataset
 from parfocal.data.transforms.normalizer import Normalizer
 from parfocal.data.transforms.preprocessing import Preprocessing
+from parfocal.prediction.heat_maps import overlay
 from parfocal.reports.context import ReportContext, UnavailableError
 from parfocal.reports.history import History
 from parfocal.reports.html.axes import Axis
@@ -23,7 +24,7 @@ from parfocal.reports.task_report import Makers, TaskReport
 from parfocal.tasks.dino.collapse import CollapseWatch
 from parfocal.tasks.dino.config import DinoRecipe
 from parfocal.tasks.dino.data.multi_crop import MultiCrop
-from parfocal.tasks.dino.report.attention import class_attention, overlaid
+from parfocal.tasks.dino.report.attention import class_attention
 
 _QUERIES, _NEIGHBOURS = 6, 7
 _ATTENDED, _MOST_HEADS = 4, 6
@@ -83,7 +84,8 @@ def attention_maps(context: ReportContext) -> Markup:
     for index, pixels, heads in zip(batch.indices.tolist(), batch.images[0], maps, strict=True):
         picture = as_picture(pixels, preprocessing)
         named = {"mean": heads.mean(0)} | {f"head {n}": one for n, one in enumerate(heads[:_MOST_HEADS], start=1)}
-        shown = [cell(inline(overlaid(picture, weights), name), name) for name, weights in named.items()]
+        heats = {name: (weights / weights.max()).nan_to_num().numpy() for name, weights in named.items()}
+        shown = [cell(inline(overlay(picture, heat), name), name) for name, heat in heats.items()]
         rows.append([cell(inline(picture, images.name(index))), *shown])
     reading = "Where the class token looks in the last block: the mean of all heads, then single ones."
     return joined(note(f"{reading} Each map is brightest at its own largest weight."), sheet(rows))
