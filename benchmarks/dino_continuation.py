@@ -30,7 +30,7 @@ def main(options, folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__)
     for role in ("unlabelled", "gallery", "test"):
         parser.add_argument(role)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))

@@ -47,7 +47,7 @@ def main(photos, draws, count, overrides):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--draws", type=int, default=20)

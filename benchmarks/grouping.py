@@ -79,7 +79,7 @@ def measure(root, samples):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
     print("| Images | Seconds | µs an image | / listing | / decoding | Seconds, cached | Groups | Held out |")
     print("|---" * 8 + "|")
